@@ -4,7 +4,7 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 JOBS ?= auto
 HAS_GPU = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
-CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find csrc tests benchmarks examples -name '*.cc' -o -name '*.h')
 INCLUDES = $(shell $(PYTHON) -c 'import sysconfig, tvm_ffi.libinfo as info; \
 	print("-isystem", sysconfig.get_path("include"), "-isystem", info.find_include_path())')
 
@@ -27,13 +27,14 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(shell command -v $(PYTHON)))clang-format --dry-run -Werror $(CXX_FILES)
-	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) \
-		$(wildcard csrc/*.cc csrc/python/*.cc benchmarks/*.cc)
+	printf '#include "%s"\n' $(wildcard csrc/*.cc csrc/*/*.cc) benchmarks/unchecked_shim.cc | \
+		$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
 
 benchmark: $(SETUP)
 	$(PYTHON) benchmarks/launch.py
 	$(PYTHON) benchmarks/wrappers.py
 	$(PYTHON) benchmarks/operators.py
+	$(PYTHON) benchmarks/library.py
 
 # The torch that the tests are run with. Its CUDA builds pin their own Triton and NVRTC.
 .venv/ready: pyproject.toml

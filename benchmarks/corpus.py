@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from triton.runtime.autotuner import Autotuner
 
+import cubin_launcher as cl
+
 SIZES = (1, 16, 100, 1024)
 
 _DISTRIBUTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -262,3 +264,19 @@ REFUSED = {
     ),
     "sparsemax": _liger("sparsemax:_sparsemax_forward", lambda T, t: (t(T, 1024), -1)),
 }
+
+# The largest T of each case in `library`.
+LIBRARY_RANGES = {"rms_norm": 8192, "softmax": 8192, "chunk_delta_rule": 4096}
+
+
+def spec(*shape: Any, dtype: str = "bfloat16", values: str = "normal") -> cl.TensorSpec:
+    return cl.TensorSpec(shape, dtype)
+
+
+def library() -> cl.Library:
+    made = cl.Library("ops")
+    for name, largest in LIBRARY_RANGES.items():
+        case = (PLAIN | FULL)[name]
+        args, kwargs = case.arguments(cl.Dim("T", max=largest), spec)
+        made.add(name, case.wrapper, *args, **kwargs)
+    return made

@@ -4,6 +4,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <span>
@@ -68,6 +69,31 @@ inline int64_t StrideOf(const DLTensor& tensor, int dim) {
   return static_cast<int64_t>(stride);
 }
 
+inline std::span<const int64_t> ShapeOf(const DLTensor& tensor) {
+  return {tensor.shape, static_cast<size_t>(tensor.ndim)};
+}
+
+inline bool IsEmpty(const DLTensor& tensor) { return std::ranges::count(ShapeOf(tensor), 0) > 0; }
+
+inline bool IsOnGpu(const DLTensor& tensor) {
+  const auto [type, ordinal] = tensor.device;
+  return (type == kDLCUDA || type == kDLCUDAManaged) && ordinal >= 0;
+}
+
+// Sizes of 1 may have any stride.
+inline bool IsContiguous(const DLTensor& tensor) {
+  if (tensor.strides == nullptr) return true;
+  uint64_t expected = 1;
+  for (int dim = tensor.ndim; dim-- > 0; expected *= tensor.shape[dim]) {
+    if (static_cast<uint64_t>(tensor.strides[dim]) != expected && tensor.shape[dim] != 1) {
+      return IsEmpty(tensor);
+    }
+  }
+  return true;
+}
+
+inline int64_t ItemBytes(DLDataType dtype) { return dtype.bits * dtype.lanes / 8; }
+
 // State outside the arguments that a plan may depend on.
 enum class Fact : uint8_t {
   kGradEnabled,
@@ -75,7 +101,8 @@ enum class Fact : uint8_t {
   kAutocast,
   kSettings,
   kCapturing,
-  kDevice
+  kDevice,
+  kMultiprocessors
 };
 
 struct Layout {

@@ -59,7 +59,7 @@ std::optional<int> CurrentDevice(std::string_view subject) {
 
 }  // namespace
 
-const Device& GetDevice(int ordinal, std::string_view subject) {
+const Device& GetDevice(int64_t ordinal, std::string_view subject) {
   if (ordinal < 0 || ordinal >= kMaxDevices) {
     Throw("ValueError", subject, "(): the device must be cuda:0 to cuda:", kMaxDevices - 1,
           ", got cuda:", ordinal, "; select fewer GPUs with CUDA_VISIBLE_DEVICES");
@@ -68,7 +68,7 @@ const Device& GetDevice(int ordinal, std::string_view subject) {
   if (!state.known.load(std::memory_order_acquire)) {
     std::lock_guard lock(state.mutex);
     if (!state.known) {
-      state.device = QueryDevice(ordinal, subject);
+      state.device = QueryDevice(static_cast<int>(ordinal), subject);
       state.known = true;
     }
   }

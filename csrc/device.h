@@ -21,7 +21,7 @@ struct Device {
 };
 
 // Asks the driver once per device. Creates no context.
-const Device& GetDevice(int ordinal, std::string_view subject);
+const Device& GetDevice(int64_t ordinal, std::string_view subject);
 
 // The device of the current context, or 0 where there is none.
 int CurrentDeviceOrdinal(std::string_view subject);

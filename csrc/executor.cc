@@ -8,7 +8,7 @@ namespace cubin_launcher {
 namespace {
 
 constexpr int64_t kMaxGrid[] = {INT32_MAX, 65535, 65535};
-constexpr int64_t kBufferAlignment = 16;
+constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 62;
 constexpr DLDataType kByte = {kDLUInt, 8, 1};
 
 std::vector<std::unique_ptr<Frame>>& IdleFrames() {
@@ -21,11 +21,7 @@ void GrowTo(std::vector<T>& items, size_t size) {
   if (items.size() < size) items.resize(size);
 }
 
-bool IsEmpty(const DLTensor& tensor) {
-  return std::find(tensor.shape, tensor.shape + tensor.ndim, 0) != tensor.shape + tensor.ndim;
-}
-
-bool Matches(const Input& input, const Argument& argument) {
+bool MatchesOne(const Input& input, const Argument& argument) {
   if (input.kind != argument.kind || input.tag != argument.tag) return false;
   switch (input.kind) {
     case Kind::kInt:
@@ -75,7 +71,7 @@ class Runner {
   Runner(const Plan& plan, Frame& frame)
       : plan_(plan), frame_(frame), call_(frame.call), slots_(frame.slots.data()) {}
 
-  void Run() {
+  void Run(bool always_packed) {
     ContextScope context(*call_.device, plan_.name);
     PrepareKernels();
     GrowTo(frame_.pointers, plan_.max_parameters);
@@ -85,10 +81,10 @@ class Runner {
     for (size_t i = 0; i < call_.arguments.size(); ++i) {
       frame_.addresses[i] = AddressOf(call_.arguments[i].tensor);
     }
-    if (slots_[plan_.workspace_bytes] <= slots_[plan_.workspace_budget]) {
-      RunPacked();
+    if (always_packed || slots_[plan_.workspace_bytes] <= slots_[plan_.workspace_budget]) {
+      SendPacked();
     } else {
-      RunStaged();
+      SendStaged();
     }
     context.Leave();
   }
@@ -97,7 +93,7 @@ class Runner {
   static constexpr uint64_t kUnallocated = ~uint64_t{0};
 
   // All memory first: one allocation for the temporaries, and one for each result.
-  void RunPacked() {
+  void SendPacked() {
     const uint64_t workspace = AllocateWorkspace(slots_[plan_.workspace_bytes]);
     for (size_t i = 0; i < plan_.buffers.size(); ++i) {
       if (auto offset = plan_.buffers[i].workspace_offset) {
@@ -110,7 +106,7 @@ class Runner {
   }
 
   // Each buffer only while steps use it, because holding all at once would exceed eager's peak.
-  void RunStaged() {
+  void SendStaged() {
     AllocateWorkspace(0);
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       for (int32_t buffer : plan_.steps[i].first_used) AllocateBuffer(buffer);
@@ -149,10 +145,7 @@ class Runner {
 
   // The kernels' scratch memory follows the temporaries.
   uint64_t AllocateWorkspace(int64_t temporary_bytes) {
-    int64_t bytes;
-    if (__builtin_add_overflow(temporary_bytes, frame_.scratch_bytes, &bytes)) {
-      Throw("ValueError", plan_.name, "(): the workspace exceeds 2^63 bytes; use smaller inputs");
-    }
+    const int64_t bytes = temporary_bytes + frame_.scratch_bytes;
     if (bytes == 0) return 0;
     const int64_t stride = 1;
     const uint64_t workspace = Allocate(plan_.buffers.size(), {kByte, {&bytes, 1}, {&stride, 1}});
@@ -265,6 +258,8 @@ FrameLease::FrameLease() {
 
 FrameLease::~FrameLease() {
   frame_->call.arguments.clear();
+  frame_->outputs.clear();
+  frame_->plan_owner.reset();
   IdleFrames().push_back(std::move(frame_));
 }
 
@@ -273,8 +268,8 @@ int CommonDevice(const std::vector<Argument>& arguments) {
   for (const Argument& argument : arguments) {
     if (argument.kind != Kind::kTensor) continue;
     const DLTensor& tensor = argument.tensor;
-    const auto [type, ordinal] = tensor.device;
-    if ((type != kDLCUDA && type != kDLCUDAManaged) || ordinal < 0) return kUnusableTensors;
+    const int ordinal = tensor.device.device_id;
+    if (!IsOnGpu(tensor)) return kUnusableTensors;
     if (common != kNoTensors && common != ordinal) return kUnusableTensors;
     if (tensor.data == nullptr && !IsEmpty(tensor)) return kUnusableTensors;
     common = ordinal;
@@ -282,12 +277,13 @@ int CommonDevice(const std::vector<Argument>& arguments) {
   return common;
 }
 
+bool Matches(const Plan& plan, const Call& call) {
+  return plan.capability == call.device->capability &&
+         std::ranges::equal(plan.inputs, call.arguments, MatchesOne);
+}
+
 bool Resolve(const Plan& plan, Frame& frame) {
   const Call& call = frame.call;
-  if (plan.capability != call.device->capability ||
-      !std::ranges::equal(plan.inputs, call.arguments, Matches)) {
-    return false;
-  }
   GrowTo(frame.slots, plan.slot_count);
   Slot* slots = frame.slots.data();
   if (!Evaluate(plan.program, call, slots)) return false;
@@ -308,9 +304,14 @@ bool Resolve(const Plan& plan, Frame& frame) {
       frame.scratch_bytes = std::max(frame.scratch_bytes, ScratchBytes(launch, slots));
     }
   }
+  if (slots[plan.workspace_bytes] > kMaxWorkspaceBytes - frame.scratch_bytes) {
+    Throw("ValueError", plan.name, "(): the workspace exceeds 2^62 bytes; use smaller inputs");
+  }
   return true;
 }
 
-void Run(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(); }
+void Run(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(false); }
+
+void RunPacked(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(true); }
 
 }  // namespace cubin_launcher

@@ -9,9 +9,13 @@
 
 namespace cubin_launcher {
 
+constexpr int64_t kBufferAlignment = 16;
+
 // The working memory of one call. Frames are reused, so that a warm call allocates nothing.
 struct Frame {
   Call call;
+  std::vector<Argument> outputs;  // The results and then the workspace, where the caller owns them.
+  std::shared_ptr<const void> plan_owner;
   std::vector<Slot> slots;
   std::vector<const Variant*> variants;  // The one chosen for each step.
   int64_t scratch_bytes = 0;
@@ -44,12 +48,18 @@ constexpr int kNoTensors = -1;
 constexpr int kUnusableTensors = -2;
 int CommonDevice(const std::vector<Argument>& arguments);
 
-// Chooses a variant for each step and computes every size. False if the plan does not serve this
-// call; throws ValueError if it does but a grid is out of range.
+// Whether the call has the GPU, and the kinds, dtypes and ranks of arguments, that the plan is for.
+bool Matches(const Plan& plan, const Call& call);
+
+// For a call that matches: chooses a variant for each step and computes every size. False if the
+// plan does not serve this call; throws ValueError if it does but a grid is out of range.
 bool Resolve(const Plan& plan, Frame& frame);
 
 // Allocates and launches what Resolve chose. Every kernel is loaded before the first is launched.
 void Run(const Plan& plan, Frame& frame);
+
+// The same, with the temporaries in one workspace however large that is.
+void RunPacked(const Plan& plan, Frame& frame);
 
 }  // namespace cubin_launcher
 

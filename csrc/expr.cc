@@ -79,6 +79,7 @@ int64_t NarrowBits(double value) {
 
 int64_t ReadFact(Fact fact, const Call& call) {
   if (fact == Fact::kDevice) return call.device->ordinal;
+  if (fact == Fact::kMultiprocessors) return call.device->multiprocessors;
   if (fact == Fact::kCapturing) return IsCapturing(*call.device, call.stream);
   return call.host->Ask(fact);
 }

@@ -19,8 +19,7 @@ void Flatten(const std::string& function, const TVMFFIAny& value, size_t positio
     out.push_back({.kind = kind, .data = {bytes.data, bytes.size}});
   };
   auto add_tensor = [&](const DLTensor& tensor, void* owner) {
-    auto first = std::ranges::find_if(
-        out, [&](const Argument& earlier) { return owner && earlier.owner == owner; });
+    auto first = owner ? std::ranges::find(out, owner, &Argument::owner) : out.end();
     out.push_back(
         {.kind = Kind::kTensor, .value = first - out.begin(), .tensor = tensor, .owner = owner});
   };
@@ -79,11 +78,11 @@ class FfiHost final : public Host {
   }
 
   ffi::Any Execute(const Plan& plan) {
-    CheckResultCanBeMade(plan);
+    CheckResultCanBeCarried(plan);
     frame_.owned.resize(plan.buffers.size() + 1 + plan.result_tensors.size());
     Run(plan, frame_);
     const ResultNode* node = plan.result.data();
-    return MakeResult(plan, node);
+    return MakeFfiResult(node, frame_.slots.data(), [&](size_t i) { return MakeTensor(plan, i); });
   }
 
   uint64_t Allocate(int index, const Layout& layout) override {
@@ -105,15 +104,7 @@ class FfiHost final : public Host {
     TVMFFIObjectIncRef(frame_.owned[index] = HandleOf(tensor));
   }
 
-  void CheckResultCanBeMade(const Plan& plan) const {
-    const std::vector<Argument>& arguments = frame_.call.arguments;
-    for (const ResultTensor& tensor : plan.result_tensors) {
-      if (static_cast<size_t>(tensor.storage) < arguments.size() &&
-          arguments[tensor.storage].owner == nullptr) {
-        Throw("TypeError", plan.name, "(): argument ", tensor.storage,
-              " is part of the result, so it must be an owned Tensor, got a DLTensor*");
-      }
-    }
+  static void CheckResultCanBeCarried(const Plan& plan) {
     for (const ResultNode& node : plan.result) {
       if (node.kind == Kind::kConstant || node.kind == Kind::kUnsigned) {
         Throw("TypeError", plan.name,
@@ -126,11 +117,7 @@ class FfiHost final : public Host {
     const size_t kept = plan.buffers.size() + 1 + index;
     if (frame_.owned[kept] == nullptr) {
       const ResultTensor& result = plan.result_tensors[index];
-      const std::vector<Argument>& arguments = frame_.call.arguments;
-      const auto storage = static_cast<size_t>(result.storage);
-      const ffi::Tensor base =
-          TensorFromHandle(storage < arguments.size() ? arguments[storage].owner
-                                                      : frame_.owned[storage - arguments.size()]);
+      const ffi::Tensor base = Base(result.storage);
       Keep(kept, result.whole ? base
                               : ViewOf(base, frame_.Concretize(result.layout),
                                        frame_.slots[result.byte_offset]));
@@ -138,38 +125,12 @@ class FfiHost final : public Host {
     return TensorFromHandle(frame_.owned[kept]);
   }
 
-  ffi::Any MakeResult(const Plan& plan, const ResultNode*& next) {
-    const ResultNode& node = *next++;
-    switch (node.kind) {
-      case Kind::kBool:
-        return node.value != 0;
-      case Kind::kInt:
-        return frame_.slots[node.value];
-      case Kind::kFloat:
-        return std::bit_cast<double>(frame_.slots[node.value]);
-      case Kind::kText:
-        return ffi::String(node.data);
-      case Kind::kBytes:
-        return ffi::Bytes(node.data);
-      case Kind::kDType:
-        return UnpackDType(node.value);
-      case Kind::kTensor:
-        return MakeTensor(plan, node.value);
-      case Kind::kGroup:
-        return MakeGroup(plan, node, next);
-      default:
-        return nullptr;
-    }
-  }
-
-  ffi::Any MakeGroup(const Plan& plan, const ResultNode& group, const ResultNode*& next) {
-    ffi::Array<ffi::Any> items;
-    items.reserve(group.value);
-    for (int64_t i = 0; i < group.value; ++i) items.push_back(MakeResult(plan, next));
-    if (group.tag != kDict) return items;
-    ffi::Map<ffi::Any, ffi::Any> map;
-    for (int64_t i = 0; i + 1 < group.value; i += 2) map.Set(items[i], items[i + 1]);
-    return map;
+  ffi::Tensor Base(size_t storage) const {
+    const std::vector<Argument>& arguments = frame_.call.arguments;
+    if (storage >= arguments.size())
+      return TensorFromHandle(frame_.owned[storage - arguments.size()]);
+    const Argument& argument = arguments[storage];
+    return argument.owner ? TensorFromHandle(argument.owner) : Borrow(argument.tensor);
   }
 
   Frame& frame_;
@@ -177,24 +138,62 @@ class FfiHost final : public Host {
 
 }  // namespace
 
+void ReadFfiArguments(const std::string& function, std::span<const ffi::AnyView> arguments,
+                      Call& call) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    Flatten(function, reinterpret_cast<const TVMFFIAny&>(arguments[i]), i, 0, call.arguments);
+  }
+}
+
+void PlaceFfiCall(const std::string& function, Call& call) {
+  int ordinal = CommonDevice(call.arguments);
+  if (ordinal == kNoTensors) ordinal = CurrentDeviceOrdinal(function);
+  call.device = ordinal == kUnusableTensors ? nullptr : &GetDevice(ordinal, function);
+  call.stream =
+      call.device ? StreamOverride().value_or(TVMFFIEnvGetStream(kDLCUDA, ordinal)) : nullptr;
+}
+
+ffi::Any MakeFfiResult(const ResultNode*& next, const Slot* slots,
+                       const std::function<ffi::Any(size_t)>& make_tensor) {
+  const ResultNode& node = *next++;
+  switch (node.kind) {
+    case Kind::kBool:
+      return node.value != 0;
+    case Kind::kInt:
+      return slots[node.value];
+    case Kind::kFloat:
+      return std::bit_cast<double>(slots[node.value]);
+    case Kind::kText:
+      return ffi::String(node.data);
+    case Kind::kBytes:
+      return ffi::Bytes(node.data);
+    case Kind::kDType:
+      return UnpackDType(node.value);
+    case Kind::kTensor:
+      return make_tensor(node.value);
+    case Kind::kGroup:
+      break;
+    default:
+      return nullptr;
+  }
+  ffi::Array<ffi::Any> items;
+  items.reserve(node.value);
+  for (int64_t i = 0; i < node.value; ++i) items.push_back(MakeFfiResult(next, slots, make_tensor));
+  if (node.tag != kDict) return items;
+  ffi::Map<ffi::Any, ffi::Any> map;
+  for (int64_t i = 0; i + 1 < node.value; i += 2) map.Set(items[i], items[i + 1]);
+  return map;
+}
+
 ffi::Any CallFromFfi(Function& function, std::span<const Argument> bound,
                      std::span<const ffi::AnyView> arguments) {
   FrameLease lease;
   Frame& frame = *lease;
-  Call& call = frame.call;
-  call.arguments.assign(bound.begin(), bound.end());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    Flatten(function.name(), reinterpret_cast<const TVMFFIAny&>(arguments[i]), i, 0,
-            call.arguments);
-  }
-
-  int ordinal = CommonDevice(call.arguments);
-  if (ordinal == kNoTensors) ordinal = CurrentDeviceOrdinal(function.name());
-  call.device = ordinal == kUnusableTensors ? nullptr : &GetDevice(ordinal, function.name());
-  call.stream =
-      call.device ? StreamOverride().value_or(TVMFFIEnvGetStream(kDLCUDA, ordinal)) : nullptr;
+  frame.call.arguments.assign(bound.begin(), bound.end());
+  ReadFfiArguments(function.name(), arguments, frame.call);
+  PlaceFfiCall(function.name(), frame.call);
   FfiHost host(frame);
-  return host.Execute(*function.Select(frame));
+  return host.Execute(function.Select(frame));
 }
 
 }  // namespace cubin_launcher

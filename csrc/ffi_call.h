@@ -11,6 +11,17 @@
 
 namespace cubin_launcher {
 
+// Appends to the call's arguments, which then point into `arguments`.
+void ReadFfiArguments(const std::string& function, std::span<const ffi::AnyView> arguments,
+                      Call& call);
+
+// Settles the call's device and stream.
+void PlaceFfiCall(const std::string& function, Call& call);
+
+// The value that starts at `next`, which is left behind it.
+ffi::Any MakeFfiResult(const ResultNode*& next, const Slot* slots,
+                       const std::function<ffi::Any(size_t)>& make_tensor);
+
 // `bound` are leading arguments that the function was created with, such as a launch's grid.
 ffi::Any CallFromFfi(Function& function, std::span<const Argument> bound,
                      std::span<const ffi::AnyView> arguments);

@@ -1,4 +1,4 @@
-// The plans of one function, shared between threads.
+// A named set of plans, shared between threads.
 #ifndef CUBIN_LAUNCHER_FUNCTION_H_
 #define CUBIN_LAUNCHER_FUNCTION_H_
 
@@ -16,18 +16,29 @@ class Function {
   explicit Function(std::string name) : name_(std::move(name)) {}
   virtual ~Function() = default;
 
-  // Resolves the call with the first plan that serves it, asking OnMiss if none does.
-  // `frame.call.device` is null when the tensors are not all usable on one GPU.
-  std::shared_ptr<const Plan> Select(Frame& frame);
-
-  // Adds plan `index`, or replaces it if `revision` is later than the one held.
-  void Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan);
+  // Resolves the call with a plan that lives as long as the frame's lease, or throws why there is
+  // none. `frame.call.device` is null when the tensors are not all usable on one GPU.
+  virtual const Plan& Select(Frame& frame) = 0;
 
   const std::string& name() const { return name_; }
+
+ private:
+  std::string name_;
+};
+
+// Gains plans as calls need them.
+class GrowingFunction : public Function {
+ public:
+  using Function::Function;
+
+  const Plan& Select(Frame& frame) final;
 
  protected:
   // Installs a plan that serves the call, or throws the reason why there can be none.
   virtual void OnMiss(const Call& call) = 0;
+
+  // Adds plan `index`, or replaces it if `revision` is later than the one held.
+  void Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan);
 
  private:
   struct Held {
@@ -36,9 +47,8 @@ class Function {
   };
   using Table = std::vector<Held>;
 
-  std::shared_ptr<const Plan> Find(Frame& frame);
+  const Plan* Find(Frame& frame);
 
-  std::string name_;
   std::mutex mutex_;
   // Replaced, never changed, so that a call resolves without holding the lock.
   std::shared_ptr<const Table> table_ = std::make_shared<Table>();

@@ -12,12 +12,12 @@ constexpr int kPortableClusterSize = 8;
 
 }  // namespace
 
-Kernel* Kernel::Intern(std::string_view key, std::string_view name, std::string_view symbol,
+Kernel* Kernel::Intern(std::string_view digest, std::string_view name, std::string_view symbol,
                        std::string_view image) {
   static std::mutex mutex;
   static auto& kernels = *new std::unordered_map<std::string, Kernel*>;
   std::lock_guard lock(mutex);
-  Kernel*& kernel = kernels[std::string(key)];
+  Kernel*& kernel = kernels[std::string(digest).append(symbol).append(":").append(name)];
   if (kernel == nullptr) kernel = new Kernel(name, symbol, image);
   return kernel;
 }

@@ -18,9 +18,9 @@ class Kernel {
     int static_shared_bytes;
   };
 
-  // The kernel with this content key. It lives as long as the process, because a captured graph
+  // `digest` identifies `image`. The kernel lives as long as the process, because a captured graph
   // may launch it after every plan that named it is gone.
-  static Kernel* Intern(std::string_view key, std::string_view name, std::string_view symbol,
+  static Kernel* Intern(std::string_view digest, std::string_view name, std::string_view symbol,
                         std::string_view image);
 
   // Makes the kernel ready for a launch of this size, or throws. A context must be current.

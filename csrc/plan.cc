@@ -1,82 +1,12 @@
 // Every index is checked here, once, so that the executor can trust the plan.
 #include "plan.h"
 
-#include <tvm/ffi/extra/json.h>
-
 #include <algorithm>
-#include <charconv>
 
-#include "error.h"
+#include "json.h"
 
 namespace cubin_launcher {
 namespace {
-
-[[noreturn]] void ThrowDamaged(std::string_view what) {
-  Throw("ValueError", "the plan is damaged: ", what);
-}
-
-class Json {
- public:
-  explicit Json(ffi::Any value) : value_(std::move(value)) {}
-
-  Json operator[](const char* key) const {
-    auto field = As<ffi::json::Object>().Get(ffi::String(key));
-    if (!field) ThrowDamaged(std::string("no field ") + key);
-    return Json(*field);
-  }
-
-  Json At(size_t index) const {
-    auto items = As<ffi::json::Array>();
-    if (index >= items.size()) ThrowDamaged("a list is too short");
-    return Json(items[index]);
-  }
-
-  std::vector<Json> Items() const {
-    std::vector<Json> items;
-    for (const ffi::Any& item : As<ffi::json::Array>()) items.emplace_back(item);
-    return items;
-  }
-
-  bool IsNull() const { return value_.type_index() == kTVMFFINone; }
-  int64_t Int() const { return As<int64_t>(); }
-  std::string Text() const { return As<ffi::String>(); }
-
-  int32_t Below(int64_t end) const {
-    const int64_t index = Int();
-    if (index < 0 || index >= end) ThrowDamaged("an index is out of range");
-    return static_cast<int32_t>(index);
-  }
-
-  std::string Hex() const {
-    const std::string digits = Text();
-    std::string bytes;
-    for (const char* pair = digits.data(); pair + 1 < digits.data() + digits.size(); pair += 2) {
-      uint8_t byte = 0;
-      if (std::from_chars(pair, pair + 2, byte, 16).ptr != pair + 2) ThrowDamaged("bad bytes");
-      bytes.push_back(static_cast<char>(byte));
-    }
-    return bytes;
-  }
-
-  // The position of this text among the names of `rows`.
-  template <typename Rows, typename Name = std::identity>
-  size_t Among(const Rows& rows, Name name = {}) const {
-    const std::string text = Text();
-    auto found = std::ranges::find(rows, std::string_view(text), name);
-    if (found == std::end(rows)) ThrowDamaged("unknown name " + text);
-    return found - std::begin(rows);
-  }
-
- private:
-  template <typename T>
-  T As() const {
-    auto value = value_.try_cast<T>();
-    if (!value) ThrowDamaged("a field has the wrong type");
-    return *std::move(value);
-  }
-
-  ffi::Any value_;
-};
 
 struct OpInfo {
   std::string_view name;
@@ -89,8 +19,9 @@ constexpr OpInfo kOps[] = {
 #undef CUBIN_LAUNCHER_DESCRIBE
 };
 
-constexpr std::string_view kFactNames[] = {"grad_enabled", "inference_mode", "autocast",
-                                           "settings",     "capturing",      "device"};
+constexpr std::string_view kFactNames[] = {"grad_enabled",   "inference_mode", "autocast",
+                                           "settings",       "capturing",      "device",
+                                           "multiprocessors"};
 constexpr std::string_view kSourceNames[] = {"slot",       "pointer",  "scratch",
                                              "tensor_map", "argument", "literal"};
 
@@ -98,7 +29,7 @@ class PlanReader {
  public:
   explicit PlanReader(Plan& plan) : plan_(plan) {}
 
-  void Read(const Json& json, std::span<const std::string_view> images) {
+  void Read(const Json& json, const ImageFinder& find_image) {
     if (json["format"].Int() != kPlanFormat) {
       Throw("ValueError", "this runtime reads plan format ", kPlanFormat, ", got format ",
             json["format"].Int(), "; upgrade cubin_launcher");
@@ -106,7 +37,7 @@ class PlanReader {
     plan_.name = json["name"].Text();
     plan_.capability = json["capability"].Below(INT32_MAX);
     for (const Json& input : json["inputs"].Items()) plan_.inputs.push_back(ReadInput(input));
-    ReadKernels(json["kernels"].Items(), images);
+    for (const Json& kernel : json["kernels"].Items()) ReadKernel(kernel, find_image);
 
     plan_.program = ReadProgram(json["program"], 0);
     plan_.slot_count = plan_.program.end_slot();
@@ -119,6 +50,9 @@ class PlanReader {
     ReadResult(json["result"].Items());
     for (const Json& argument : json["version_bumps"].Items()) {
       plan_.version_bumps.push_back(ReadArgument(argument, {Kind::kTensor}));
+    }
+    for (const Json& argument : json["written_inputs"].Items()) {
+      plan_.written_inputs.push_back(ReadArgument(argument, {Kind::kTensor}));
     }
     for (size_t i = 0; i < steps.size(); ++i) ReadVariants(steps[i], plan_.steps[i]);
   }
@@ -140,16 +74,13 @@ class PlanReader {
     return input;
   }
 
-  void ReadKernels(const std::vector<Json>& kernels, std::span<const std::string_view> images) {
-    if (kernels.size() != images.size()) ThrowDamaged("its kernels and CUBINs differ in number");
-    for (size_t i = 0; i < kernels.size(); ++i) {
-      const Json& json = kernels[i];
-      KernelInfo& info = kernels_.emplace_back();
-      info.kernel =
-          Kernel::Intern(json["key"].Text(), json["name"].Text(), json["symbol"].Text(), images[i]);
-      for (const Json& size : json["parameter_sizes"].Items()) {
-        info.parameter_sizes.push_back(size.Below(INT32_MAX));
-      }
+  void ReadKernel(const Json& json, const ImageFinder& find_image) {
+    const std::string digest = json["sha256"].Text();
+    KernelInfo& info = kernels_.emplace_back();
+    info.kernel =
+        Kernel::Intern(digest, json["name"].Text(), json["symbol"].Text(), find_image(digest));
+    for (const Json& size : json["parameter_sizes"].Items()) {
+      info.parameter_sizes.push_back(size.Below(INT32_MAX));
     }
   }
 
@@ -235,7 +166,7 @@ class PlanReader {
 
   void ReadBuffer(const Json& json) {
     const auto index = static_cast<int32_t>(plan_.buffers.size());
-    Buffer buffer{ReadLayout(json), ReadSlot(json["bytes"]), std::nullopt};
+    Buffer buffer{ReadLayout(json), std::nullopt};
     if (!json["first_step"].IsNull()) {
       plan_.steps[json["first_step"].Below(plan_.steps.size())].first_used.push_back(index);
     }
@@ -250,8 +181,11 @@ class PlanReader {
     const int32_t storage = ReadStorage(json["storage"]);
     const int64_t buffer = storage - static_cast<int64_t>(plan_.inputs.size());
     if (buffer >= 0 && plan_.buffers[buffer].workspace_offset) ThrowDamaged("a result is freed");
-    plan_.result_tensors.push_back(
-        {storage, json["whole"].Int() != 0, ReadLayout(json), ReadSlot(json["byte_offset"])});
+    ResultTensor& result = plan_.result_tensors.emplace_back(ResultTensor{
+        storage, json["whole"].Int() != 0, ReadLayout(json), ReadSlot(json["byte_offset"]), {}});
+    for (const Json& step : json["copy_steps"].Items()) {
+      result.copy_steps.push_back(step.Below(plan_.steps.size()));
+    }
   }
 
   void ReadResult(const std::vector<Json>& nodes) {
@@ -379,10 +313,9 @@ class PlanReader {
 
 }  // namespace
 
-std::shared_ptr<const Plan> ReadPlan(std::string_view json,
-                                     std::span<const std::string_view> images) {
+std::shared_ptr<const Plan> ReadPlan(std::string_view json, const ImageFinder& find_image) {
   auto plan = std::make_shared<Plan>();
-  PlanReader(*plan).Read(Json(ffi::json::Parse(ffi::String(json.data(), json.size()))), images);
+  PlanReader(*plan).Read(Json::Parse(json), find_image);
   return plan;
 }
 

@@ -4,6 +4,7 @@
 #define CUBIN_LAUNCHER_PLAN_H_
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -83,7 +84,6 @@ struct SymbolicLayout {
 
 struct Buffer {
   SymbolicLayout layout;
-  int32_t bytes;
   std::optional<int32_t> workspace_offset;  // Set for a temporary, unset for part of the result.
 };
 
@@ -92,6 +92,7 @@ struct ResultTensor {
   bool whole;  // The argument or buffer itself, so that no view is needed.
   SymbolicLayout layout;
   int32_t byte_offset;
+  std::vector<int32_t> copy_steps;  // They only copy into it, for a caller that owns the results.
 };
 
 // The result in prefix order. `value` is a slot for a number, an index for a tensor, and otherwise
@@ -116,14 +117,17 @@ struct Plan {
   std::vector<ResultTensor> result_tensors;
   std::vector<ResultNode> result;
   std::vector<int32_t> version_bumps;  // Arguments that eager torch would mark as changed.
+  std::vector<int32_t> written_inputs;
   int32_t slot_count;
   size_t max_parameters = 0;
   size_t max_tensor_maps = 0;
 };
 
-// Reads a plan's JSON; `images` are the CUBINs of its kernels. Throws ValueError if it is damaged.
-std::shared_ptr<const Plan> ReadPlan(std::string_view json,
-                                     std::span<const std::string_view> images);
+// The CUBIN with this SHA-256, or an exception.
+using ImageFinder = std::function<std::string_view(const std::string& digest)>;
+
+// Throws ValueError if the plan is damaged.
+std::shared_ptr<const Plan> ReadPlan(std::string_view json, const ImageFinder& find_image);
 
 }  // namespace cubin_launcher
 

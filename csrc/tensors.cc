@@ -58,7 +58,7 @@ struct StreamAllocation {
 }  // namespace
 
 ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream) {
-  const size_t bytes = SpanInElements(layout) * (layout.dtype.bits * layout.dtype.lanes / 8);
+  const size_t bytes = SpanInElements(layout) * ItemBytes(layout.dtype);
   return ffi::Tensor::FromNDAllocStrided(StreamAllocation{&device, stream, bytes},
                                          AsShape(layout.shape), AsShape(layout.strides),
                                          layout.dtype, {kDLCUDA, device.ordinal});
@@ -72,6 +72,19 @@ ffi::Tensor AllocateFromEnvironment(const Layout& layout, const Device& device) 
   if (IsRowMajor(layout)) return allocate(layout.shape);
   const int64_t span = SpanInElements(layout);
   return ViewOf(allocate({&span, 1}), layout, 0);
+}
+
+ffi::Tensor Borrow(const DLTensor& tensor) {
+  struct Borrowed {
+    uint64_t address;
+    void AllocData(DLTensor* made) const { made->data = reinterpret_cast<void*>(address); }
+    void FreeData(DLTensor*) const {}
+  };
+  std::vector<int64_t> strides;
+  for (int dim = 0; dim < tensor.ndim; ++dim) strides.push_back(StrideOf(tensor, dim));
+  return ffi::Tensor::FromNDAllocStrided(Borrowed{AddressOf(tensor)},
+                                         {tensor.shape, strides.size()}, AsShape(strides),
+                                         tensor.dtype, tensor.device);
 }
 
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset) {

@@ -27,6 +27,9 @@ ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Str
 // Memory from the allocator that the host gave to tvm-ffi.
 ffi::Tensor AllocateFromEnvironment(const Layout& layout, const Device& device);
 
+// Over the caller's memory, which it does not keep alive.
+ffi::Tensor Borrow(const DLTensor& tensor);
+
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset);
 
 // From now on tensors leave their memory to the end of the process: the driver may be gone.

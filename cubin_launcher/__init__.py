@@ -6,23 +6,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import CompileError, DriverError, Error, TraceError
-from .specs import TensorSpec
+from .specs import Dim, TensorSpec
 from .store import set_build_dir
 
 if TYPE_CHECKING:
     from .direct.cuda import cuda_kernel, load_kernel
     from .direct.triton import triton_kernel
     from .function import jit
+    from .library.library import Library
+    from .library.loading import load
     from .runtime.streams import stream
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CompileError",
+    "Dim",
     "DriverError",
     "Error",
+    "Library",
     "TensorSpec",
     "TraceError",
     "cuda_kernel",
     "jit",
+    "load",
     "load_kernel",
     "set_build_dir",
     "stream",
@@ -35,6 +42,8 @@ _MODULES = {
     "load_kernel": ".direct.cuda",
     "triton_kernel": ".direct.triton",
     "jit": ".function",
+    "Library": ".library.library",
+    "load": ".library.loading",
     "stream": ".runtime.streams",
 }
 

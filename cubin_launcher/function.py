@@ -27,8 +27,7 @@ class Function:
     def __init__(self, wrapper: Callable[..., Any]) -> None:
         functools.update_wrapper(self, wrapper, updated=())
         self._wrapper = wrapper
-        name, described = _describe(wrapper)
-        names = [parameter.name for parameter in _positional(described, follow_wrapped=True)]
+        name, names = describe(wrapper)
         self._dispatcher = Dispatcher(name, names, functools.partial(record, wrapper), traces=True)
 
     # A property, so that no Python frame stands between the caller and the native entry.
@@ -63,6 +62,9 @@ class Function:
     def __deepcopy__(self, memo: object) -> Any:
         return self  # As for a plain function.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._wrapper,)
+
     def explain(self) -> str:
         """Each plan's arguments, guards, buffers and launches, and the inputs that it writes."""
         return self._dispatcher.explain()
@@ -70,28 +72,39 @@ class Function:
 
 def jit(wrapper: Callable[..., Any]) -> Function:
     """Makes one native call of a function that allocates tensors and launches kernels."""
-    if isinstance(triton_api.innermost(wrapper), triton_api.JITFunction):
-        raise TypeError(
-            "jit(): expected a host function, got a Triton kernel; use cl.triton_kernel"
-        )
-    if not callable(wrapper):
-        raise TypeError(f"jit(): expected a function, got {type(wrapper).__name__}")
-    if inspect.isfunction(wrapper) and [*inspect.signature(wrapper).parameters][:1] == ["self"]:
-        raise TypeError(
-            f"jit(): expected a function, got the method {wrapper.__qualname__}, whose object "
-            "could change unnoticed; jit a function of the tensors and settings instead"
-        )
+    check_wrapper("jit", wrapper)
     return Function(wrapper._wrapper if isinstance(wrapper, Function) else wrapper)
 
 
-def _describe(wrapper: Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
-    """The name, and the callable whose parameter names belong in messages."""
+def check_wrapper(function: str, wrapper: Any) -> None:
+    if isinstance(triton_api.innermost(wrapper), triton_api.JITFunction):
+        raise TypeError(
+            f"{function}(): expected a host function, got a Triton kernel; use cl.triton_kernel, "
+            "or launch it from a wrapper"
+        )
+    if not callable(wrapper):
+        raise TypeError(
+            f"{function}(): expected a function, got {type(wrapper).__name__}; launch a kernel "
+            "from a wrapper that allocates its results"
+        )
+    if inspect.isfunction(wrapper) and [*inspect.signature(wrapper).parameters][:1] == ["self"]:
+        raise TypeError(
+            f"{function}(): expected a function, got the method {wrapper.__qualname__}, whose "
+            "object could change unnoticed; jit a function of the tensors and settings instead"
+        )
+
+
+def describe(wrapper: Callable[..., Any]) -> tuple[str, list[str]]:
+    """Its name and those of its positional parameters, as they belong in messages."""
+    wrapper = wrapper._wrapper if isinstance(wrapper, Function) else wrapper
     owner: Any = getattr(wrapper, "__self__", None)
-    if isinstance(owner, type) and wrapper.__name__ == "apply" and hasattr(owner, "forward"):
-        takes_context = [*inspect.signature(owner.forward).parameters][:1] == ["ctx"]
-        return f"{owner.__name__}.apply", functools.partial(owner.forward, *[None] * takes_context)
     named = getattr(wrapper, "func", wrapper)
-    return getattr(named, "__name__", type(named).__name__), wrapper
+    name = getattr(named, "__name__", type(named).__name__)
+    if isinstance(owner, type) and name == "apply" and hasattr(owner, "forward"):
+        takes_context = [*inspect.signature(owner.forward).parameters][:1] == ["ctx"]
+        name = f"{owner.__name__}.apply"
+        wrapper = functools.partial(owner.forward, *[None] * takes_context)
+    return name, [parameter.name for parameter in _positional(wrapper, follow_wrapped=True)]
 
 
 def _positional(function: Callable[..., Any], *, follow_wrapped: bool) -> list[inspect.Parameter]:

@@ -16,6 +16,9 @@ from .errors import Error
 
 FORMAT = 1
 
+_FOLDERS = ("kernels", "shim", "tuning")
+_ENTRY_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|o)")
+
 _chosen_dir: Path | None = None
 
 
@@ -40,6 +43,11 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def readable(label: str) -> str:
+    """As much of it as is safe in a file's name."""
+    return re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")[-96:]
+
+
 @dataclass(frozen=True)
 class Stored:
     metadata: Any
@@ -51,8 +59,7 @@ class Entry:
 
     def __init__(self, folder: str, label: str, key_fields: object) -> None:
         key = digest(json.dumps([FORMAT, key_fields], sort_keys=True).encode())
-        readable = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")[-96:]
-        self._stem = build_dir() / folder / f"{readable}-{key[:20]}"
+        self._stem = build_dir() / folder / f"{readable(label)}-{key[:20]}"
 
     def path(self, suffix: str) -> Path:
         return self._stem.with_suffix(suffix)
@@ -79,7 +86,7 @@ class Entry:
         try:
             self._stem.parent.mkdir(parents=True, exist_ok=True)
             for suffix, data in {**stored.files, ".json": text}.items():
-                _publish(self.path(suffix), data)
+                publish({self.path(suffix): data})
         except OSError as error:
             raise Error(
                 f"cannot write {self._stem.name} to the build directory {self._stem.parent}: "
@@ -94,10 +101,28 @@ def _checksum(stored: Stored) -> str:
     return digest(json.dumps([stored.metadata, files], sort_keys=True).encode())
 
 
-def _publish(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+def publish(files: Mapping[Path, bytes]) -> None:
+    """Writes all of them under other names first, so that a failure changes none."""
+    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.draft") for path in files}
     try:
-        draft.write_bytes(data)
-        draft.replace(path)
+        for path, draft in drafts.items():
+            draft.write_bytes(files[path])
+        for path, draft in drafts.items():
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+def own_files(root: Path) -> list[Path]:
+    """The files of entries under a build directory, whole or not, and drafts that were left."""
+    return [
+        path
+        for folder in _FOLDERS
+        for path in sorted((root / folder).glob("*"))
+        if path.is_file() and (_ENTRY_FILE.fullmatch(path.name) or is_draft(path))
+    ]
+
+
+def is_draft(path: Path) -> bool:
+    return re.fullmatch(r"\.[0-9a-f]{32}\.draft", path.name) is not None

@@ -54,13 +54,21 @@ def build_dir(tmp_path):
 
 
 @pytest.fixture
+def build_here(tmp_path):
+    """Builds a library without the seconds that a fresh process takes, and loads it."""
+    from libraries import build_in_this_process
+
+    return lambda library, **options: cl.load(build_in_this_process(library, tmp_path, **options))
+
+
+@pytest.fixture
 def run_python(tmp_path):
     """Runs a script in a new process, and returns what it printed."""
 
     def run(script, **environment):
         path = tmp_path / "script.py"
         path.write_text(textwrap.dedent(script))
-        search = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+        search = [*(str(ROOT / part) for part in ("", "tests", "benchmarks")), *sys.path]
         done = subprocess.run(
             [sys.executable, path],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(search), **environment},

@@ -8,12 +8,8 @@ CASES = corpus.PLAIN | corpus.FULL | corpus.FURTHER
 pytestmark = pytest.mark.filterwarnings("ignore:.*first config that fits", "ignore:Triton is not")
 
 
-def spec(*shape, dtype="bfloat16", values=None):
-    return cl.TensorSpec(shape, dtype)
-
-
 def compiled(case, size=100):
-    jitted, (args, kwargs) = cl.jit(case.wrapper), case.arguments(size, spec)
+    jitted, (args, kwargs) = cl.jit(case.wrapper), case.arguments(size, corpus.spec)
     return jitted, jitted.compile("sm_90", *args, **kwargs)
 
 

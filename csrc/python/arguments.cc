@@ -85,7 +85,7 @@ Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
 }
 
 Ref DescribeTensor(const DLTensor& tensor) {
-  Ref shape = FromInts({tensor.shape, static_cast<size_t>(tensor.ndim)});
+  Ref shape = FromInts(ShapeOf(tensor));
   Ref strides = MakeTuple(tensor.ndim, [&](size_t dim) { return FromInt(StrideOf(tensor, dim)); });
   return Ref(Py_BuildValue("(LOOKii)", static_cast<long long>(PackDType(tensor.dtype)), shape.get(),
                            strides.get(), static_cast<unsigned long long>(AddressOf(tensor)),
@@ -107,8 +107,8 @@ const DLPackExchangeAPI* TorchApiOf(PyObject* object) { return Classify(Py_TYPE(
 void ArgumentReader::Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names) {
   for (size_t i = 0; i < positional; ++i) Add(arguments[i]);
 
-  const auto names = ItemsOf(signature_.names);
-  const auto defaults = ItemsOf(signature_.defaults);
+  const auto names = ItemsOf(spelling_.names);
+  const auto defaults = ItemsOf(spelling_.defaults);
   const auto keywords = keyword_names ? ItemsOf(keyword_names) : std::span<PyObject* const>();
   size_t unbound = keywords.size();
   size_t bound = positional;
@@ -220,7 +220,7 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
   if (api->dltensor_from_py_object_no_sync(object, &tensor) != 0) {
     return PyErr_Clear(), AddOpaque(object);  // Sparse, meta, quantised and the like.
   }
-  const int32_t flags = TorchFlags(object, tensor, signature_.sees_requires_grad);
+  const int32_t flags = TorchFlags(object, tensor, spelling_.sees_requires_grad);
   Argument& argument = AddTensor(object);
   argument.tensor = tensor;
   argument.tag = flags;

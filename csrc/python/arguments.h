@@ -8,7 +8,7 @@
 namespace cubin_launcher::python {
 
 // The parameters that may be given by position, so that every spelling of a call shares a plan.
-struct Signature {
+struct Spelling {
   Ref names;     // A tuple; None stands for a parameter that cannot be given by name.
   Ref defaults;  // A tuple, for the last parameters.
   bool sees_requires_grad;
@@ -17,7 +17,7 @@ struct Signature {
 // Appends to a Call's arguments, and keeps alive whatever it had to make for them.
 class ArgumentReader {
  public:
-  ArgumentReader(const Signature& signature, Call& call) : signature_(signature), call_(call) {}
+  ArgumentReader(const Spelling& spelling, Call& call) : spelling_(spelling), call_(call) {}
 
   void Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names);
 
@@ -39,7 +39,7 @@ class ArgumentReader {
   PyObject* Keep(Ref object);
   PyObject* Adopt(PyObject* stream);
 
-  const Signature& signature_;
+  const Spelling& spelling_;
   Call& call_;
   Ref kept_;
   Ref foreign_;

@@ -4,6 +4,7 @@
 #include <tvm/ffi/function.h>
 
 #include "../ffi_call.h"
+#include "../library/library.h"
 #include "arguments.h"
 #include "host.h"
 
@@ -30,13 +31,11 @@ class Gil {
   Throw(AsText(ItemsOf(answer)[0]).data(), AsText(ItemsOf(answer)[1]));
 }
 
-class ServedFunction final : public Function {
+class ServedFunction final : public GrowingFunction {
  public:
-  using Function::Function;
-
-  Signature signature;
-  Ref on_miss;   // (arguments, device, stream, facts) -> (index, revision, JSON, CUBINs)
-  Ref on_trace;  // Takes the call's place while this thread traces another function.
+  // on_miss: (arguments, device, stream, facts) -> (index, revision, JSON, CUBINs by digest)
+  ServedFunction(std::string name, PyObject* on_miss)
+      : GrowingFunction(std::move(name)), on_miss_(on_miss) {}
 
  private:
   void OnMiss(const Call& call) override {
@@ -54,33 +53,46 @@ class ServedFunction final : public Function {
     Ref device = call.device ? FromInt(call.device->ordinal) : Ref::Borrow(Py_None);
     Ref facts = MakeTuple(static_cast<size_t>(Fact::kCapturing),
                           [&](size_t fact) { return FromInt(call.host->Ask(Fact(fact))); });
-    const Ref answer = Invoke(on_miss, DescribeArguments(call.arguments), device,
+    const Ref answer = Invoke(on_miss_, DescribeArguments(call.arguments), device,
                               Ref(PyLong_FromVoidPtr(call.stream)), facts);
     const auto fields = ItemsOf(answer);
-    std::vector<std::string_view> images;
-    for (PyObject* image : ItemsOf(fields[3])) images.push_back(AsBytes(image));
-    Install(AsInt(fields[0]), AsInt(fields[1]), ReadPlan(AsText(fields[2]), images));
+    auto find_image = [&](const std::string& digest) {
+      return AsBytes(Ref(PyMapping_GetItemString(fields[3], digest.c_str())));
+    };
+    Install(AsInt(fields[0]), AsInt(fields[1]), ReadPlan(AsText(fields[2]), find_image));
   }
+
+  PyObject* on_miss_;  // Held by the entry.
+};
+
+struct EntryState {
+  Function* function;
+  std::unique_ptr<ServedFunction> served;  // Null for a library's export, which is never freed.
+  Spelling spelling;
+  Ref source;  // What makes the plans: on_miss, or (a library's handle, an export's index, a Form).
+  Ref on_trace;  // Takes the call's place while this thread traces another function.
 };
 
 struct Entry {
   PyObject ob_base;
   vectorcallfunc vectorcall;
-  ServedFunction* function;
+  EntryState* state;
 };
 
-ServedFunction& FunctionOf(PyObject* entry) { return *reinterpret_cast<Entry*>(entry)->function; }
+EntryState& StateOf(PyObject* entry) { return *reinterpret_cast<Entry*>(entry)->state; }
 
+template <bool kInto>
 PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, PyObject* keywords) {
-  ServedFunction& function = FunctionOf(entry);
-  if (tracing) return PyObject_Vectorcall(function.on_trace, arguments, count, keywords);
+  EntryState& state = StateOf(entry);
+  if (tracing) return PyObject_Vectorcall(state.on_trace, arguments, count, keywords);
   return Guarded([&] {
     FrameLease lease;
     Frame& frame = *lease;
-    ArgumentReader reader(function.signature, frame.call);
+    ArgumentReader reader(state.spelling, frame.call);
     reader.Read(arguments, PyVectorcall_NARGS(count), keywords);
-    PythonHost host(frame, reader.Place(function.name()));
-    return host.Execute(*function.Select(frame));
+    PythonHost host(frame, reader.Place(state.function->name()));
+    if (kInto) return host.ExecuteInto(static_cast<Export*>(state.function)->SelectInto(frame));
+    return host.Execute(state.function->Select(frame));
   });
 }
 
@@ -88,7 +100,7 @@ PyObject* DescribeCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t c
                        PyObject* keywords) {
   return Guarded([&] {
     Call call;
-    ArgumentReader reader(FunctionOf(entry).signature, call);
+    ArgumentReader reader(StateOf(entry).spelling, call);
     reader.Read(arguments, count, keywords);
     reader.ImportForeignTensors();
     return DescribeArguments(call.arguments);
@@ -99,9 +111,9 @@ PyObject* PlaceCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t coun
                     PyObject* keywords) {
   return Guarded([&] {
     Call call;
-    ArgumentReader reader(FunctionOf(entry).signature, call);
+    ArgumentReader reader(StateOf(entry).spelling, call);
     reader.Read(arguments, count, keywords);
-    reader.Place(FunctionOf(entry).name());
+    reader.Place(StateOf(entry).function->name());
     if (call.device == nullptr) return Ref::Borrow(Py_None);
     return Ref(Py_BuildValue("(iN)", call.device->ordinal, PyLong_FromVoidPtr(call.stream)));
   });
@@ -110,13 +122,13 @@ PyObject* PlaceCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t coun
 // An entry with leading arguments: the closure of a tvm-ffi function.
 struct Closure {
   Closure(PyObject* entry, PyObject* bound)
-      : entry(Ref::Borrow(entry)), bound(Ref::Borrow(bound)), reader(signature, call) {
+      : entry(Ref::Borrow(entry)), bound(Ref::Borrow(bound)), reader(spelling, call) {
     reader.Read(ItemsOf(bound).data(), ItemsOf(bound).size(), nullptr);
   }
 
   Ref entry;
   Ref bound;
-  Signature signature{Ref(PyTuple_New(0)), Ref(PyTuple_New(0)), false};
+  Spelling spelling{Ref(PyTuple_New(0)), Ref(PyTuple_New(0)), false};
   Call call;
   ArgumentReader reader;
 };
@@ -128,7 +140,7 @@ Closure* ClosureOf(void* capsule) {
 int CallClosure(void* capsule, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
   const Closure& closure = *ClosureOf(capsule);
-  ServedFunction& function = FunctionOf(closure.entry);
+  Function& function = *StateOf(closure.entry).function;
   if (tracing) {
     Throw("TraceError", function.name(), "(): .ffi cannot be traced; call the function itself");
   }
@@ -150,21 +162,30 @@ PyObject* MakeClosure(PyObject* entry, PyObject* bound) {
 
 PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
   const char* name;
-  PyObject *names, *defaults, *on_miss, *on_trace;
+  PyObject *names, *defaults, *source, *on_trace;
   int sees_requires_grad;
   if (!PyArg_ParseTuple(arguments, "sO!O!pOO", &name, &PyTuple_Type, &names, &PyTuple_Type,
-                        &defaults, &sees_requires_grad, &on_miss, &on_trace)) {
+                        &defaults, &sees_requires_grad, &source, &on_trace)) {
     return nullptr;
   }
   return Guarded([&] {
-    auto function = std::make_unique<ServedFunction>(name);
-    function->signature = {Ref::Borrow(names), Ref::Borrow(defaults), sees_requires_grad != 0};
-    function->on_miss = Ref::Borrow(on_miss);
-    function->on_trace = Ref::Borrow(on_trace);
+    auto state = std::make_unique<EntryState>();
+    state->spelling = {Ref::Borrow(names), Ref::Borrow(defaults), sees_requires_grad != 0};
+    state->source = Ref::Borrow(source);
+    state->on_trace = Ref::Borrow(on_trace);
+    vectorcallfunc vectorcall = CallEntry<false>;
+    if (PyTuple_Check(source)) {
+      const auto fields = ItemsOf(source);
+      state->function = &static_cast<Library*>(AsPointer(fields[0]))->function(AsInt(fields[1]));
+      if (static_cast<Form>(AsInt(fields[2])) == Form::kInto) vectorcall = CallEntry<true>;
+    } else {
+      state->served = std::make_unique<ServedFunction>(name, source);
+      state->function = state->served.get();
+    }
     Ref object(type->tp_alloc(type, 0));
     auto* entry = reinterpret_cast<Entry*>(object.get());
-    entry->vectorcall = CallEntry;
-    entry->function = function.release();
+    entry->vectorcall = vectorcall;
+    entry->state = state.release();
     return object;
   });
 }
@@ -172,18 +193,18 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
 // Py_VISIT fixes the names `visit` and `arg`. Any cycle also runs through a Python object that
 // can be cleared, so the entry needs no tp_clear.
 int TraverseEntry(PyObject* entry, visitproc visit, void* arg) {
-  const ServedFunction& function = FunctionOf(entry);
+  const EntryState& state = StateOf(entry);
   Py_VISIT(Py_TYPE(entry));
-  Py_VISIT(function.signature.defaults.get());
-  Py_VISIT(function.on_miss.get());
-  Py_VISIT(function.on_trace.get());
+  Py_VISIT(state.spelling.defaults.get());
+  Py_VISIT(state.source.get());
+  Py_VISIT(state.on_trace.get());
   return 0;
 }
 
 void DeleteEntry(PyObject* entry) {
   PyTypeObject* type = Py_TYPE(entry);
   PyObject_GC_UnTrack(entry);
-  delete &FunctionOf(entry);
+  delete &StateOf(entry);
   type->tp_free(entry);
   Py_DECREF(type);
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "../outputs.h"
 #include "arguments.h"
 
 namespace cubin_launcher::python {
@@ -27,12 +28,22 @@ Ref PythonHost::Execute(const Plan& plan) {
   frame_.owned.resize(plan.buffers.size() + 1 + plan.result_tensors.size());
   Run(plan, frame_);
   HoldGil();
-  for (int32_t argument : plan.version_bumps) {
-    auto* tensor = static_cast<PyObject*>(frame_.call.arguments[argument].owner);
-    if (TorchApiOf(tensor)) Invoke(CUBIN_LAUNCHER_HOOK("bump_version"), tensor);
-  }
+  for (int32_t argument : plan.version_bumps) BumpVersion(frame_.call.arguments[argument]);
   const ResultNode* node = plan.result.data();
   return MakeResult(plan, node);
+}
+
+Ref PythonHost::ExecuteInto(const Plan& plan) {
+  Launching();
+  RunInto(plan, frame_);
+  HoldGil();
+  for (int32_t argument : plan.version_bumps) BumpVersion(frame_.call.arguments[argument]);
+  return Ref::Borrow(Py_None);
+}
+
+void PythonHost::BumpVersion(const Argument& argument) {
+  auto* tensor = static_cast<PyObject*>(argument.owner);
+  if (TorchApiOf(tensor)) Invoke(CUBIN_LAUNCHER_HOOK("bump_version"), tensor);
 }
 
 int64_t PythonHost::Ask(Fact fact) {
@@ -143,7 +154,8 @@ Ref PythonHost::MakeView(const Plan& plan, const ResultTensor& result, PyObject*
   const auto storage = static_cast<size_t>(result.storage);
   const bool is_plain =
       storage < plan.inputs.size()
-          ? plan.inputs[storage].dtype == dtype && !(plan.inputs[storage].tag & kRequiresGrad)
+          ? plan.inputs[storage].dtype == dtype &&
+                !(frame_.call.arguments[storage].tag & kRequiresGrad)
           : PackDType(plan.buffers[storage - plan.inputs.size()].layout.dtype) == dtype;
   if (is_plain && byte_offset == 0 && TorchApiOf(base)) {
     // A true view, which shares its base's version counter as eager's does.

@@ -15,6 +15,7 @@ class PythonHost final : public Host {
   ~PythonHost();
 
   Ref Execute(const Plan& plan);
+  Ref ExecuteInto(const Plan& plan);
 
   int64_t Ask(Fact fact) override;
   uint64_t Allocate(int index, const Layout& layout) override;
@@ -23,6 +24,7 @@ class PythonHost final : public Host {
 
  private:
   void HoldGil();
+  void BumpVersion(const Argument& argument);
   Ref MakeResult(const Plan& plan, const ResultNode*& next);
   Ref MakeTensor(const Plan& plan, size_t index);
   Ref MakeView(const Plan& plan, const ResultTensor& result, PyObject* base);

@@ -3,6 +3,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include "../library/library.h"
 #include "../tensors.h"
 #include "entry.h"
 #include "redirect.h"
@@ -30,7 +31,7 @@ PyObject* SwapStream(PyObject*, PyObject* handle) {
 
 PyObject* DescribeDevice(PyObject*, PyObject* ordinal) {
   return Guarded([&] {
-    const Device& device = GetDevice(static_cast<int>(AsInt(ordinal)), "the device");
+    const Device& device = GetDevice(AsInt(ordinal), "the device");
     return Ref(Py_BuildValue("(isii)", device.capability, device.name, device.multiprocessors,
                              device.max_shared_bytes));
   });
@@ -114,8 +115,33 @@ ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, i
   return ViewOf(base, LayoutOf(shape, strides, dtype), byte_offset);
 }
 
+// Like its kernels, a library lasts as long as the process.
+int64_t OpenLibrary(ffi::Bytes archive) {
+  auto bytes = std::make_unique<std::string>(archive.data(), archive.size());
+  auto* library = new Library(*bytes);
+  bytes.release();
+  return reinterpret_cast<int64_t>(library);
+}
+
+ffi::Function LibraryFunction(int64_t library, int64_t index, int form) {
+  return ffi::Function::FromPacked(
+      [=](const ffi::AnyView* arguments, int32_t count, ffi::Any* out) {
+        *out = reinterpret_cast<Library*>(library)->Call(index, static_cast<Form>(form),
+                                                         {arguments, static_cast<size_t>(count)});
+      });
+}
+
+ffi::Function LibraryPreload(int64_t library) {
+  return ffi::Function::FromPacked([=](const ffi::AnyView* arguments, int32_t count, ffi::Any*) {
+    reinterpret_cast<Library*>(library)->Preload({arguments, static_cast<size_t>(count)});
+  });
+}
+
 }  // namespace
 
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(open_library, OpenLibrary)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_function, LibraryFunction)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_preload, LibraryPreload)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, AllocateTensor)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(view, ViewTensor)
 

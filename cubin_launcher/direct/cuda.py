@@ -42,6 +42,9 @@ class CudaKernel:
     def __deepcopy__(self, memo: object) -> Any:
         return self  # As for a plain function.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaKernel, (self._definition, self._parameter_names)
+
     def __repr__(self) -> str:
         return f"<CUDA kernel {self._definition.name}>"
 
@@ -146,14 +149,21 @@ def _define(
         raise ValueError(
             f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
         )
-    lock, cached = threading.Lock(), functools.cache(compile_for)
-
-    def compile_once(capability: int) -> Cubin:
-        with lock:
-            return cached(capability)
-
     positions = tuple(_as_list(function, "strided", strided, (str, int)))
-    return CudaDefinition(name, compile_once, positions, sizes, bool(cooperative))
+    return CudaDefinition(name, _CompileOnce(compile_for), positions, sizes, bool(cooperative))
+
+
+class _CompileOnce:
+    def __init__(self, compile_for: Callable[[int], Cubin]) -> None:
+        self._compile_for = compile_for
+        self._lock, self._cached = threading.Lock(), functools.cache(compile_for)
+
+    def __call__(self, capability: int) -> Cubin:
+        with self._lock:
+            return self._cached(capability)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CompileOnce, (self._compile_for,)
 
 
 def _check_name(function: str, name: object) -> None:

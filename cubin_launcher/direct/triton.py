@@ -42,6 +42,9 @@ class TritonKernel:
     def __deepcopy__(self, memo: object) -> Any:
         return self  # As for a plain function.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TritonKernel, (self._kernel,)
+
     def __repr__(self) -> str:
         return f"<Triton kernel {self._function.__name__}>"
 

@@ -11,7 +11,7 @@ def parse_arch(arch: object, function: str) -> int:
         is_virtual = isinstance(arch, str) and arch.startswith("compute_")
         why = "a virtual architecture has no machine code, so " if is_virtual else ""
         raise (ValueError if isinstance(arch, str) else TypeError)(
-            f"{function}.compile(): 'arch' must name a GPU, such as 'sm_90', got {arch!r}; "
+            f"{function}(): 'arch' must name a GPU, such as 'sm_90', got {arch!r}; "
             f"{why}use 'sm_' and the compute capability"
         )
     return int(match[1])

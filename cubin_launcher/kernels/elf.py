@@ -18,9 +18,12 @@ _SIZED_RECORD = 4
 _MAX_BLOCK = 0x05
 _REQUIRED_BLOCK = 0x10
 _PARAMETER = 0x17
+_REGISTERS = 0x2F
+_TOOLKIT = 0x37
 _CLUSTER = 0x3D
 _LARGE_PARAMETER = 0x45
 _ENTRY_POINT = 0x10  # In a symbol's st_other.
+_RESERVED_SHARED_BYTES = 1024  # From sm_90 on, a kernel's section also counts the system's share.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class KernelLayout:
 class Contents:
     capability: int
     kernels: dict[str, KernelLayout]
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    static_shared_bytes: int
+    toolkit: int  # 128 for CUDA 12.8.
 
 
 def read(data: bytes) -> Contents:
@@ -55,14 +65,36 @@ def _read(elf: ELFFile, data: bytes) -> Contents:
     if max(ends) > len(data):
         raise ValueError(f"the CUBIN is cut short: it needs {max(ends)} bytes and has {len(data)}")
 
-    abi_version = elf["e_ident"]["EI_ABIVERSION"]
-    capability = (elf["e_flags"] if abi_version < 8 else elf["e_flags"] >> 8) & 0xFF
     kernels = {
         symbol.name: _layout(elf.get_section_by_name(f".nv.info.{symbol.name}").data())
         for symbol, other in _symbols(elf)
         if symbol["st_info"]["type"] == "STT_FUNC" and other & _ENTRY_POINT
     }
-    return Contents(capability, kernels)
+    return Contents(_capability(elf), kernels)
+
+
+def resources(data: bytes, symbol: str) -> Resources:
+    """Of one kernel of a CUBIN that `read` has accepted."""
+    elf = ELFFile(io.BytesIO(data))
+    index = next(i for i, (found, _) in enumerate(_symbols(elf)) if found.name == symbol)
+    counts = dict(
+        struct.unpack("<II", payload)
+        for attribute, payload in _sized_records(elf.get_section_by_name(".nv.info").data())
+        if attribute == _REGISTERS
+    )
+    own = dict(_sized_records(elf.get_section_by_name(f".nv.info.{symbol}").data()))
+    shared = elf.get_section_by_name(f".nv.shared.{symbol}")
+    reserved = _RESERVED_SHARED_BYTES if _capability(elf) >= 90 else 0
+    return Resources(
+        registers=counts[index],
+        static_shared_bytes=max(shared["sh_size"] - reserved, 0) if shared else 0,
+        toolkit=int.from_bytes(own[_TOOLKIT], "little"),
+    )
+
+
+def _capability(elf: ELFFile) -> int:
+    is_old = elf["e_ident"]["EI_ABIVERSION"] < 8
+    return int(elf["e_flags"] if is_old else elf["e_flags"] >> 8) & 0xFF
 
 
 def _is_in_file(header: dict[str, object]) -> bool:

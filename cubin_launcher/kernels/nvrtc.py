@@ -157,7 +157,7 @@ def _explain_failure(source: Source, capability: int, log: str) -> CompileError:
     if alone.cubin is None:
         hint = ""
         if missing := re.search(r'open source file "([^"]+)"', alone.log):
-            major = _version()[0]
+            major = version()[0]
             hint = (
                 f"; if {missing[1]} is CUDA's, pip install 'cuda-toolkit[cudart,cccl,"
                 f"{'crt' if major >= 13 else 'nvcc'}]=={major}.*' (this package's cu{major} "
@@ -184,7 +184,7 @@ class _Output(NamedTuple):
 def _run(source: Source, text: str, capability: int, expressions: list[str]) -> _Output:
     options = [f"--gpu-architecture={compiler_target(capability)}"]
     # NVRTC's own cache initialises the driver, after which a forked child could not use the GPU.
-    options += ["--no-cache"] if _version() >= (12, 9) else []
+    options += ["--no-cache"] if version() >= (12, 9) else []
     options += [f"-I{source.path.parent}"] if source.path else []
     options += [*source.options, *(f"-I{folder}" for folder in _system_folders())]
     program = _checked(
@@ -226,7 +226,7 @@ def _fetch(program: Any, product: str) -> bytes:
 
 
 @functools.cache
-def _version() -> tuple[int, int]:
+def version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except (RuntimeError, pathfinder.DynamicLibNotFoundError) as error:
@@ -248,9 +248,8 @@ def _system_folders() -> tuple[Path, ...]:
 @functools.cache
 def _toolkit_key() -> list[Any]:
     """NVRTC's size tells its patch releases apart, and these headers carry their versions."""
-    version = _version()
     library = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     markers = ("cuda_runtime_api.h", "cuda/std/__cccl/version.h", "stdint.h", "cstdint")
     paths = (folder / marker for folder in _system_folders() for marker in markers)
     headers = [store.digest(path.read_bytes()) for path in paths if path.is_file()]
-    return [version, library.stat().st_size, headers]
+    return [version(), library.stat().st_size, headers]

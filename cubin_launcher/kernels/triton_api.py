@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
 import functools
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,6 +124,19 @@ class Specialization:
             return triton.compile(self.source, target=target, options=self.options.__dict__)
 
 
+# By identity, since a kernel hashes by its source. Making a binder takes about a millisecond.
+_binders: dict[tuple[int, int], Any] = {}
+
+
+def _binder(kernel: Any, capability: int) -> Any:
+    key = (id(kernel), capability)
+    if key not in _binders:
+        backend = _backend(capability)
+        _binders[key] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        weakref.finalize(kernel, _binders.pop, key, None)
+    return _binders[key]
+
+
 def specialize(
     kernel: Any, capability: int, args: list[Any], kwargs: dict[str, Any]
 ) -> Specialization:
@@ -131,8 +147,7 @@ def specialize(
     for knob in ("instrumentation_mode", "fpsan_homomorphic_casts"):
         if hasattr(knobs.compilation, knob):
             kwargs[knob] = getattr(knobs.compilation, knob)
-    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, types, extra = binder(*args, **kwargs)
+    bound, types, extra = _binder(kernel, capability)(*args, **kwargs)
     options, signature, constexprs, attrs = kernel._pack_args(backend, kwargs, bound, types, extra)
     source_type = ASTSource
     if kernel.is_gluon():
@@ -153,6 +168,24 @@ def innermost(kernel: Any) -> Any:
     while isinstance(kernel, (Autotuner, Heuristics)):
         kernel = kernel.fn
     return kernel
+
+
+def reduce_by_value(kernel: Any) -> tuple[Any, ...]:
+    """For pickling a JITCallable that cannot be imported: without its lock and its caches."""
+    state = vars(kernel) | {"hash": None, "used_global_vals": {}, "device_caches": None}
+    del state["_hash_lock"]
+    # Triton looks names up from the source, which has more of them than the bytecode.
+    scope = state.pop("__globals__")
+    names = {node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name)}
+    names -= {*kernel.fn.__code__.co_varnames, *kernel.fn.__code__.co_freevars}
+    used = {name: scope[name] for name in sorted(names) if name in scope}
+    return object.__new__, (type(kernel),), (state, used), None, None, _restore
+
+
+def _restore(kernel: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    state, used = saved
+    state["fn"].__globals__.update(used)
+    vars(kernel).update(state, __globals__=state["fn"].__globals__, _hash_lock=threading.RLock())
 
 
 def source_key(kernel: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import dtypes
 from ..plan import expr
-from ..plan.layout import Storage, View
+from ..plan.layout import Storage, View, dense_strides
 from ..plan.plan import BytesArgument, Input
 from ..plan.scope import Guard, Scope
 from ..plan.symbolic import Int, number, peek
@@ -44,7 +44,8 @@ class Binding:
         if token.kind == "group":
             return objects.make_group(token.tag, [self._next() for _ in range(token.value)])
         if token.kind in ("int", "unsigned", "float"):
-            return number(expr.scalar(index, token.kind))
+            declared = self._request.declared
+            return number(declared[index][0] if declared else expr.scalar(index, token.kind))
         if token.kind == "tensor":
             if token.value == index:
                 self._tensors[index] = self._tensor(index, token)
@@ -62,9 +63,13 @@ class Binding:
             shape = tuple(number(expr.size(index, dim, at_least=0)) for dim in dims)
             strides = tuple(number(expr.stride(index, dim)) for dim in dims)
             return View(storage, dtype, shape, strides)
-        shape = tuple(self._size(index, dim, info.shape[dim]) for dim in dims)
-        view = View(storage, dtype, shape, self._strides(index, shape))
-        return self._make_tensor(view, token.tag)
+        if self._request.declared:
+            shape = tuple(number(size) or 0 for size in self._request.declared[index])
+            strides = dense_strides(shape)
+        else:
+            shape = tuple(self._size(index, dim, info.shape[dim]) for dim in dims)
+            strides = self._strides(index, shape)
+        return self._make_tensor(View(storage, dtype, shape, strides), token.tag)
 
     def _size(self, index: int, dim: int, example: int) -> Int:
         """Empty tensors get plans of their own, which spares the others many guards."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..plan.layout import View
 from ..plan.plan import BytesArgument, Launch, Parameter, value_expr, value_exprs
 from ..plan.symbolic import Int, apply, peek, to_float
 from ..runtime.devices import Device
-from .sites import check_range, pointer_to, read_dimensions, type_name
+from .sites import Loose, check_range, pointer_to, read_dimensions, type_name
 
 _MAX_BLOCK = (1024, 1024, 64)
 
@@ -36,7 +36,13 @@ class CudaCall:
     def views(self) -> Iterator[View]:
         return (value for value in self.args if isinstance(value, View))
 
-    def lower(self, device: Device) -> Launch:
+    def constexprs(self) -> dict[str, Any]:
+        return {}
+
+    def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
+        return self.kernel, lambda: self.kernel.compile(device.capability)
+
+    def lower(self, device: Device, loose: Loose) -> Launch:
         name, cubin = self.kernel.name, self.kernel.compile(device.capability)
         grid, block, shared_bytes = self._read_config()
         self._check_block(block, cubin)

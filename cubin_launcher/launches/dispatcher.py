@@ -95,7 +95,7 @@ class Dispatcher:
 
     def _serve(
         self, described: Sequence[tuple[Any, ...]], ordinal: int, stream: int, facts: Sequence[int]
-    ) -> tuple[int, int, str, tuple[bytes, ...]]:
+    ) -> tuple[int, int, str, dict[str, bytes]]:
         tokens = read_tokens(described)
         labels = self._check(tokens)
         request = Request(self._name, tokens, labels, devices.real_device(ordinal), stream, facts)

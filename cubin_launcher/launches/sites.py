@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..kernels.cubin import Cubin
 from ..plan.expr import Expr, const
 from ..plan.layout import NULL, Storage, View
 from ..plan.plan import Launch, Pointer, value_expr
-from ..plan.symbolic import Int, peek
+from ..plan.symbolic import Int, number, peek
 from ..runtime.devices import Device
 from ..runtime.request import quoted
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+
+# Says of a number whether compiled code must do without knowing if it is 1 or a multiple of 16.
+Loose = Callable[[Int], bool]
+
+
+def like_triton(value: Int) -> bool:
+    """The Loose that gives the code which Triton's JIT would run."""
+    return False
 
 
 class KernelCall(Protocol):
     def views(self) -> Iterator[View]:
         """Every tensor that the kernel is given."""
 
-    def lower(self, device: Device) -> Launch:
+    def constexprs(self) -> dict[str, Any]:
+        """The arguments that are built into the code, by how a message would name them."""
+
+    def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
+        """A key for the CUBIN that `lower` needs, and what compiles it. Records its conditions."""
+
+    def lower(self, device: Device, loose: Loose) -> Launch:
         """Compiles for the active scope's call, whose guards then say which calls that suits."""
 
 
@@ -28,6 +45,29 @@ class Candidate:
 
     calls: Sequence[KernelCall]
     config: Any = None
+
+    def lower(self, device: Device, loose: Loose = like_triton) -> tuple[Launch, ...]:
+        return tuple(call.lower(device, loose) for call in self.calls)
+
+
+def check_grids(launches: Sequence[Launch]) -> None:
+    """As the runtime does in each call; a library's build asks it of whole ranges."""
+    for launch in launches:
+        for axis, size, limit in zip("xyz", map(number, launch.grid), _MAX_GRID, strict=True):
+            if not 0 <= size <= limit:
+                raise ValueError(
+                    f"{launch.cubin.name}(): grid axis {axis} must be from 0 to {limit}, got "
+                    f"{peek(size)}; give each block more work"
+                )
+
+
+def check_shared_memory(launches: Sequence[Launch], device: Device) -> None:
+    for launch in launches:
+        if (needed := number(launch.shared_bytes)) > device.max_shared_bytes:
+            raise ValueError(
+                f"{launch.cubin.name}(): shared memory may be at most {device.max_shared_bytes} "
+                f"bytes, got {peek(needed)}, and no other config fits; add one with smaller tiles"
+            )
 
 
 @dataclass(frozen=True)

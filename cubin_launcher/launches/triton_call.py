@@ -7,8 +7,9 @@ becomes the variant's conditions, so that every call runs the code that Triton's
 from __future__ import annotations
 
 import copy
+import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,10 @@ from ..kernels.triton_api import TensorWrapper
 from ..plan.expr import BUFFER_ALIGNMENT, Expr, const
 from ..plan.layout import View
 from ..plan.plan import Launch, Parameter, Pointer, Scratch, TensorMap, value_expr, value_exprs
-from ..plan.symbolic import Int, apply, peek, pin, to_float
+from ..plan.symbolic import Int, always_equal, apply, peek, pin, to_float
 from ..runtime import torch_api
 from ..runtime.devices import Device
-from .sites import check_range, pointer_to, read_dimensions, type_name
+from .sites import Loose, check_range, pointer_to, read_dimensions, type_name
 
 _MAX_TENSOR_MEMORY_COLUMNS = 512
 _FLOAT16_OVERFLOW = 65520.0
@@ -68,6 +69,41 @@ def _example_of(value: Any) -> Any:
     return peek(value)
 
 
+def _fixed_example(value: Any) -> Any:
+    return map_leaves(lambda leaf: _example_of(pin(leaf)), value)
+
+
+def _split_on(*conditions: bool) -> None:
+    """Nothing to do: evaluating the conditions has made them the variant's."""
+
+
+def _specializing_example(
+    value: Any, loose: Loose, *, annotation: str = "", folds: bool = True, aligns: bool = True
+) -> Any:
+    """What to show Triton's binder. Whatever it would read from that becomes a condition; of a
+    loose value it is shown one with nothing to read."""
+    if isinstance(value, tuple):  # Triton ignores do_not_specialize inside a tuple.
+        items = [_specializing_example(item, loose) for item in value]
+        return getattr(value, "_make", tuple)(items)
+    if isinstance(value, tl.constexpr):
+        return _fixed_example(value)
+    if triton_api.is_descriptor(value):
+        map_leaves(pin, value.block_shape)
+    elif isinstance(view := getattr(value, "base", value), View):
+        if loose(skew := view.address() % 16):
+            return map_leaves(lambda _: _Example(torch_api.DTYPES[view.dtype], 1), value)
+        _split_on(aligns and skew == 0)
+    elif isinstance(value, int) and not (annotation == "u1" or annotation.startswith(("fp", "bf"))):
+        is_loose = loose(value)
+        if not annotation:
+            _split_on(folds and not is_loose and value == 1, -(2**31) <= value < 2**31)
+        remainder = (apply("bits", value) if value >= 2**63 else value) % 16
+        if is_loose:
+            return peek(value) // 16 * 16 + (0 if always_equal(remainder, 0) else 3)
+        _split_on(aligns and remainder == 0)
+    return map_leaves(_example_of, value)
+
+
 def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """By parameter, with defaults and without the compiler's options: what a grid callable gets."""
     named = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
@@ -97,29 +133,31 @@ class TritonCall:
         map_leaves(collect, [*self.args, *self.kwargs.values()])
         return (leaf for leaf in leaves if isinstance(leaf, View))
 
-    def lower(self, device: Device) -> Launch:
+    def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
+        specialization = self._specialize(device, loose)
+        build = triton_compiler.compile_kernel
+        return specialization.cache_key(), lambda: build(self.kernel.__name__, specialization)
+
+    def constexprs(self) -> dict[str, Any]:
+        bound = bind_arguments(self.kernel, self.args, self.kwargs)
+        return {
+            f"the constexpr {parameter.name} of {self.kernel.__name__}": bound[parameter.name]
+            for parameter in self.kernel.params
+            if parameter.is_constexpr
+        }
+
+    def lower(self, device: Device, loose: Loose) -> Launch:
         name = self.kernel.__name__
         x, y, z = read_dimensions(name, "grid", self.grid)
         bound = bind_arguments(self.kernel, self.args, self.kwargs)
-        for parameter in self.kernel.params:
-            self._check_kind(parameter, bound[parameter.name])
-        specialization = self._specialize(device)
+        specialization = self._specialize(device, loose)
         cubin = triton_compiler.compile_kernel(name, specialization)
         details = cubin.details
         _check_supported(cubin)
 
         packer = _Packer(cubin)
         for parameter, (kind, _) in zip(self.kernel.params, specialization.types, strict=False):
-            packer.add(
-                f"{name}(): '{parameter.name}'",
-                bound[parameter.name],
-                kind,
-                typed=bool(parameter.annotation_type),
-                specialized=not parameter.do_not_specialize,
-                aligned=not (
-                    parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
-                ),
-            )
+            packer.add(f"{name}(): '{parameter.name}'", bound[parameter.name], kind)
         scratch = Scratch() if details["global_scratch_size"] else const(0)
         parameters = (*packer.parameters, scratch, const(0))
         if (*packer.sizes, 8, 8) != cubin.layout.parameter_sizes:
@@ -163,22 +201,35 @@ class TritonCall:
                 f"{type_name(value)}; annotate the parameter with tl.constexpr"
             )
 
-    def _specialize(self, device: Device) -> triton_api.Specialization:
-        def pinned(value: Any) -> Any:
-            return _example_of(pin(value))
-
+    def _specialize(self, device: Device, loose: Loose) -> triton_api.Specialization:
+        bound = bind_arguments(self.kernel, self.args, self.kwargs)
+        for parameter in self.kernel.params:
+            self._check_kind(parameter, bound[parameter.name])
         # A keyword that is no parameter is an option of the compiler, and so part of the code.
-        options = triton_api.option_names(device.capability)
-        if unknown := set(self.kwargs) - options - set(self.kernel.arg_names):
+        names = triton_api.option_names(device.capability)
+        if unknown := set(self.kwargs) - names - set(self.kernel.arg_names):
             raise TypeError(
                 f"{self.kernel.__name__}(): keywords must be parameters or options of Triton, got "
                 f"{sorted(unknown)}; the parameters are {self.kernel.arg_names}"
             )
-        kwargs = {
-            key: map_leaves(pinned if key in options else _example_of, value)
-            for key, value in self.kwargs.items()
-        }
-        args = map_leaves(_example_of, list(self.args))
+        kwargs = {key: _fixed_example(value) for key, value in self.kwargs.items() if key in names}
+        args = []
+        for parameter in self.kernel.params:
+            value, folds = bound[parameter.name], not parameter.do_not_specialize
+            if parameter.is_constexpr:
+                example = _fixed_example(value)
+            else:
+                aligns = folds and not parameter.do_not_specialize_on_alignment
+                example = _specializing_example(
+                    value, loose, annotation=parameter.annotation_type, folds=folds, aligns=aligns
+                )
+            kind = self.kernel.signature.parameters[parameter.name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:
+                args += example
+            elif parameter.num < len(self.args) and kind is not inspect.Parameter.KEYWORD_ONLY:
+                args.append(example)
+            elif parameter.name in self.kwargs:
+                kwargs[parameter.name] = example
         return triton_api.specialize(self.kernel, device.capability, args, kwargs)
 
 
@@ -194,10 +245,6 @@ def _check_supported(cubin: Cubin) -> None:
             f"{cubin.name}() needs scratch memory that only Triton's launcher provides; turn off "
             "Triton's instrumentation"
         )
-
-
-def _split_on(*conditions: bool) -> None:
-    """Nothing to do: evaluating the conditions has made them the variant's."""
 
 
 class _Packer:
@@ -216,41 +263,27 @@ class _Packer:
     def _next_is_written(self) -> bool:
         return all(self._written[len(self.parameters) :][:1])
 
-    def add(
-        self,
-        subject: str,
-        value: Any,
-        kind: Any,
-        *,
-        typed: bool = False,
-        specialized: bool = True,
-        aligned: bool = True,
-    ) -> None:
-        if isinstance(kind, tuple):  # Triton ignores do_not_specialize inside a tuple.
+    def add(self, subject: str, value: Any, kind: Any) -> None:
+        if isinstance(kind, tuple):
             for item, item_kind in zip(value, kind, strict=True):
                 self.add(subject, item, item_kind)
-        elif kind == "constexpr":
-            map_leaves(pin, value)
         elif kind.startswith("tensordesc"):
             self._add_descriptor(subject, value)
         elif kind.startswith("*"):
-            self._add_pointer(subject, value, kind, aligned=aligned)
+            self._add_pointer(subject, value, kind)
         elif kind.startswith(("fp", "bf")):
             self._add_float(subject, value, kind)
+        elif kind == "constexpr":
+            map_leaves(pin, value)
         else:
             self._add_integer(subject, value, kind)
-            if not typed:
-                _split_on(specialized and value == 1, -(2**31) <= value < 2**31, value < 2**63)
-            if aligned and kind != "u1":
-                _split_on((apply("bits", value) if kind == "u64" else value) % 16 == 0)
 
-    def _add_pointer(self, subject: str, value: Any, kind: str, *, aligned: bool) -> None:
+    def _add_pointer(self, subject: str, value: Any, kind: str) -> None:
         view = value.base if isinstance(value, TensorWrapper) else value
         if view is None:
             return self._append(const(0), 8)
         if not isinstance(view, View):
             raise TypeError(f"{subject} must be a tensor for {kind}, got {type_name(value)}")
-        _split_on(aligned and view.address() % 16 == 0)
         return self._append(pointer_to(view, subject, written=self._next_is_written()), 8)
 
     def _add_float(self, subject: str, value: Any, kind: str) -> None:
@@ -278,7 +311,6 @@ class _Packer:
         self._append(value_expr(value), max(bits // 8, 1))
 
     def _add_descriptor(self, subject: str, descriptor: Any) -> None:
-        map_leaves(pin, descriptor.block_shape)
         base = descriptor.base
         view = base.base if isinstance(base, TensorWrapper) else base
         pointer = pointer_to(view, subject, written=self._next_is_written())

@@ -18,7 +18,7 @@ from ..runtime.devices import Device
 from ..runtime.request import Request
 from . import tuning
 from .rehearsal import Rehearsal
-from .sites import Candidate, Site
+from .sites import Candidate, Site, check_shared_memory
 from .triton_call import map_leaves
 
 # The condition of a variant that was picked without tuning, so that a later call can still tune.
@@ -68,7 +68,7 @@ class _Chooser:
 
     def _lower(self, candidate: Candidate) -> Variant:
         with self._scope().entered() as scope:
-            launches = tuple(call.lower(self._request.device) for call in candidate.calls)
+            launches = candidate.lower(self._request.device)
         return Variant(tuple(scope.guards), launches, str(candidate.config or ""))
 
     def _make(self, site: Site) -> Variant:
@@ -92,13 +92,9 @@ class _Chooser:
 
     def _lower_if_fit(self, candidate: Candidate) -> Variant | Exception:
         def lower() -> Variant:
-            variant, limit = self._lower(candidate), self._request.device.max_shared_bytes
-            for launch in variant.launches:
-                if (needed := self._values[launch.shared_bytes]) > limit:
-                    raise ValueError(
-                        f"{launch.cubin.name}(): shared memory may be at most {limit} bytes, got "
-                        f"{needed}, and no other config fits; add one with smaller tiles"
-                    )
+            variant = self._lower(candidate)
+            with self._scope().entered():
+                check_shared_memory(variant.launches, self._request.device)
             return variant
 
         return tuning.attempt(lower)

@@ -27,11 +27,12 @@ from .scope import Guard
 FORMAT = 1
 
 
-def encode(plan: Plan, fixed: Values | None = None) -> tuple[str, tuple[bytes, ...]]:
-    """The JSON and the CUBINs. With `fixed`, every expression becomes its value in that call."""
+def encode(plan: Plan, fixed: Values | None = None) -> tuple[str, dict[str, bytes]]:
+    """The JSON, and the CUBINs by digest. With `fixed`, each expression becomes its value there."""
     encoder = _Encoder(plan, fixed)
     document = encoder.document()
-    return json.dumps(document), tuple(cubin.data for cubin in encoder.cubins.values())
+    images = {cubin.digest: cubin.data for cubin in encoder.cubins.values()}
+    return json.dumps(document, separators=(",", ":")), images
 
 
 class _Program:
@@ -104,6 +105,7 @@ class _Encoder:
                     "storage": self._storages[tensor.storage],
                     "byte_offset": program.slot(tensor.byte_offset),
                     "whole": tensor.whole,
+                    "copy_steps": tensor.copy_steps or (),
                 }
                 for tensor in plan.result_tensors
             ],
@@ -181,7 +183,7 @@ def _input(item: Input) -> dict[str, Any]:
 
 def _kernel(cubin: Cubin) -> dict[str, Any]:
     return {
-        "key": f"{cubin.digest}:{cubin.symbol}:{cubin.name}",
+        "sha256": cubin.digest,
         "name": cubin.name,
         "symbol": cubin.symbol,
         "parameter_sizes": cubin.layout.parameter_sizes,

@@ -76,7 +76,7 @@ def node(
     bounds: tuple[Number, Number] = (-math.inf, math.inf),
     multiple: int = 1,
 ) -> Expr:
-    key = (op, operands, literals, is_float, bounds)
+    key = (op, operands, literals, is_float, bounds, multiple)
     with _interning:
         if (known := _interned.get(key)) is not None:
             return known
@@ -239,6 +239,20 @@ def postorder(root: Expr, done: Container[Expr]) -> Iterator[Expr]:
             pending += reversed(missing)
         else:
             yield pending.pop()
+
+
+def leaves_of(*roots: Expr) -> list[Expr]:
+    """What the expressions read from a call."""
+    return [item for item in nodes_of(*roots) if not (item.operands or item.is_constant)]
+
+
+def nodes_of(*roots: Expr) -> list[Expr]:
+    """Each once, operands first."""
+    seen: dict[Expr, None] = {}
+    for root in roots:
+        for item in postorder(root, seen):
+            seen[item] = None
+    return list(seen)
 
 
 class Values:

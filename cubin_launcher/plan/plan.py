@@ -114,7 +114,7 @@ class Variant:
 class Buffer:
     storage: Storage
     layout: Layout
-    bytes: Expr
+    bytes: Expr  # Evaluated so that a size beyond 64 bits is refused.
     first_step: int | None
     last_step: int | None
     workspace_offset: Expr | None  # None for part of the result.
@@ -133,6 +133,7 @@ class ResultTensor:
     layout: Layout
     byte_offset: Expr
     whole: bool
+    copy_steps: tuple[int, ...] | None = None  # Set for a copy made only to give a dense result.
 
 
 class ResultNode(NamedTuple):

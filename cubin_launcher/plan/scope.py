@@ -27,6 +27,9 @@ class Guard(NamedTuple):
             return False
         return self.op == "defined" or COMPARISONS[self.op](left, right) == self.outcome
 
+    def negated(self) -> Guard:
+        return self._replace(outcome=not self.outcome)
+
 
 class Scope:
     """Collects the guards of a plan or, below a plan's scope, the conditions of one variant."""
@@ -36,6 +39,7 @@ class Scope:
         self.parent = parent
         self.guards: dict[Guard, str] = {}  # In order, each with the line that caused it.
         self.pinned: dict[Expr, Number] = dict(parent.pinned) if parent else {}
+        self.pins: set[Guard] = set()  # The guards that fix a value which nothing compared.
         self.refusal: TraceError | None = None
 
     def assume(self, guard: Guard) -> None:

@@ -139,6 +139,8 @@ def settle(value: Any) -> Any:
     if not isinstance(value, Symbolic):
         return value
     scope = active_scope()
+    if scope is not None and value._expr.sources <= {"fact", "const"}:
+        return scope.pinned.get(value._expr, value)  # A fact means the same in every trace.
     if scope is None or value._scope not in (scope, scope.parent):
         return value._scope.values[value._expr]
     return scope.pinned.get(value._expr, value)
@@ -169,9 +171,11 @@ def pin(value: Any) -> Any:
     plain = scope.values[expr]
     compared = build("bits", expr) if expr.is_float or plain > INT_MAX else expr
     if plain != plain and expr.operands:  # A computed NaN's sign is up to the C++ compiler.
-        scope.assume(Guard("feq", expr, expr, False))
+        guard = Guard("feq", expr, expr, False)
     else:
-        scope.assume(Guard("eq", compared, const(bits_of(plain)), True))
+        guard = Guard("eq", compared, const(bits_of(plain)), True)
+    scope.assume(guard)
+    scope.pins.add(guard)
     scope.pinned[expr] = plain
     return plain
 

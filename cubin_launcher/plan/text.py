@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .expr import Expr, float_from_bits
 from .plan import BytesArgument, Input, Launch, Layout, Parameter, Plan, Pointer, Scratch, TensorMap
@@ -31,12 +31,12 @@ _MAX_DEPTH = 8
 
 
 class Printer:
-    def __init__(self, labels: Sequence[str]) -> None:
-        self._labels = labels
+    def __init__(self, labels: Sequence[str], names: Mapping[Expr, str] | None = None) -> None:
+        self._labels, self._names = labels, names or {}
 
     def expr(self, item: Expr, binding: int = 0, depth: int = 0) -> str:
         if not item.operands:
-            return self._leaf(item)
+            return self._names.get(item) or self._leaf(item)
         if depth == _MAX_DEPTH:
             return "..."
         if item.op not in _INFIX:

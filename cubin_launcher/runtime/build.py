@@ -1,4 +1,4 @@
-"""Compiling csrc/ into the shim, once per build directory."""
+"""Compiling csrc/, once per build directory: the runtime, and the shim that is linked from it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import shlex
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import store
@@ -20,6 +21,7 @@ from .ffi import tvm_ffi
 MODULE_NAME = "cubin_launcher_shim"
 
 _FLAGS = ["-fvisibility=hidden", "-ffp-contract=off"]
+_RUNTIME_FOLDERS = (".", "library")
 _log = logging.getLogger("cubin_launcher")
 
 
@@ -29,61 +31,114 @@ def source_dir() -> Path:
     return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
 
 
+def compiler() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def check_compiler() -> None:
+    if shutil.which(name := shlex.split(compiler())[0]) is None:
+        raise CompileError(
+            f"building the shim needs a C++20 compiler, and {name!r} was not found; "
+            "install g++ 11 or newer, or set CXX"
+        )
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        raise CompileError(
+            f"building the shim needs Python.h, as Triton does, and {folder} has none; "
+            "install your Python's development package, such as python3-dev"
+        )
+    return folder
+
+
 def shim_path() -> Path:
     """Builds the shim unless the build directory has it. A warm start needs no compiler."""
-    root = source_dir()
-    sources = {
-        path.relative_to(root).as_posix(): store.digest(path.read_bytes())
-        for path in sorted(root.rglob("*"))
-        if path.suffix in (".h", ".cc")
-    }
-    key_fields = {
-        "sources": sources,
-        "flags": _FLAGS,
-        "compiler": os.environ.get("CXX", "c++"),
-        "tvm_ffi": tvm_ffi.__version__,
-        "python": sysconfig.get_config_var("SOABI"),
-        "libc": platform.libc_ver(),
-    }
-    entry = store.Entry("shim", MODULE_NAME, key_fields)
+    abi = sysconfig.get_config_var("SOABI")
+    entry = _entry(MODULE_NAME, (*_RUNTIME_FOLDERS, "python"), abi)
     if entry.read() is None:
         _log.info("building the shim, once, into %s", entry.path(".so"))
-        units = [name for name in sources if name.endswith(".cc")]
-        entry.write(store.Stored({}, {".so": _compile(root, units)}))
+        with _ninja_on_path(), ThreadPoolExecutor(1) as pool:
+            runtime = pool.submit(runtime_object)
+            python = _compile_folders(["python"], {"python": python_headers()})
+            linked = link(MODULE_NAME, {"runtime.o": runtime.result(), "python.o": python})
+        entry.write(store.Stored({}, {".so": linked}))
     return entry.path(".so")
 
 
-def _compile(root: Path, units: list[str]) -> bytes:
+def runtime_object() -> bytes:
+    """All of csrc/ that knows nothing of Python, as one object file."""
+    entry = _entry("runtime", _RUNTIME_FOLDERS)
+    stored = entry.read() or entry.write(
+        store.Stored({}, {".o": _compile_folders(_RUNTIME_FOLDERS, {})})
+    )
+    return stored.files[".o"]
+
+
+def link(name: str, files: Mapping[str, bytes], flags: Sequence[str] = ()) -> bytes:
+    """A shared library of the .cc and .o files among `files`. All names must be plain."""
+    from tvm_ffi.cpp import build
+
+    with _workshop({}) as folder:
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        built = build(
+            name,
+            sources=[str(folder / file) for file in files if file.endswith((".cc", ".o"))],
+            extra_cflags=_FLAGS,
+            extra_ldflags=["-ldl", *flags],
+            build_directory=str(folder),
+        )
+        return Path(built).read_bytes()
+
+
+def _sources(folders: Sequence[str]) -> list[str]:
+    root = source_dir()
+    paths = (path for folder in folders for path in sorted((root / folder).iterdir()))
+    return [path.relative_to(root).as_posix() for path in paths if path.suffix in (".h", ".cc")]
+
+
+def _entry(name: str, folders: Sequence[str], *extra: str) -> store.Entry:
+    key_fields = {
+        "sources": {s: store.digest((source_dir() / s).read_bytes()) for s in _sources(folders)},
+        "flags": _FLAGS,
+        "compiler": compiler(),
+        "tvm_ffi": tvm_ffi.__version__,
+        "libc": platform.libc_ver(),
+        "extra": extra,
+    }
+    return store.Entry("shim", name, key_fields)
+
+
+def _compile_folders(folders: Sequence[str], includes: Mapping[str, Path]) -> bytes:
+    """As one translation unit, so that the launch path can be inlined across files."""
     from tvm_ffi.cpp import build_inline
 
-    compiler = shlex.split(os.environ.get("CXX", "c++"))[0]
-    if shutil.which(compiler) is None:
-        raise CompileError(
-            f"building the shim needs a C++20 compiler, and {compiler!r} was not found; "
-            "install g++ 11 or newer, or set CXX"
+    units = [source for source in _sources(folders) if source.endswith(".cc")]
+    with _workshop(includes) as folder:
+        built = build_inline(
+            "unit",
+            cpp_sources=[f'#include "csrc/{unit}"' for unit in units],
+            extra_cflags=[*_FLAGS, *(f"-isystem {name}" for name in includes)],
+            build_directory=str(folder),
+            output="unit.o",
         )
-    python_headers = Path(sysconfig.get_path("include"))
-    if not (python_headers / "Python.h").is_file():
-        raise CompileError(
-            f"building the shim needs Python.h, as Triton does, and {python_headers} has none; "
-            "install your Python's development package, such as python3-dev"
-        )
-    # tvm-ffi does not quote paths for ninja or the shell, so it sees only plain ones. Its own cache
-    # is not used: the key there covers neither headers nor its version.
-    with tempfile.TemporaryDirectory(prefix="cubin_launcher_") as private, _ninja_on_path():
-        Path(private, "csrc").symlink_to(root)
-        Path(private, "python").symlink_to(python_headers)
-        try:
-            built = build_inline(
-                MODULE_NAME,
-                cpp_sources=[f'#include "csrc/{unit}"' for unit in units],
-                extra_cflags=[*_FLAGS, "-isystem python"],
-                extra_ldflags=["-ldl"],
-                build_directory=private,
-            )
-        except RuntimeError as error:
-            raise CompileError(f"cannot build the shim with {compiler}:\n{error}") from error
         return Path(built).read_bytes()
+
+
+@contextlib.contextmanager
+def _workshop(links: Mapping[str, Path]) -> Iterator[Path]:
+    """tvm-ffi does not quote paths for ninja or the shell, so it sees only plain ones. Its own
+    cache is not used: the key there covers neither headers nor its version."""
+    check_compiler()
+    with tempfile.TemporaryDirectory(prefix="cubin_launcher_") as private, _ninja_on_path():
+        for name, target in {"csrc": source_dir(), **links}.items():
+            Path(private, name).symlink_to(target)
+        try:
+            yield Path(private)
+        except RuntimeError as error:
+            raise CompileError(f"cannot build the shim with {compiler()}:\n{error}") from error
 
 
 @contextlib.contextmanager

@@ -33,6 +33,17 @@ _TYPICAL = {
     120: ("NVIDIA GeForce RTX 5090", 170, 99),
 }
 
+# The fewest and the most multiprocessors of each architecture's GPUs, MIG slices aside.
+_MULTIPROCESSORS = {
+    75: (14, 72),
+    80: (56, 124),
+    86: (16, 84),
+    89: (20, 142),
+    90: (60, 144),
+    100: (132, 160),
+    120: (20, 192),
+}
+
 
 @functools.cache
 def real_device(ordinal: int) -> Device:
@@ -42,12 +53,19 @@ def real_device(ordinal: int) -> Device:
 def capability_of(arch: object, function: str) -> int:
     """Of a named architecture, or of the current GPU for None."""
     if arch is not None:
-        return parse_arch(arch, function)
+        return parse_arch(arch, f"{function}.compile")
     ordinal = torch.cuda.current_device() if torch_api.has_cuda() else native().current_device()
     return real_device(ordinal).capability
 
 
+def _nearest_known(capability: int) -> int:
+    return max((known for known in _TYPICAL if known <= capability), default=min(_TYPICAL))
+
+
+def multiprocessor_range(capability: int) -> tuple[int, int]:
+    return _MULTIPROCESSORS[_nearest_known(capability)]
+
+
 def stand_in(capability: int) -> Device:
-    nearest = max((known for known in _TYPICAL if known <= capability), default=min(_TYPICAL))
-    name, multiprocessors, shared_kib = _TYPICAL[nearest]
+    name, multiprocessors, shared_kib = _TYPICAL[_nearest_known(capability)]
     return Device(0, capability, name, multiprocessors, shared_kib * 1024, is_stand_in=True)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 import torch
 
-from ..specs import TensorSpec
+from ..specs import Dim, TensorSpec
 
 # Mirror GroupTag in csrc/call.h.
 TUPLE, LIST, DICT, KEYWORDS = range(4)
@@ -81,7 +81,7 @@ def classify(kind: type) -> tuple[Category, int, Any]:
         return Category.CONVERTED, 0, bytes
     if kind is types.MethodType:  # It hashes by its object's identity, and that object can change.
         return Category.OPAQUE, 0, None
-    if kind in (TensorSpec, object) or issubclass(kind, _IDENTITIES):
+    if kind in (TensorSpec, Dim, object) or issubclass(kind, _IDENTITIES):
         return Category.CONSTANT, 0, number_of
     is_value = kind.__hash__ not in (None, object.__hash__)
     is_gluon_layout = is_value and kind.__module__.startswith("triton.")

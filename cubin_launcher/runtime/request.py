@@ -12,7 +12,7 @@ import torch
 from .. import dtypes
 from ..plan import expr
 from ..plan.plan import Input
-from ..specs import TensorSpec
+from ..specs import Dim, TensorSpec
 from . import objects, torch_api
 from .devices import Device
 from .shim import native
@@ -101,6 +101,14 @@ def read_tokens(described: Sequence[tuple[Any, ...]]) -> list[Token]:
     ]
 
 
+def dense_token(index: int, dtype: str, shape: tuple[int, ...], address: int) -> Token:
+    """Argument `index`, as a row-major tensor on the first GPU."""
+    sizes = [max(size, 1) for size in shape]
+    strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, strides, address, 2, 0)
+    return Token("tensor", 0, index, info)
+
+
 def as_examples(tokens: list[Token]) -> list[Token]:
     """For compiling only: a TensorSpec, or a tensor anywhere, stands for a tensor on the GPU."""
     examples = []
@@ -108,11 +116,13 @@ def as_examples(tokens: list[Token]) -> list[Token]:
         if token.kind == "tensor":
             token = token._replace(payload=token.payload._replace(device_type=2, ordinal=0))
         elif token.kind == "constant" and isinstance(spec := plain_value(token), TensorSpec):
-            sizes = [max(size, 1) for size in spec.shape]
-            strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-            address = (index + 1) * _ALIGNED_ADDRESS
-            info = TensorInfo(dtypes.BY_NAME[spec.dtype].packed, spec.shape, strides, address, 2, 0)
-            token = Token("tensor", 0, index, info)
+            shape = tuple(size for size in spec.shape if not isinstance(size, Dim))
+            if shape != spec.shape:
+                raise TypeError(
+                    f"compile(): a TensorSpec must have plain sizes, got {spec.shape}; ranges are "
+                    "for cl.Library"
+                )
+            token = dense_token(index, spec.dtype, shape, (index + 1) * _ALIGNED_ADDRESS)
         examples.append(token)
     return examples
 
@@ -173,7 +183,9 @@ def check_usable(function: str, tokens: Sequence[Token], labels: Sequence[str]) 
 def _check_constant(subject: str, token: Token) -> None:
     value = token.payload if token.value == objects.OPAQUE else plain_value(token)
     if isinstance(value, TensorSpec):
-        raise TypeError(f"{subject} must be a tensor, got a TensorSpec; those are for .compile()")
+        raise TypeError(
+            f"{subject} must be a tensor, got a TensorSpec; those are for .compile() and libraries"
+        )
     if token.value != objects.OPAQUE:
         return
     if isinstance(value, int):
@@ -220,15 +232,16 @@ class Request:
     device: Device
     stream: int
     facts: Sequence[int]  # In the order of torch_api.FACTS.
+    # In a library: for each argument the sizes, or the value, that its signature has checked.
+    declared: Sequence[tuple[expr.Expr, ...]] | None = None
 
     def fact(self, name: str) -> int:
         if name == "capturing":  # A stand-in is like a capture: nothing can be run on it.
             return self.device.is_stand_in or native().is_capturing(
                 self.device.ordinal, self.stream
             )
-        return (
-            self.device.ordinal if name == "device" else self.facts[[*torch_api.FACTS].index(name)]
-        )
+        of_device = {"device": self.device.ordinal, "multiprocessors": self.device.multiprocessors}
+        return of_device[name] if name in of_device else self.facts[[*torch_api.FACTS].index(name)]
 
     def read(self, leaf: expr.Expr) -> expr.Number:
         if leaf.op == "fact":

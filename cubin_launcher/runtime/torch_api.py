@@ -53,6 +53,20 @@ def settings() -> int:
 
 _settings_seen: dict[tuple[Any, ...], int] = {}
 
+
+def portable_settings() -> tuple[Any, str, bool]:
+    """What SETTING_GETTERS read, for adopt_settings in another process."""
+    cuda, cpu = (torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn"))
+    precision = "highest" if cuda != "tf32" else "medium" if cpu == "bf16" else "high"
+    return torch.get_default_dtype(), precision, torch._C._get_deterministic_algorithms()
+
+
+def adopt_settings(dtype: Any, precision: str, deterministic: bool) -> None:
+    torch.set_default_dtype(dtype)
+    torch.set_float32_matmul_precision(precision)
+    torch._C._set_deterministic_algorithms(deterministic)
+
+
 # State that a wrapper can observe, in the order of Fact in csrc/call.h.
 FACTS: dict[str, Callable[[], int]] = {
     "grad_enabled": torch.is_grad_enabled,

@@ -3,13 +3,17 @@ with a torch that has no CUDA."""
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+from collections import UserDict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from ..blame import user_line
 from ..kernels import triton_api
-from ..plan.scope import refuse
+from ..plan import expr
+from ..plan.scope import active_scope, refuse
+from ..plan.symbolic import Int, number
 from ..runtime import torch_api
 from ..runtime.devices import Device
 from .tensor import LAUNCH_DIRECTLY
@@ -18,48 +22,90 @@ from .trace import Hook, Trace
 _REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
-class _Properties(SimpleNamespace):
+class StandIn:
+    """Answers torch's and Triton's questions about `device`.
+
+    With `is_portable`, as in a library, the number of multiprocessors stays a value of each call.
+    """
+
+    def __init__(self, device: Device, *, is_portable: bool = False) -> None:
+        self.device, self._is_portable = device, is_portable
+        self.fixed_at: str | None = None  # The line that read that number outside any trace.
+
+    def multiprocessors(self) -> Int:
+        if self._is_portable and active_scope() is not None:
+            return number(expr.fact("multiprocessors"))
+        self.fixed_at = self.fixed_at or f"the code at {user_line()}"
+        return self.device.multiprocessors
+
+    def hooks(self, on_question: Callable[[], None] = lambda: None) -> list[Hook]:
+        def answering(answer: Any) -> Any:
+            def question(*args: Any, **kwargs: Any) -> Any:
+                on_question()
+                return answer
+
+            return question
+
+        return [
+            (torch.cuda, "is_available", lambda: True),
+            (torch.cuda, "current_device", lambda: self.device.ordinal),
+            (torch.cuda, "device_count", answering(self.device.ordinal + 1)),
+            # The capability and the name are read through this one.
+            (torch.cuda, "get_device_properties", answering(_Properties(self))),
+            (*triton_api.ACTIVE_DRIVER, answering(_TritonDriver(self))),
+        ]
+
+
+class _Properties:
+    shared_memory_per_block = 48 * 1024
+    regs_per_multiprocessor = _REGISTERS_PER_MULTIPROCESSOR
+    warp_size = 32
+
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in, device = stand_in, stand_in.device
+        self.name = device.name
+        self.major, self.minor = divmod(device.capability, 10)
+        self.shared_memory_per_block_optin = device.max_shared_bytes
+        self.shared_memory_per_multiprocessor = device.max_shared_bytes + 1024
+
+    @property
+    def multi_processor_count(self) -> Int:
+        return self._stand_in.multiprocessors()
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise refuse(f"the device property {name} is not known without torch.cuda", LAUNCH_DIRECTLY)
 
 
-def _properties(device: Device) -> _Properties:
-    return _Properties(
-        name=device.name,
-        major=device.capability // 10,
-        minor=device.capability % 10,
-        multi_processor_count=device.multiprocessors,
-        shared_memory_per_block=48 * 1024,
-        shared_memory_per_block_optin=device.max_shared_bytes,
-        shared_memory_per_multiprocessor=device.max_shared_bytes + 1024,
-        regs_per_multiprocessor=_REGISTERS_PER_MULTIPROCESSOR,
-        warp_size=32,
-    )
+class _Answers(UserDict[str, Callable[[], Any]]):
+    """A dict whose values are worked out when they are read."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.data[key]()
 
 
 class _TritonDriver(triton_api.TargetOnlyDriver):
-    def __init__(self, device: Device) -> None:
-        super().__init__(device.capability)
-        self._device, self.utils = device, self
+    def __init__(self, stand_in: StandIn) -> None:
+        super().__init__(stand_in.device.capability)
+        self._stand_in, self.utils = stand_in, self
 
     def get_current_device(self) -> int:
-        return self._device.ordinal
+        return self._stand_in.device.ordinal
 
     def get_active_torch_device(self) -> Any:
-        return torch.device("cuda", self._device.ordinal)
+        return torch.device("cuda", self._stand_in.device.ordinal)
 
-    def get_device_properties(self, _: object) -> dict[str, int]:
-        return {
-            "multiprocessor_count": self._device.multiprocessors,
-            "max_shared_mem": self._device.max_shared_bytes,
-            "max_num_regs": _REGISTERS_PER_MULTIPROCESSOR,
-            "warpSize": 32,
-        }
+    def get_device_properties(self, _: object) -> _Answers:
+        return _Answers(
+            multiprocessor_count=self._stand_in.multiprocessors,
+            max_shared_mem=lambda: self._stand_in.device.max_shared_bytes,
+            max_num_regs=lambda: _REGISTERS_PER_MULTIPROCESSOR,
+            warpSize=lambda: 32,
+        )
 
 
-def hooks_for(trace: Trace) -> list[Hook]:
+def hooks_for(trace: Trace, stand_in: StandIn | None) -> list[Hook]:
     device = trace.request.device
 
     def enter_device(context: Any) -> None:
@@ -67,26 +113,13 @@ def hooks_for(trace: Trace) -> list[Hook]:
             what = f"the wrapper switches to cuda:{context.idx}, away from its tensors"
             raise refuse(what, "make one call for each device")
 
+    def note_question() -> None:
+        trace.asked_stand_in = device.is_stand_in
+
     hooks: list[Hook] = [
         (torch.cuda.device, "__enter__", enter_device),
         (torch.cuda.device, "__exit__", lambda *_: False),
     ]
-    if not device.is_stand_in and torch_api.has_cuda():
+    if stand_in is None and not device.is_stand_in and torch_api.has_cuda():
         return hooks
-
-    def answering(answer: Any) -> Any:
-        def query(*args: Any, **kwargs: Any) -> Any:
-            trace.asked_stand_in = device.is_stand_in
-            return answer
-
-        return query
-
-    return [
-        *hooks,
-        (torch.cuda, "is_available", lambda: True),
-        (torch.cuda, "current_device", lambda: device.ordinal),
-        (torch.cuda, "device_count", answering(device.ordinal + 1)),
-        # The capability and the name are read through this one.
-        (torch.cuda, "get_device_properties", answering(_properties(device))),
-        (*triton_api.ACTIVE_DRIVER, answering(_TritonDriver(device))),
-    ]
+    return hooks + (stand_in or StandIn(device)).hooks(note_question)

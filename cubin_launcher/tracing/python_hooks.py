@@ -103,16 +103,16 @@ def _has_tensor(value: Any) -> bool:
     )
 
 
-_IMPORT = (importlib._bootstrap, "_find_and_load")
-_find_and_load = getattr(*_IMPORT)
+IMPORT = (importlib._bootstrap, "_find_and_load")
+find_and_load = getattr(*IMPORT)
 
 
 def _import_for_real(name: str, *args: Any) -> Any:
     with suspended(keep_device=not is_library(name)):
-        return _find_and_load(name, *args)
+        return find_and_load(name, *args)
 
 
-HOOKS: list[Hook] = [(*_IMPORT, _import_for_real)]
+HOOKS: list[Hook] = [(*IMPORT, _import_for_real)]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..plan.symbolic import Symbolic
 from ..runtime import objects, torch_api
 from ..runtime.objects import Category
 from .tensor import Gradient, view_of
+from .trace import current_trace
 
 
 class UnsupportedResult(Exception):
@@ -25,6 +26,33 @@ def group_of(value: Any) -> tuple[int, tuple[Any, ...]] | None:
         return None
     category, tag, items = objects.classify(value.__class__)
     return (tag, items(value)) if category == Category.GROUP else None
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to each tensor, in the order of the result."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    group = group_of(value)
+    if group is None or isinstance(value, torch.Size):
+        return value
+    return objects.make_group(group[0], [map_tensors(function, item) for item in group[1]])
+
+
+def made_dense(value: Any) -> Any:
+    """For a caller that owns the results: each tensor row-major, and all of its own buffer."""
+    trace, taken = current_trace(), set()
+
+    def make_dense(tensor: Any) -> Any:
+        view = view_of(tensor)
+        is_own = view.storage.argument is None and view.storage not in taken
+        if not (is_own and view.covers_storage and view.is_contiguous()):
+            first_step = len(trace.sites)
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            trace.copies[view_of(tensor).storage] = tuple(range(first_step, len(trace.sites)))
+        taken.add(view_of(tensor).storage)
+        return tensor
+
+    return map_tensors(make_dense, value)
 
 
 def outline(value: Any) -> Iterator[Any]:
@@ -40,13 +68,15 @@ def outline(value: Any) -> Iterator[Any]:
 
 
 class Results:
-    def __init__(self, value: Any, inputs: Mapping[Storage, Any]) -> None:
+    def __init__(
+        self, value: Any, inputs: Mapping[Storage, Any], copies: Mapping[Storage, tuple[int, ...]]
+    ) -> None:
         self.nodes: list[ResultNode] = []
         self.tensors: list[ResultTensor] = []
         # For each buffer, the layout to allocate it in: that of a result, where one covers it.
         self.buffers: dict[Storage, View] = {}
         self.gradient = Gradient.NONE
-        self._inputs = inputs
+        self._inputs, self._copies = inputs, copies
         self._numbers: dict[int, int] = {}
         self._add(value)
 
@@ -72,7 +102,9 @@ class Results:
                 whole = view.covers_storage
                 self.buffers[storage] = view if whole else tensor._lifetime.allocated
             layout, offset = Layout.of(view), value_expr(view.byte_offset)
-            self.tensors.append(ResultTensor(storage, layout, offset, whole))
+            self.tensors.append(
+                ResultTensor(storage, layout, offset, whole, self._copies.get(storage))
+            )
         return self._numbers[id(tensor)]
 
 

@@ -37,6 +37,9 @@ class Trace:
         self.device = torch.device("cuda", request.device.ordinal)
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
+        self.copies: dict[
+            Storage, tuple[int, ...]
+        ] = {}  # Made for dense results, with their steps.
         self.eager_peak: set[Storage] = set()
         self.asked_stand_in = False
         self.hooks: list[Hook] = []

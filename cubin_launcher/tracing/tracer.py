@@ -22,6 +22,7 @@ from ..runtime import torch_api
 from ..runtime.request import REQUIRES_GRAD, Request
 from ..runtime.shim import native
 from . import device_hooks, kernel_hooks, python_hooks, torch_hooks
+from .device_hooks import StandIn
 from .results import Results, UnsupportedResult, outline
 from .tensor import Gradient, make_tensor
 from .trace import Trace, activated
@@ -29,9 +30,17 @@ from .trace import Trace, activated
 _depth = 0
 
 
-def record(function: Callable[..., Any], request: Request) -> Recording:
-    """One thread at a time. Raises TraceError, or whatever the wrapper itself raises."""
-    scope = Scope(Values(request.read))
+def record(
+    function: Callable[..., Any],
+    request: Request,
+    scope: Scope | None = None,
+    stand_in: StandIn | None = None,
+) -> Recording:
+    """One thread at a time. Raises TraceError, or whatever the wrapper itself raises.
+
+    A library's build brings its own scope, with the facts fixed, and its process's stand-in GPU.
+    """
+    scope = scope or Scope(Values(request.read))
     trace = Trace(request, scope)
     inputs: dict[Storage, Any] = {}
 
@@ -39,7 +48,7 @@ def record(function: Callable[..., Any], request: Request) -> Recording:
         inputs[view.storage] = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
         return inputs[view.storage]
 
-    with _callers_state(request), scope.entered(), _hooked(trace):
+    with _callers_state(request), scope.entered(), _hooked(trace, stand_in):
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
         try:
@@ -81,7 +90,7 @@ def _run(
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
         )
-    results = Results(returned, inputs)
+    results = Results(returned, inputs, trace.copies)
     if results.gradient is Gradient.RECORDED or (
         results.gradient and trace.observe("grad_enabled")
     ):
@@ -94,6 +103,7 @@ def _run(
 
 
 def _location(function: Callable[..., Any]) -> str:
+    function = inspect.unwrap(function)
     forward = getattr(getattr(function, "__self__", None), "forward", function)
     code = getattr(inspect.unwrap(getattr(forward, "func", forward)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
@@ -112,9 +122,9 @@ def _callers_state(request: Request) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hooked(trace: Trace) -> Iterator[None]:
+def _hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
     trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS
-    trace.device_hooks = device_hooks.hooks_for(trace)
+    trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_api.plain_triton_launches())
         stack.enter_context(_redirected())

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import json
 import os
 import struct
@@ -12,13 +11,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from cxx_host import CUDA_INCLUDE_DIR, package_dir
+
 from cubin_launcher import store
 
 HERE = Path(__file__).parent
-
-
-def package_dir(name):
-    return Path(importlib.util.find_spec(name).origin).parent
 
 
 def build_library(name, sources, *flags):
@@ -35,7 +32,7 @@ def build_library(name, sources, *flags):
                 *flags,
             ]
             command += ["-Wall", "-Wextra", "-Werror", *sources, "-o", f"{folder}/out.so"]
-            command += ["-isystem", package_dir("triton") / "backends/nvidia/include"]
+            command += ["-isystem", CUDA_INCLUDE_DIR]
             command += ["-isystem", package_dir("tvm_ffi") / "include"]
             subprocess.run(command, check=True)
             entry.write(store.Stored({}, {".so": Path(folder, "out.so").read_bytes()}))
@@ -64,10 +61,23 @@ class Launch:
         return [int.from_bytes(p, "little", signed=True) for p in self.params]
 
 
+def read_launches(log):
+    return [
+        Launch(
+            **record
+            | {"grid": tuple(record["grid"]), "block": tuple(record["block"])}
+            | {"code": bytes.fromhex(record["code"])}
+            | {"params": list(map(bytes.fromhex, record["params"]))}
+        )
+        for record in map(json.loads, log.splitlines())
+    ]
+
+
 class Driver:
     def __init__(self):
         sources = [HERE / "libcuda.cc", HERE / "exchange.cc"]
-        self.lib = ctypes.CDLL(build_library("libcuda", sources, "-Wl,-soname,libcuda.so.1"))
+        self.path = build_library("libcuda", sources, "-Wl,-soname,libcuda.so.1")
+        self.lib = ctypes.CDLL(self.path)
         self.lib.fake_launches.restype = ctypes.c_char_p
         self.lib.fake_allocated_bytes.restype = ctypes.c_size_t
         self.lib.fake_new_context.restype = ctypes.c_void_p
@@ -79,16 +89,7 @@ class Driver:
 
     @property
     def launches(self):
-        records = map(json.loads, self.lib.fake_launches().splitlines())
-        return [
-            Launch(
-                **record
-                | {"grid": tuple(record["grid"]), "block": tuple(record["block"])}
-                | {"code": bytes.fromhex(record["code"])}
-                | {"params": list(map(bytes.fromhex, record["params"]))}
-            )
-            for record in records
-        ]
+        return read_launches(self.lib.fake_launches())
 
     @property
     def allocated_bytes(self):

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -20,6 +21,12 @@ struct CUctx_st {
 
 struct CUlib_st {
   const char* image;
+};
+
+struct CUstream_st {};
+
+struct CUgraph_st {
+  std::string launches;
 };
 
 struct CUkern_st {
@@ -42,6 +49,7 @@ struct State {
   std::map<std::string, int, std::less<>> counts;
   std::map<std::string, CUresult, std::less<>> failures;
   std::map<CUdeviceptr, size_t> allocations;
+  std::map<CUstream, CUgraph> captures;
   std::string launches;
   std::string report;
   bool recording = true;
@@ -49,6 +57,12 @@ struct State {
 };
 
 State& state = *new State;
+
+// A C++ host has no other way to show what it launched.
+[[gnu::destructor]] void WriteLog() {
+  if (const char* path = std::getenv("FAKE_CUDA_LOG")) std::ofstream(path) << state.launches;
+}
+
 CUctx_st primaries[kDevices] = {{0}, {1}};
 thread_local std::vector<CUcontext> contexts;
 
@@ -157,7 +171,8 @@ void Record(const CUlaunchConfig& config, const CUkern_st& kernel, void** parame
     WriteHex(out << (position ? "," : ""), parameters[position], size);
   }
   out << "]}\n";
-  state.launches += out.str();
+  const auto capture = state.captures.find(config.hStream);
+  (capture == state.captures.end() ? state.launches : capture->second->launches) += out.str();
 }
 
 }  // namespace
@@ -402,6 +417,70 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   }
   std::memcpy(map, words, sizeof(words));
   return CUDA_SUCCESS;
+}
+
+// Only the C++ hosts use what follows.
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  contexts = {context};
+  return Enter("cuCtxSetCurrent");
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return cuMemAllocAsync(address, bytes, nullptr);
+}
+
+CUresult cuMemFree(CUdeviceptr address) { return cuMemFreeAsync(address, nullptr); }
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream) {
+  std::memcpy(reinterpret_cast<void*>(target), source, bytes);
+  return Enter("cuMemcpyHtoDAsync");
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream) {
+  std::memcpy(target, reinterpret_cast<void*>(source), bytes);
+  return Enter("cuMemcpyDtoHAsync");
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  *stream = new CUstream_st;
+  return Enter("cuStreamCreate");
+}
+
+CUresult cuStreamSynchronize(CUstream) { return Enter("cuStreamSynchronize"); }
+CUresult cuStreamDestroy(CUstream) { return Enter("cuStreamDestroy"); }
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  ENTER("cuStreamBeginCapture");
+  REQUIRE(state.captures.emplace(stream, new CUgraph_st).second, ILLEGAL_STATE);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  ENTER("cuStreamEndCapture");
+  REQUIRE(state.captures.contains(stream), ILLEGAL_STATE);
+  *graph = state.captures.extract(stream).mapped();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  *executable = reinterpret_cast<CUgraphExec>(new CUgraph_st(*graph));
+  return Enter("cuGraphInstantiate");
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream) {
+  ENTER("cuGraphLaunch");
+  state.launches += reinterpret_cast<CUgraph>(executable)->launches;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  delete graph;
+  return Enter("cuGraphDestroy");
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+  return cuGraphDestroy(reinterpret_cast<CUgraph>(executable));
 }
 
 }  // extern "C"

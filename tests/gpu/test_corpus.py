@@ -29,15 +29,13 @@ def test_wrapper_matches_eager_at_every_size(name):
 
 def test_wrapper_tuned_over_all_of_its_configs(run_python):
     script = """
-        import sys
-        sys.path.insert(0, {benchmarks!r})
         import corpus
         from gpu.test_corpus import cl, compare_with_eager
 
         case = corpus.FULL["gemm_swiglu"]
         compare_with_eager(case, cl.jit(case.wrapper), 100)
     """
-    run_python(script.format(benchmarks=corpus.__file__.removesuffix("corpus.py")))
+    run_python(script)
 
 
 @pytest.mark.parametrize("name", corpus.REFUSED)

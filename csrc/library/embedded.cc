@@ -1,0 +1,56 @@
+#include "embedded.h"
+
+#include <tvm/ffi/function.h>
+
+#include <cstdlib>
+
+#include "../tensors.h"
+#include "library.h"
+
+namespace cubin_launcher::embedded {
+namespace {
+
+// Never destroyed: another thread may still be calling while the process exits.
+Library& TheLibrary(Section section) {
+  static Library* library = [&] {
+    auto* made = new Library({section.begin, section.end});
+    std::atexit(StopFreeing);
+    return made;
+  }();
+  return *library;
+}
+
+std::span<const ffi::AnyView> Views(const TVMFFIAny* arguments, int32_t count) {
+  return {reinterpret_cast<const ffi::AnyView*>(arguments), static_cast<size_t>(count)};
+}
+
+ffi::Any& AsAny(TVMFFIAny* result) { return *reinterpret_cast<ffi::Any*>(result); }
+
+}  // namespace
+
+int Call(Section section, int index, int form, const TVMFFIAny* arguments, int32_t count,
+         TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  AsAny(result) = TheLibrary(section).Call(index, static_cast<Form>(form), Views(arguments, count));
+  TVM_FFI_SAFE_CALL_END();
+}
+
+int Metadata(Section section, int index, int form, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  AsAny(result) = ffi::String(TheLibrary(section).function(index).about(form).metadata);
+  TVM_FFI_SAFE_CALL_END();
+}
+
+int Doc(Section section, int index, int form, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  AsAny(result) = ffi::String(TheLibrary(section).function(index).about(form).doc);
+  TVM_FFI_SAFE_CALL_END();
+}
+
+int Preload(Section section, const TVMFFIAny* arguments, int32_t count) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  TheLibrary(section).Preload(Views(arguments, count));
+  TVM_FFI_SAFE_CALL_END();
+}
+
+}  // namespace cubin_launcher::embedded

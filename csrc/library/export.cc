@@ -1,0 +1,145 @@
+#include "export.h"
+
+#include "../text.h"
+
+namespace cubin_launcher {
+namespace {
+
+size_t ArgumentCount(const Overload& overload, Results results) {
+  const size_t outputs = results == Results::kDense ? overload.optional_results().size() + 1 : 0;
+  return overload.signature().size() + outputs;
+}
+
+std::string Label(const Overload& overload, size_t position) {
+  const size_t inputs = overload.signature().size();
+  if (position < inputs) return Join("'", overload.signature().name(position), "'");
+  const bool is_result = position - inputs < overload.optional_results().size();
+  return is_result ? Join("result ", position - inputs) : "the workspace";
+}
+
+}  // namespace
+
+Export::Export(std::string name, const Json& json, const Archive& archive)
+    : Function(std::move(name)) {
+  for (const Json& overload : json["overloads"].Items()) {
+    overloads_.emplace_back(this->name(), overload, archive);
+  }
+  if (overloads_.empty()) ThrowDamaged("an export has no overload");
+  for (const auto& [symbol, form] : json["forms"].Fields()) {
+    about_.push_back({form["metadata"].Text(), form["doc"].Text()});
+  }
+}
+
+const Plan& Export::Select(Frame& frame) { return SelectFor(Results::kEager, frame); }
+
+const Plan& Export::SelectInto(Frame& frame) const { return SelectFor(Results::kDense, frame); }
+
+const Overload& Export::Match(std::span<const Argument> arguments, Results results) const {
+  for (const Overload& overload : overloads_) {
+    if (arguments.size() == ArgumentCount(overload, results) &&
+        !overload.signature().Check(arguments)) {
+      return overload;
+    }
+  }
+  ThrowMismatch(arguments, results);
+}
+
+const Plan& Export::SelectFor(Results results, Frame& frame) const {
+  std::vector<Argument>& arguments = frame.call.arguments;
+  const Overload& overload = Match(arguments, results);
+  if (frame.call.device == nullptr) ThrowUnusable(overload, frame.call);
+  overload.signature().Convert(arguments);
+  if (results == Results::kDense) {
+    const size_t inputs = overload.signature().size();
+    frame.outputs.assign(arguments.begin() + inputs, arguments.end());
+    arguments.resize(inputs);
+    for (size_t i = 0; i + 1 < frame.outputs.size(); ++i) {
+      if (frame.outputs[i].kind == Kind::kNone && !overload.optional_results()[i]) {
+        Throw("TypeError", name(), "_into(): result ", i,
+              " must be a tensor, got None; only a result that is a copy can be left out");
+      }
+    }
+  }
+  const Plan& plan = overload.Resolve(results, frame);
+  if (std::ranges::any_of(arguments, &Argument::tag)) CheckFlags(overload, plan, frame.call);
+  return plan;
+}
+
+void Export::CheckFlags(const Overload& overload, const Plan& plan, const Call& call) const {
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    const int32_t flags = call.arguments[i].tag;
+    auto refuse = [&](const char* why) {
+      Throw("ValueError", name(), "(): ", Label(overload, i), why);
+    };
+    if (flags & (kLazyNegative | kLazyConjugate)) {
+      refuse(
+          " must hold its values in memory, got a tensor with torch's lazy negation or "
+          "conjugation bit; call .resolve_neg() or .resolve_conj()");
+    }
+    if (flags & kReadOnly && std::ranges::count(plan.written_inputs, i)) {
+      refuse(" may be written by a kernel, got an immutable JAX array; pass a mutable tensor");
+    }
+    if (flags & kRequiresGrad && !plan.result_tensors.empty() &&
+        call.host->Ask(Fact::kGradEnabled)) {
+      refuse(
+          " requires grad, and a native call records no gradient; call it under "
+          "torch.no_grad(), or give it a backward with cl.to_torch");
+    }
+  }
+}
+
+void Export::ThrowMismatch(std::span<const Argument> arguments, Results results) const {
+  // A container spreads over several arguments, so a wrong count is the last thing to blame.
+  using Progress = std::pair<bool, Signature::Mismatch>;
+  auto progress = [&](const Overload& overload) {
+    const Signature::Mismatch none{INT32_MAX, Signature::Problem::kKind};
+    return Progress(arguments.size() == ArgumentCount(overload, results),
+                    overload.signature().Check(arguments).value_or(none));
+  };
+  const Overload& closest = *std::ranges::max_element(overloads_, {}, progress);
+  const auto mismatch = closest.signature().Check(arguments);
+  const bool is_into = results == Results::kDense;
+
+  std::string message = Join(name(), is_into ? "_into(): " : "(): ");
+  if (mismatch) {
+    message += closest.signature().Explain(*mismatch, arguments);
+  } else if (std::ranges::any_of(arguments, [](const Argument& argument) {
+               return argument.kind == Kind::kGroup && argument.tag == kKeywords;
+             })) {
+    message += "got an unknown keyword; values that were built in are not passed";
+  } else {
+    message += Join("takes ", ArgumentCount(closest, results), " arguments, got ", arguments.size(),
+                    is_into ? "; pass the parameters, each result tensor, and the workspace"
+                            : "; values that were built in are not passed");
+  }
+  message += ". The library accepts:";
+  for (const Overload& overload : overloads_) message += "\n  " + overload.signature().text();
+  const bool is_value = mismatch && mismatch->problem > Signature::Problem::kDType;
+  Throw(is_value ? "ValueError" : "TypeError", message);
+}
+
+void Export::ThrowUnusable(const Overload& overload, const Call& call) const {
+  const Argument* first = nullptr;
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    if (call.arguments[i].kind != Kind::kTensor) continue;
+    const DLTensor& tensor = call.arguments[i].tensor;
+    const std::string subject = Join(name(), "(): ", Label(overload, i), " must ");
+    if (first == nullptr) first = &call.arguments[i];
+    if (!IsOnGpu(tensor)) {
+      Throw("ValueError", subject, "be on a CUDA device, got ", ToText(tensor.device),
+            "; move it there");
+    }
+    if (tensor.device.device_id != first->tensor.device.device_id) {
+      Throw("ValueError", subject, "be on ", ToText(first->tensor.device), ", as ",
+            Label(overload, first - call.arguments.data()), " is, got ", ToText(tensor.device),
+            "; move all tensors to one device");
+    }
+    if (tensor.data == nullptr && !IsEmpty(tensor)) {
+      Throw("ValueError", subject, "have memory, got a null pointer; only ", name(),
+            "_resolve takes tensors without");
+    }
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace cubin_launcher

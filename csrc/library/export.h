@@ -1,0 +1,43 @@
+// A function of a library: it picks the overload that a call is for, or says why none is.
+#ifndef CUBIN_LAUNCHER_LIBRARY_EXPORT_H_
+#define CUBIN_LAUNCHER_LIBRARY_EXPORT_H_
+
+#include "../function.h"
+#include "overload.h"
+
+namespace cubin_launcher {
+
+class Export final : public Function {
+ public:
+  Export(std::string name, const Json& json, const Archive& archive);
+
+  const Plan& Select(Frame& frame) override;
+
+  // For a call whose last arguments are its results and workspace. Moves those to `frame.outputs`.
+  const Plan& SelectInto(Frame& frame) const;
+
+  // The first overload that accepts the arguments, wherever their memory is.
+  const Overload& Match(std::span<const Argument> arguments, Results results) const;
+
+  const std::deque<Overload>& overloads() const { return overloads_; }
+
+  // What tvm-ffi shows for a form: "type_schema" as JSON, and a description.
+  struct About {
+    std::string metadata;
+    std::string doc;
+  };
+  const About& about(size_t form) const { return about_.at(form); }
+
+ private:
+  const Plan& SelectFor(Results results, Frame& frame) const;
+  void CheckFlags(const Overload& overload, const Plan& plan, const Call& call) const;
+  [[noreturn]] void ThrowMismatch(std::span<const Argument> arguments, Results results) const;
+  [[noreturn]] void ThrowUnusable(const Overload& overload, const Call& call) const;
+
+  std::deque<Overload> overloads_;
+  std::vector<About> about_;
+};
+
+}  // namespace cubin_launcher
+
+#endif  // CUBIN_LAUNCHER_LIBRARY_EXPORT_H_

@@ -1,0 +1,31 @@
+// A library's exports, read from its archive, and the tvm-ffi functions that it offers.
+#ifndef CUBIN_LAUNCHER_LIBRARY_LIBRARY_H_
+#define CUBIN_LAUNCHER_LIBRARY_LIBRARY_H_
+
+#include "export.h"
+
+namespace cubin_launcher {
+
+// In the order of an export's "forms" in the manifest.
+enum class Form { kAllocating, kInto, kResolve };
+
+class Library {
+ public:
+  // `archive` must outlive it. Makes no driver call.
+  explicit Library(std::string_view archive);
+
+  Export& function(size_t index) { return exports_.at(index); }
+
+  ffi::Any Call(size_t index, Form form, std::span<const ffi::AnyView> arguments);
+
+  // Takes a device's ordinal, or nothing for that of the current context.
+  void Preload(std::span<const ffi::AnyView> arguments) const;
+
+ private:
+  Archive archive_;
+  std::deque<Export> exports_;
+};
+
+}  // namespace cubin_launcher
+
+#endif  // CUBIN_LAUNCHER_LIBRARY_LIBRARY_H_

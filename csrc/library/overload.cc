@@ -1,0 +1,104 @@
+#include "overload.h"
+
+#include "../outputs.h"
+#include "../text.h"
+
+namespace cubin_launcher {
+
+Overload::Overload(std::string name, const Json& json, const Archive& archive)
+    : name_(std::move(name)), archive_(archive), signature_(json) {
+  for (const Json& result : json["result_tensors"].Items()) {
+    optional_results_.push_back(result["optional"].Int() != 0);
+  }
+  for (const auto& [arch, target] : json["targets"].Fields()) {
+    const Json multiprocessors = target["multiprocessors"];
+    std::string refusals;
+    for (const Json& refusal : target["refuses"].Items()) refusals += "\n  " + refusal.Text();
+    targets_.push_back({target["capability"].Below(INT32_MAX), multiprocessors["min"].Below(4096),
+                        multiprocessors["max"].Below(4096), multiprocessors["exact"].Int() != 0,
+                        multiprocessors["read"].Int() != 0, refusals});
+    auto& [eager, dense] = plan_sets_.emplace_back();
+    for (const Json& part : target["plans"].Items()) eager.parts.push_back(part.Text());
+    for (const Json& part : target["dense_plans"].Items()) dense.parts.push_back(part.Text());
+  }
+  if (targets_.empty()) ThrowDamaged("an overload is for no GPU");
+}
+
+size_t Overload::FindTarget(const Device& device) const {
+  const auto target = std::ranges::find(targets_, device.capability, &Target::capability);
+  if (target == targets_.end()) {
+    std::string built;
+    for (const Target& other : targets_)
+      built += Join(built.empty() ? "sm_" : ", sm_", other.capability);
+    Throw("ValueError", name_, "(): the GPU must be one of ", built, ", got ", device.name,
+          ", which is sm_", device.capability, "; build the library for that architecture too");
+  }
+  if (target->is_exact && device.multiprocessors != target->most_multiprocessors) {
+    Throw("ValueError", name_, "(): the GPU must have ", target->most_multiprocessors,
+          " multiprocessors, which is built into the wrapper's code, got ", device.name, " with ",
+          device.multiprocessors, "; build the library with multiprocessors={'sm_",
+          device.capability, "': ", device.multiprocessors, "}");
+  }
+  return target - targets_.begin();
+}
+
+const std::vector<std::shared_ptr<const Plan>>& Overload::Plans(size_t target,
+                                                                Results results) const {
+  PlanSet& set = plan_sets_[target][static_cast<int>(results)];
+  if (!set.is_read.load(std::memory_order_acquire)) [[unlikely]]
+    Read(set, results);
+  return set.plans;
+}
+
+void Overload::Read(PlanSet& set, Results results) const {
+  std::lock_guard lock(reading_);
+  if (set.is_read) return;
+  set.plans.clear();
+  for (const std::string& part : set.parts) {
+    const Plan& plan = *set.plans.emplace_back(ReadPlan(
+        archive_.Part(part), [&](const std::string& digest) { return archive_.Part(digest); }));
+    const bool has_results =
+        results == Results::kEager ||
+        (HasDenseResults(plan) && plan.result_tensors.size() == optional_results_.size());
+    if (!signature_.Describes(plan) || !has_results) ThrowDamaged("a plan is another function's");
+  }
+  set.is_read = true;
+}
+
+const Plan* Overload::TryResolve(Results results, Frame& frame) const {
+  for (const auto& plan : Plans(FindTarget(*frame.call.device), results)) {
+    if (cubin_launcher::Resolve(*plan, frame)) return plan.get();
+  }
+  return nullptr;
+}
+
+const Plan& Overload::Resolve(Results results, Frame& frame) const {
+  if (const Plan* plan = TryResolve(results, frame)) return *plan;
+  const Device& device = *frame.call.device;
+  const Target& target = targets_[FindTarget(device)];
+  std::string arguments;
+  for (size_t i = 0; i < signature_.size(); ++i) {
+    arguments += Join(i ? ", " : "", signature_.name(i), " = ", ToText(frame.call.arguments[i]));
+  }
+  Throw("ValueError", name_, "(): the library has no plan for ", arguments, " on a GPU with ",
+        device.multiprocessors, " multiprocessors; it accepts ", signature_.text(), " with ",
+        target.fewest_multiprocessors, " to ", target.most_multiprocessors,
+        " multiprocessors, except where the wrapper's arithmetic overflows or is undefined",
+        target.refusals.empty() ? "" : ", and where:", target.refusals);
+}
+
+void Overload::Preload(const Device& device) const {
+  for (Results results : {Results::kEager, Results::kDense}) {
+    for (const auto& plan : Plans(FindTarget(device), results)) {
+      for (const Step& step : plan->steps) {
+        for (const Variant& variant : step.variants) {
+          for (const Launch& launch : variant.launches) {
+            launch.kernel->Prepare(device, 1, 0, launch.cluster_size);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace cubin_launcher

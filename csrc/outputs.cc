@@ -1,0 +1,133 @@
+#include "outputs.h"
+
+#include "error.h"
+#include "text.h"
+
+namespace cubin_launcher {
+namespace {
+
+constexpr int64_t kWorkspaceAlignment = 256;
+
+const Variant kNothingToDo;
+
+// Of a contiguous tensor.
+uint64_t BytesOf(const DLTensor& tensor) {
+  uint64_t bytes = ItemBytes(tensor.dtype);
+  for (int64_t size : ShapeOf(tensor)) bytes *= size;
+  return bytes;
+}
+
+bool Overlap(uint64_t start, uint64_t bytes, const Argument& other) {
+  if (other.kind != Kind::kTensor) return false;
+  const uint64_t other_start = AddressOf(other.tensor);
+  return std::max(start, other_start) <
+         std::min(start + bytes, other_start + BytesOf(other.tensor));
+}
+
+class OutputHost final : public Host {
+ public:
+  OutputHost(const Plan& plan, Frame& frame) : plan_(plan), frame_(frame) {}
+
+  void Run() {
+    const size_t results = plan_.result_tensors.size();
+    for (size_t i = 0; i < results; ++i) CheckResult(i);
+    CheckWorkspace(results);
+    frame_.call.host = this;
+    RunPacked(plan_, frame_);
+  }
+
+  uint64_t Allocate(int index, const Layout&) override {
+    const auto storage = static_cast<int32_t>(frame_.call.arguments.size()) + index;
+    const auto result = std::ranges::find(plan_.result_tensors, storage, &ResultTensor::storage);
+    const uint64_t address =
+        AddressOf(frame_.outputs[result - plan_.result_tensors.begin()].tensor);
+    if (result != plan_.result_tensors.end()) return address;
+    return (address + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment;
+  }
+
+  void Release(int) override {}
+
+ private:
+  template <typename... Parts>
+  [[noreturn, gnu::cold]] void Refuse(size_t output, const Parts&... parts) const {
+    const bool is_result = output < plan_.result_tensors.size();
+    Throw(frame_.outputs[output].kind == Kind::kTensor ? "ValueError" : "TypeError", plan_.name,
+          "_into(): ", is_result ? Join("result ", output) : "the workspace", " must ", parts...);
+  }
+
+  void CheckResult(size_t index) {
+    const ResultTensor& result = plan_.result_tensors[index];
+    Argument& given = frame_.outputs[index];
+    if (given.kind == Kind::kNone) {
+      for (int32_t step : result.copy_steps) frame_.variants[step] = &kNothingToDo;
+      return;
+    }
+    const Layout layout = frame_.Concretize(result.layout);
+    if (given.kind != Kind::kTensor || PackDType(given.tensor.dtype) != PackDType(layout.dtype) ||
+        !std::ranges::equal(ShapeOf(given.tensor), layout.shape)) {
+      Refuse(index, "be ", ToText(layout.dtype), ToText(layout.shape), ", got ", ToText(given),
+             "; ask ", plan_.name, "_resolve for the shapes");
+    }
+    if (IsEmpty(given.tensor)) given.tensor.data = nullptr, given.tensor.byte_offset = 0;
+    if (const uint64_t skew = AddressOf(given.tensor) % kBufferAlignment) {
+      Refuse(index, "be aligned to ", kBufferAlignment, " bytes, got an address ", skew,
+             " bytes past that; give it an allocation of its own");
+    }
+    CheckMemory(index);
+  }
+
+  void CheckWorkspace(size_t index) const {
+    const Argument& given = frame_.outputs[index];
+    const auto needed = static_cast<uint64_t>(WorkspaceBytes(plan_, frame_));
+    const bool is_tensor = given.kind == Kind::kTensor;
+    if (is_tensor ? BytesOf(given.tensor) < needed : given.kind != Kind::kNone || needed > 0) {
+      Refuse(index, "be a tensor of at least ", needed, " bytes, got ", ToText(given), "; ask ",
+             plan_.name, "_resolve for the size");
+    }
+    if (needed > 0) CheckMemory(index);
+  }
+
+  void CheckMemory(size_t index) const {
+    const Argument& given = frame_.outputs[index];
+    if (!IsContiguous(given.tensor)) {
+      Refuse(index, "be contiguous, got ", ToText(given), " with strides ",
+             ToText({given.tensor.strides, ShapeOf(given.tensor).size()}), "; pass a fresh tensor");
+    }
+    if (given.tag & ~kRequiresGrad) {
+      Refuse(index, "be writable, got an immutable array or a lazily negated or conjugated ",
+             "tensor; pass a fresh tensor");
+    }
+    const uint64_t start = AddressOf(given.tensor), bytes = BytesOf(given.tensor);
+    auto overlaps = [&](const Argument& other) { return Overlap(start, bytes, other); };
+    if (std::ranges::any_of(frame_.call.arguments, overlaps) ||
+        std::any_of(frame_.outputs.begin(), frame_.outputs.begin() + index, overlaps)) {
+      Refuse(index, "have memory of its own, got one that overlaps another argument; pass a ",
+             "fresh tensor");
+    }
+  }
+
+  const Plan& plan_;
+  Frame& frame_;
+};
+
+}  // namespace
+
+bool HasDenseResults(const Plan& plan) {
+  std::vector<int32_t> unused;
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    if (!plan.buffers[i].workspace_offset) unused.push_back(plan.inputs.size() + i);
+  }
+  auto takes_one = [&](const ResultTensor& result) {
+    return result.whole && std::erase(unused, result.storage) == 1;
+  };
+  return std::ranges::all_of(plan.result_tensors, takes_one) && unused.empty();
+}
+
+int64_t WorkspaceBytes(const Plan& plan, const Frame& frame) {
+  const int64_t bytes = frame.slots[plan.workspace_bytes] + frame.scratch_bytes;
+  return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
+}
+
+void RunInto(const Plan& plan, Frame& frame) { OutputHost(plan, frame).Run(); }
+
+}  // namespace cubin_launcher

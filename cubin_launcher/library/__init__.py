@@ -1,0 +1,1 @@
+"""Libraries: declaring exports, covering their ranges with plans, and the files that result."""

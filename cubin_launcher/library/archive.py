@@ -1,0 +1,67 @@
+"""The section of a library that holds its manifest, plans and CUBINs.
+
+One line of JSON, {"format": 1, "sha256": ..., "parts": {name: size}}, and then the parts in that
+order. "manifest" is one; each of the others is named by its SHA-256.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from .. import store
+from ..errors import Error
+
+FORMAT = 1
+SECTION = ".cubin_launcher"
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    data: bytes
+    parts: Mapping[str, bytes]
+    manifest: dict[str, Any]
+
+
+def pack(parts: Mapping[str, bytes]) -> bytes:
+    body = b"".join(parts.values())
+    sizes = {name: len(part) for name, part in parts.items()}
+    table = {"format": FORMAT, "sha256": store.digest(body), "parts": sizes}
+    return json.dumps(table).encode() + b"\n" + body
+
+
+def read_archive(path: Path) -> Archive:
+    """Of a library's file, or of the folder that a build wrote. Runs none of its code."""
+    if path.is_dir() and len(found := list(path.glob("lib*.so"))) == 1:
+        path = found[0]
+    contents = path.read_bytes()
+    try:
+        section = ELFFile(io.BytesIO(contents)).get_section_by_name(SECTION)
+        if section is None:
+            raise ValueError(f"it has no {SECTION} section")
+        data = contents[section["sh_offset"] :][: section["sh_size"]]
+        line, _, body = data.partition(b"\n")
+        table = json.loads(line)
+        if table["format"] != FORMAT:
+            raise Error(
+                f"{path} has library format {table['format']!r}, and this release reads {FORMAT}; "
+                "upgrade cubin_launcher"
+            )
+        if store.digest(body) != table["sha256"]:
+            raise ValueError("its checksum is wrong")
+        stream = io.BytesIO(body)
+        parts = {name: stream.read(size) for name, size in table["parts"].items()}
+        return Archive(path, data, parts, json.loads(parts["manifest"]))
+    except (ELFError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(
+            f"{path} must be a whole library that Library.build wrote, but {error}; build or copy "
+            "it again"
+        ) from error

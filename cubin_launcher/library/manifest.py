@@ -1,0 +1,103 @@
+"""Merging what the workers built into a manifest, and into the parts of the archive."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from .. import __version__, dtypes, store
+from ..specs import Dim, TensorSpec
+from . import interfaces
+from .archive import FORMAT
+from .overload import Overload, Parameter
+from .target import Built, BuiltOverload
+
+# The first driver for each major version of CUDA, and for each architecture that is newer.
+_DRIVER_FOR_CUDA = {13: 580}
+_DRIVER_FOR_CAPABILITY = {100: 570, 103: 575, 110: 580, 120: 570, 121: 575}
+_OLDEST_DRIVER = 525
+
+
+def assemble(
+    name: str, overloads: Sequence[Overload], targets: dict[int, Built]
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    parts: dict[str, bytes] = {}
+    cubins = {}
+    for built in targets.values():
+        for digest, (data, facts) in built.cubins.items():
+            file = f"cubins/{store.readable(facts['kernel'])}-{facts['arch']}-{digest[:12]}.cubin"
+            parts[digest], cubins[digest] = data, {"file": file, **facts}
+
+    exports: dict[str, dict[str, Any]] = {}
+    for index, overload in enumerate(overloads):
+        by_arch = {f"sm_{n}": built.overloads[index] for n, built in targets.items()}
+        listed = exports.setdefault(overload.name, {"overloads": []})["overloads"]
+        listed.append(_overload(overload, by_arch, parts))
+    for export_name, export in exports.items():
+        export["forms"] = interfaces.forms(export_name, export["overloads"])
+
+    versions = {
+        package: importlib.metadata.version(package) for package in ("apache-tvm-ffi", "triton")
+    }
+    manifest = {
+        "format": FORMAT,
+        "name": name,
+        "built_with": {"cubin-launcher": __version__, **versions},
+        "archs": {f"sm_{n}": {"oldest_driver": _oldest_driver(n, targets[n])} for n in targets},
+        "exports": exports,
+        "cubins": cubins,
+    }
+    return manifest, {"manifest": json.dumps(manifest).encode(), **parts}
+
+
+def _oldest_driver(capability: int, built: Built) -> int:
+    majors = [facts["toolkit"] // 10 for _, facts in built.cubins.values()]
+    needs = [driver for cuda, driver in _DRIVER_FOR_CUDA.items() if max(majors, default=0) >= cuda]
+    return max([_DRIVER_FOR_CAPABILITY.get(capability, _OLDEST_DRIVER), *needs])
+
+
+def _overload(
+    overload: Overload, by_arch: dict[str, BuiltOverload], parts: dict[str, bytes]
+) -> dict[str, Any]:
+    def stored(plans: list[str]) -> list[str]:
+        named = {store.digest(plan.encode()): plan.encode() for plan in plans}
+        parts.update(named)
+        return list(named)
+
+    outline = next(iter(by_arch.values())).outline
+    for built in by_arch.values():
+        outline = outline.merged(built.outline, overload.name)
+    return {
+        "signature": str(overload),
+        "dims": {
+            name: {"min": dim.min, "max": dim.max, "multiple_of": dim.multiple_of}
+            for name, dim in overload.dims.items()
+        },
+        "parameters": [_parameter(parameter) for parameter in overload.parameters],
+        "result": outline.type,
+        "result_tensors": [
+            {"optional": is_copy, "dtypes": sorted(names)} for is_copy, names in outline.tensors
+        ],
+        "targets": {
+            arch: built.facts
+            | {"plans": stored(built.plans), "dense_plans": stored(built.dense_plans)}
+            for arch, built in by_arch.items()
+        },
+    }
+
+
+def _parameter(parameter: Parameter) -> dict[str, Any]:
+    name, spec = parameter
+    if isinstance(spec, TensorSpec):
+        return {
+            "name": name,
+            "kind": "tensor",
+            "dtype": spec.dtype,
+            "dlpack_dtype": dtypes.BY_NAME[spec.dtype].packed,
+            "shape": [getattr(size, "name", size) for size in spec.shape],
+        }
+    if spec is float:
+        return {"name": name, "kind": "float"}
+    return {"name": name, "kind": "int", "dim": spec.name if isinstance(spec, Dim) else None}

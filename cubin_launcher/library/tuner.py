@@ -1,0 +1,117 @@
+"""Tuning an overload on this machine's GPU, at its Dims' `tune_at` sizes and on made-up data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import dtypes
+from ..launches import tuning
+from ..launches.sites import Site
+from ..launches.triton_call import map_leaves
+from ..launches.variants import Recording, choose_variants
+from ..plan.expr import Values
+from ..plan.scope import Scope
+from ..plan.search import Point
+from ..plan.symbolic import peek
+from ..runtime import devices, torch_api
+from ..runtime.devices import Device
+from ..runtime.request import Token
+from . import records
+from .calls import MULTIPROCESSORS, DeclaredCalls
+from .coverage import Coverage
+from .records import Tuned
+
+_MAX_DEFAULT_INPUT_BYTES = 256 * 2**20
+
+
+def find_gpu(capability: int) -> Device | None:
+    count = torch.cuda.device_count() if torch_api.has_cuda() else 0
+    gpus = map(devices.real_device, range(count))
+    return next((gpu for gpu in gpus if gpu.capability == capability), None)
+
+
+def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]:
+    """The entries that `known` lacks."""
+    calls = coverage.calls
+    added: list[Tuned] = []
+    for point in _tuning_points(calls):
+        if not calls.space.ranges[MULTIPROCESSORS].is_single:
+            point = {**point, MULTIPROCESSORS: gpu.multiprocessors}
+        values = Values(calls.request(point).read)
+        for found in coverage.plans:
+            guards = found.recording.plan.guards
+            if not found.is_dense and all(guard.holds(values) for guard in guards):
+                added += _tune_plan(found.recording, calls, point, gpu, [*known, *added])
+                break
+    return added
+
+
+def _tuning_points(calls: DeclaredCalls) -> list[Point]:
+    """A Dim with no `tune_at` takes its largest size, halved until the inputs are modest."""
+    choices = [dim.tune_at or [dim.max] for dim in calls.dims.values()]
+    points: list[Point] = []
+    for sizes in itertools.product(*choices):
+        point = {**calls.space.typical, **dict(zip(calls.dims, sizes, strict=True))}
+        while calls.input_bytes(point) > _MAX_DEFAULT_INPUT_BYTES:
+            free = [leaf for leaf, d in calls.dims.items() if not d.tune_at and point[leaf] > d.min]
+            if not free:
+                break
+            dim = calls.dims[leaf := max(free, key=point.__getitem__)]
+            point[leaf] = max(point[leaf] // 2 // dim.multiple_of * dim.multiple_of, dim.min)
+        points.append(point)
+    return points
+
+
+def _tune_plan(
+    recording: Recording, calls: DeclaredCalls, point: Point, gpu: Device, known: Sequence[Tuned]
+) -> list[Tuned]:
+    request = calls.request(point)
+    missing: list[tuple[Site, Any]] = []
+    for site in recording.sites:
+        if len(site.candidates) > 1:
+            with Scope(Values(request.read), recording.scope).entered():
+                key = map_leaves(peek, site.key)
+            same_key = [entry for entry in known if entry.key == records.plain(key)]
+            if winner := records.nearest(site, records.plain(key), same_key):
+                tuning.remember(site.tuner, gpu, key, winner.config)
+            else:
+                missing.append((site, key))
+    if not missing:
+        return []
+
+    tensors = [_made_up(token, gpu) for token in request.tokens]
+    tokens = [
+        token._replace(payload=token.payload._replace(address=x.data_ptr(), ordinal=gpu.ordinal))
+        if x is not None
+        else token
+        for token, x in zip(request.tokens, tensors, strict=True)
+    ]
+    device = replace(gpu, multiprocessors=request.device.multiprocessors)
+    request = replace(request, tokens=tokens, device=device)
+    # The variants that tuning makes are for this one call, so they go to a copy of the plan.
+    scratch = replace(recording, plan=replace(recording.plan, steps=[[] for _ in recording.sites]))
+    choose_variants(scratch, request, Values(request.read))
+
+    added: list[Tuned] = []
+    for site, key in missing:
+        config = records.config_fields(tuning.known_winner(site.tuner, gpu, key))
+        name = records.kernel_name(site)
+        entry = Tuned(f"sm_{gpu.capability}", name, records.plain(key), config, gpu.name)
+        added += [entry] * (entry not in added)
+    return added
+
+
+def _made_up(token: Token, gpu: Device) -> Any:
+    """Random floats; zeros for all else, since 0 is the one index that is always valid."""
+    if token.kind != "tensor":
+        return None
+    shape, dtype = token.payload.shape, dtypes.BY_PACKED[token.payload.dtype]
+    device = f"cuda:{gpu.ordinal}"
+    if "float" in dtype.name and dtype.bits >= 16:
+        return torch.rand(shape, dtype=torch_api.DTYPES[dtype], device=device)
+    return torch.zeros((*shape, dtype.itemsize), dtype=torch.uint8, device=device)

@@ -1,0 +1,260 @@
+"""Every call inside the declared ranges works, or the build says why it cannot."""
+
+import json
+import math
+
+import corpus
+import pytest
+import torch
+import triton
+import triton.language as tl
+from fake_driver.tensors import empty
+from kernels import SAXPY, add_one_with_host_descriptors, block_configs, blocks_for, scale, scaled
+from libraries import library_of, manifest_in, target_in, vector
+
+import cubin_launcher as cl
+from cubin_launcher.kernels import triton_compiler
+
+N = cl.Dim("n", max=300)
+
+
+def one_block(x):
+    y, n = torch.empty_like(x), x.numel()
+    if n == 77:
+        return scaled(x, 77.0)
+    scale[(1,)](x, y, 2.0, n, triton.next_power_of_2(n), num_warps=8 if n > 200 else 4)
+    return y
+
+
+def sent(launch, x):
+    values = [value - x.data_ptr() if i == 0 else value for i, value in enumerate(launch.integers)]
+    return launch.code, launch.grid, launch.block, values[0], values[2:]
+
+
+def test_each_size_runs_what_jit_runs_and_unaligned_pointers_run_generic_code(build_here, driver):
+    f, jitted = build_here(library_of(one_block, vector(N))).f, cl.jit(one_block)
+    for n in range(1, 301):
+        driver.reset()
+        x, unaligned = empty(n), empty(n + 1)[1:]
+        f(x), jitted(x), f(unaligned)
+        ours, theirs, generic = driver.launches
+        assert sent(ours, x) == sent(theirs, x)
+        assert (generic.integers[0], generic.integers[3]) == (unaligned.data_ptr(), n)
+        if n == 192:  # Here the aligned code loads several elements at once.
+            assert generic.code != ours.code
+
+
+@triton.jit
+def store_numbers(out, a, b):
+    tl.store(out, a)
+    tl.store(out + 1, b)
+
+
+def test_int_and_float_take_any_value_that_the_wrapper_takes(build_here, driver, tmp_path):
+    def wrapper(out, count, factor):
+        if not factor > 0:
+            raise ValueError(f"the factor must be positive, not {factor}")
+        store_numbers[(1,)](out, count if factor != 1.0 else -count, math.sqrt(factor))
+
+    f = build_here(library_of(wrapper, vector(2), int, float)).f
+    for count in (0, 1, 16, -5, 2**31 - 1, 2**31, -(2**31) - 1, 2**62):
+        for factor, sign in ((4.0, 1), (1.0, -1)):
+            f(empty(2), count, factor)
+            launch = driver.launches[-1]
+            assert launch.integers[1] == sign * count
+            assert len(launch.params[1]) == (4 if -(2**31) <= sign * count < 2**31 else 8)
+    with pytest.raises(ValueError, match=r"factor = the float -2(.|\n)*must be positive"):
+        f(empty(2), 1, -2.0)
+    assert target_in(tmp_path)["writes"] == ["out"]
+
+
+@pytest.mark.parametrize(("kind", "remedy"), [(int, "give a cl.Dim"), (float, "add an export")])
+def test_number_that_reaches_a_constexpr_needs_a_range(build_here, kind, remedy):
+    def wrapper(x, block):
+        scale[(1,)](x, x, 2.0, 64, BLOCK=block)
+
+    with pytest.raises(TypeError, match=f"'block' must have a range.*BLOCK of scale.*{remedy}"):
+        build_here(library_of(wrapper, vector(64), kind))
+
+
+def test_dim_may_reach_a_constexpr(build_here, driver):
+    def wrapper(x, power):
+        scale[(1,)](x, x, 2.0, 64, BLOCK=1 << power)
+
+    f = build_here(library_of(wrapper, vector(64), cl.Dim("power", min=6, max=8))).f
+    for power in (6, 7, 8):
+        f(empty(64), power)
+    assert len({launch.code for launch in driver.launches}) == 3
+
+
+def test_too_wide_a_range_stops_before_any_compile(build_here, monkeypatch):
+    monkeypatch.setattr(triton_compiler, "obtain", None)
+    case = corpus.FULL["layer_norm_backward"]
+    library = library_of(case.wrapper, *case.arguments(cl.Dim("T", max=65536), corpus.spec)[0])
+    message = (
+        "at most 256 CUBINs.*constexpr rows_per_program of _layer_norm_b.*Dim T from 1 to 65536"
+    )
+    with pytest.raises(ValueError, match=message):
+        build_here(library)
+    with pytest.raises(ValueError, match="at most 12 CUBINs.*constexpr BLOCK of scale"):
+        build_here(library_of(one_block, vector(N)), max_cubins=12)
+    with pytest.raises(ValueError, match=r"at most 256 plans.*test_library_ranges.py:\d+ needs"):
+        build_here(library_of(lambda x: x.unbind()[0], vector(N)))
+
+
+def needs_multiples(x):
+    assert len(x) % 8 == 0, f"{len(x)} is no multiple of 8"
+    return scaled(x)
+
+
+def tall_grid(x):
+    scale[(1, len(x))](x, x, 2.0, 1, 16)
+
+
+def saxpy(x, y):
+    cl.cuda_kernel(SAXPY, "saxpy")[1, 32](2.0, x, y, len(x))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "specs", "error", "message"),
+    [
+        (needs_multiples, [vector(cl.Dim("n", max=64))], AssertionError, "no multiple of 8"),
+        (tall_grid, [vector(cl.Dim("n", max=10**5))], ValueError, "axis y must be from 0 to 65535"),
+        (saxpy, [vector(cl.Dim("n", max=2**31))] * 2, ValueError, "to fit int, got 2147483648"),
+    ],
+)
+def test_size_in_range_that_cannot_work_stops_the_build(build_here, wrapper, specs, error, message):
+    with pytest.raises(error, match=rf"(?s){message}.*\n\(while building f for sm_90 with n = \d+; "):
+        build_here(library_of(wrapper, *specs))
+
+
+def test_multiple_of_keeps_a_wrappers_own_rule(build_here, driver):
+    f = build_here(library_of(needs_multiples, vector(cl.Dim("n", max=64, multiple_of=8)))).f
+    assert f(empty(24)).shape == (24,)
+
+
+def test_pointer_that_a_descriptor_cannot_take_is_refused_at_the_call(build_here, driver):
+    spec = cl.TensorSpec((cl.Dim("rows", max=100), 32), "float32")
+    f = build_here(library_of(add_one_with_host_descriptors, spec)).f
+    with pytest.raises(ValueError, match=r"x.data_ptr\(\) % 16 != 0: .*aligned"):
+        f(empty(33)[1:].view(1, 32))
+    f(empty(20, 32))
+    assert [launch.grid for launch in driver.launches] == [(2, 1, 1)]
+
+
+def multiprocessors():
+    return torch.cuda.get_device_properties(0).multi_processor_count
+
+
+def test_number_of_multiprocessors_is_read_from_the_gpu_of_the_call(build_here, driver):
+    def wrapper(x):
+        partial = x.new_empty(multiprocessors())
+        scale[(min(multiprocessors(), len(x)),)](x, partial, 2.0, 1, 16)
+        return partial
+
+    ops = build_here(library_of(wrapper, vector(N)))
+    assert ops.f(empty(300)).shape == (114,)
+    assert driver.launches[0].grid == (114, 1, 1)
+    assert tuple(ops.f_resolve(empty(300))["shapes"][0]) == (114,)
+    with pytest.raises(ValueError, match="the shapes depend on the GPU"):
+        ops.f_resolve((300,))
+
+
+def test_number_of_multiprocessors_in_a_constexpr_is_guarded(build_here, driver):
+    @triton.jit
+    def persistent(out, PROGRAMS: tl.constexpr):
+        tl.store(out, PROGRAMS)
+
+    library = library_of(lambda x: persistent[(1,)](x, multiprocessors()) and None, vector(4))
+    with pytest.warns(UserWarning, match="only on GPUs with 132 .* constexpr PROGRAMS"):
+        f = build_here(library).f
+    with pytest.raises(ValueError, match=r"must have 132 .* with 114; .*\{'sm_90': 114\}"):
+        f(empty(4))
+    build_here(library, multiprocessors={"sm_90": 114}).f(empty(4))
+    assert len(driver.launches) == 1
+
+
+def tuned_wrapper(configs):
+    kernel = triton.autotune(configs, key=["n"])(scale)
+
+    def wrapper(x):
+        kernel[blocks_for(len(x))](x, x, 2.0, len(x))
+
+    return library_of(wrapper, vector(cl.Dim("n", max=2**16)))
+
+
+def record_of(*winners, arch="sm_90"):
+    options = {"num_warps": 4, "num_ctas": 1, "num_stages": 3}
+    entries = [
+        {"arch": arch, "kernel": "scale", "key": [n, "float32", "float32"], "gpu": "NVIDIA H100"}
+        | {"config": {"BLOCK": block, **options}}
+        for n, block in winners
+    ]
+    return json.dumps({"format": 1, "tuned": entries}).replace('"float32"', '"torch.float32"')
+
+
+@pytest.mark.filterwarnings("error")
+def test_record_is_replayed_with_the_nearest_key(build_here, driver, tmp_path):
+    record = record_of((100, 32), (10000, 128), (30000, 4096))  # The last is no longer a config.
+    (tmp_path / "ops.tuning.json").write_text("\ufeff" + record + "\r\n")
+    f = build_here(tuned_wrapper(block_configs(64, 32, 128))).f
+    for n, block in [(1, 32), (100, 32), (1000, 32), (1001, 128), (2**16, 128)]:
+        f(empty(n))
+        assert driver.launches[-1].grid[0] == math.ceil(n / block)
+    assert target_in(tmp_path)["autotuned"]["scale"]["tuned"]
+
+
+def test_with_no_record_the_first_config_that_fits_is_taken_and_named(build_here, driver, tmp_path):
+    @triton.autotune(block_configs(64, 32, 16), key=[])
+    @triton.jit
+    def picky(x, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK < 64)
+        tl.store(x + tl.arange(0, BLOCK), 1)
+
+    (tmp_path / "other.json").write_text(record_of((100, 16), arch="sm_80"))
+    library = library_of(lambda x: picky[blocks_for(128)](x) and None, vector(128))
+    with pytest.warns(UserWarning, match="f for sm_90 is not tuned.* picky, the first config"):
+        build_here(library, tuning=tmp_path / "other.json").f(empty(128))
+    assert driver.launches[0].grid[0] == 4
+    choice = target_in(tmp_path)["autotuned"]["picky"]
+    assert (choice["tuned"], [config["BLOCK"] for config in choice["chosen"]]) == (False, [32])
+    assert not (tmp_path / "ops.tuning.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<<<<<<< HEAD", "is damaged"),
+        ('{"format": 1, "tuned": [{"arch": "sm_90"}]}', "is damaged"),
+        ('{"format": 2}', "has format 2.*upgrade"),
+    ],
+)
+def test_record_that_cannot_be_read_stops_the_build(build_here, tmp_path, text, message):
+    (tmp_path / "ops.tuning.json").write_text(text)
+    with pytest.raises(cl.Error, match=message):
+        build_here(library_of(scaled, vector(16)))
+    assert (tmp_path / "ops.tuning.json").read_text() == text
+
+
+def test_identical_cubins_are_stored_once(build_here, tmp_path):
+    library = library_of(scaled, vector(N))
+    build_here(library)
+    alone = manifest_in(tmp_path)["cubins"]
+    library.add("again", scaled, vector(N), 3.0)
+    build_here(library)
+    assert manifest_in(tmp_path)["cubins"] == alone
+    code = (tmp_path / "ops" / "libops.so").read_bytes()
+    assert [code.count(p.read_bytes()) for p in tmp_path.glob("ops/cubins/*")] == [1] * len(alone)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "error", "message"),
+    [
+        (lambda x: x.sum().item(), cl.TraceError, r"test_library_ranges.py:\d+: .item\(\)"),
+        (lambda x: (x, x) if len(x) > 5 else x, ValueError, "as many tensors in every call"),
+        (lambda x: (x, math.sqrt), TypeError, "result must hold tensors.*got <built-in function"),
+    ],
+)
+def test_wrapper_that_no_library_can_hold_is_refused(build_here, wrapper, error, message):
+    with pytest.raises(error, match=message):
+        build_here(library_of(wrapper, vector(N)))
