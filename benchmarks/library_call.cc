@@ -1,5 +1,6 @@
 // From C++: a library's first call, then its later ones beside a bare cuLaunchKernel of its CUBIN.
 // Prints microseconds as JSON. Arguments: the library, the CUBIN, and its kernel's symbol.
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/extra/module.h>
 

@@ -124,7 +124,9 @@ def saxpy(x, y):
     ],
 )
 def test_size_in_range_that_cannot_work_stops_the_build(build_here, wrapper, specs, error, message):
-    with pytest.raises(error, match=rf"(?s){message}.*\n\(while building f for sm_90 with n = \d+; "):
+    with pytest.raises(
+        error, match=rf"(?s){message}.*\n\(while building f for sm_90 with n = \d+; "
+    ):
         build_here(library_of(wrapper, *specs))
 
 

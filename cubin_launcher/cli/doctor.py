@@ -115,7 +115,9 @@ def _gpus() -> str:
     for device in (driver.cuDeviceGet(ordinal)[1] for ordinal in range(count)):
         name = driver.cuDeviceGetName(256, device)[1].partition(b"\0")[0].decode()
         major, minor, multiprocessors = (
-            driver.cuDeviceGetAttribute(attributes[f"CU_DEVICE_ATTRIBUTE_{key}"], device)[1]
+            driver.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{key}"), device)[
+                1
+            ]
             for key in wanted
         )
         described.append(f"{name} (sm_{major}{minor}, {multiprocessors} multiprocessors)")

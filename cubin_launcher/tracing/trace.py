@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Trace:
         self.copies: dict[
             Storage, tuple[int, ...]
         ] = {}  # Made for dense results, with their steps.
-        self.eager_peak: set[Storage] = set()
+        self.eager_peak: Collection[Storage] = ()  # Ordered, so that plans are reproducible.
         self.asked_stand_in = False
         self.hooks: list[Hook] = []
         self.device_hooks: list[Hook] = []
@@ -59,7 +59,7 @@ class Trace:
         weakref.finalize(lifetime, self._live.pop, storage)
         live = self._live.copy()  # A collection may end a lifetime at any moment.
         if (total := sum(live.values())) >= self._peak_bytes:
-            self._peak_bytes, self.eager_peak = total, set(live)
+            self._peak_bytes, self.eager_peak = total, live.keys()
         return lifetime
 
     def add_call(self, call: KernelCall) -> None:

@@ -1,6 +1,7 @@
 // Runs a library's rms_norm at each size on the command line, and prints its relative error.
 // The files hold the input, the weight and eager's result at the largest size, whose first rows are
 // those of any smaller one.
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 
 #include <cmath>
