@@ -35,6 +35,7 @@ benchmark: $(SETUP)
 	$(PYTHON) benchmarks/wrappers.py
 	$(PYTHON) benchmarks/operators.py
 	$(PYTHON) benchmarks/library.py
+	$(PYTHON) benchmarks/frameworks.py
 
 # The torch that the tests are run with. Its CUDA builds pin their own Triton and NVRTC.
 .venv/ready: pyproject.toml

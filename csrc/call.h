@@ -128,6 +128,8 @@ class Host {
 
 struct Call {
   std::vector<Argument> arguments;
+  // Sizes and strides, for tensors whose owners keep none in the form of DLPack.
+  std::vector<std::vector<int64_t>> geometries;
   const Device* device = nullptr;
   cu::Stream stream = nullptr;
   Host* host = nullptr;

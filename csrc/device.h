@@ -20,6 +20,11 @@ struct Device {
   char name[256];
 };
 
+// Enough of one to resolve a call with no driver.
+inline Device ImaginaryDevice(int capability, int multiprocessors) {
+  return {0, 0, capability, multiprocessors, 0, "a GPU"};
+}
+
 // Asks the driver once per device. Creates no context.
 const Device& GetDevice(int64_t ordinal, std::string_view subject);
 

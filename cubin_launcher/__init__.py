@@ -12,6 +12,8 @@ from .store import set_build_dir
 if TYPE_CHECKING:
     from .direct.cuda import cuda_kernel, load_kernel
     from .direct.triton import triton_kernel
+    from .frameworks.jax_call import to_jax
+    from .frameworks.torch_operator import to_torch
     from .function import jit
     from .library.library import Library
     from .library.loading import load
@@ -33,6 +35,8 @@ __all__ = [
     "load_kernel",
     "set_build_dir",
     "stream",
+    "to_jax",
+    "to_torch",
     "triton_kernel",
 ]
 
@@ -44,6 +48,8 @@ _MODULES = {
     "jit": ".function",
     "Library": ".library.library",
     "load": ".library.loading",
+    "to_jax": ".frameworks.jax_call",
+    "to_torch": ".frameworks.torch_operator",
     "stream": ".runtime.streams",
 }
 

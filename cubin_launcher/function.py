@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from .kernels import triton_api
 from .kernels.cubin import Cubin
 from .launches.dispatcher import Dispatcher, ffi_function
+from .native_callable import NativeCallable
 from .runtime.ffi import tvm_ffi
 from .tracing.tracer import record
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Function:
+class Function(NativeCallable):
     """A wrapper that is traced on its first call, and again whenever no plan's guards hold.
 
     Call it as you would the wrapper. It raises TraceError for what cannot be traced, TypeError or
@@ -30,16 +30,18 @@ class Function:
         name, names = describe(wrapper)
         self._dispatcher = Dispatcher(name, names, functools.partial(record, wrapper), traces=True)
 
-    # A property, so that no Python frame stands between the caller and the native entry.
-    __call__: Callable[..., Any] = property(operator.attrgetter("_entry"))  # type: ignore[assignment]
-
-    @functools.cached_property
-    def _entry(self) -> Any:
+    def _make_entry(self) -> Any:
         # Not through a decorator, which may treat its keywords differently from what it wraps.
         parameters = _positional(self._wrapper, follow_wrapped=False)
         keywords = tuple(p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None for p in parameters)
         defaults = tuple(p.default for p in parameters if p.default is not p.empty)
-        return self._dispatcher.make_entry(self._wrapper, keywords, defaults)
+        return self._dispatcher.make_entry(
+            self._wrapper,
+            keywords,
+            defaults,
+            sees_requires_grad=True,
+            on_jax=self._call_on_jax_arrays,
+        )
 
     @functools.cached_property
     def ffi(self) -> tvm_ffi.Function:
@@ -58,9 +60,6 @@ class Function:
         """
         variants = self._dispatcher.compile(arch, self._entry.describe(*args, **kwargs))
         return [launch.cubin for variant in variants for launch in variant.launches]
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Function, (self._wrapper,)

@@ -1,5 +1,6 @@
 """One process has one libcuda.so.1: the fake by default, and the real one with --gpu."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -25,7 +26,9 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "2"
         fake_driver.load()  # Before torch, whose import would load the real one.
+        importlib.import_module("fake_driver.tensors")  # Before the shim first sees a tensor.
     from cubin_launcher.runtime import shim
 
     shim.native()  # Once, before any worker starts, and before any test moves the build directory.

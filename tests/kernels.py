@@ -111,3 +111,21 @@ def block_configs(*blocks, **options):
 
 def blocks_for(n):
     return lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
+
+
+def with_views(x, factor):
+    """Every kind of result: fresh, a second view, part of a buffer, views of an input, numbers."""
+    y, padded = scaled(x, factor), scaled(x)
+    numbers = {"block": triton.next_power_of_2(x.shape[1]), "half": factor / 2, "mode": "fast"}
+    return y, y.t(), padded[1:], x.view(-1), x[1:, 1:].view(torch.int32), numbers, None
+
+
+def bumped(x):
+    increment[(triton.cdiv(x.numel(), 128),)](x, x.numel(), 128)
+
+
+def in_place_if_short(x):
+    """Like Liger's rope: which inputs it writes depends on the size."""
+    y = x if x.numel() < 8 else x.clone()
+    bumped(y)
+    return y

@@ -280,6 +280,11 @@ def test_name_that_is_no_identifier_is_refused(name):
         (lambda ops: ops.build("out", []), "got none"),
         (lambda ops: ops.build("out", "sm_90", multiprocessors={"sm_80": 1}), "must map"),
         (lambda ops: cl.Library("ops").build("out", "sm_90"), "has no export"),
+        (
+            lambda ops: [ops.add("g", scaled, vector(4), kind) for kind in (float, int)],
+            "all of its",
+        ),
+        (lambda ops: cl.Library("select"), "must not be a function of C"),
         (lambda ops: cl.Dim("n", min=5, max=4), "the range must"),
         (lambda ops: cl.Dim("n", max=4.5), "must be integers"),
         (lambda ops: cl.Dim("n", max=4, tune_at=[8]), r"'tune_at' must hold .*got \[8\]"),

@@ -77,6 +77,30 @@ def test_number_that_reaches_a_constexpr_needs_a_range(build_here, kind, remedy)
         build_here(library_of(wrapper, vector(64), kind))
 
 
+def test_number_that_indexes_a_table_needs_a_range(build_here):
+    with pytest.raises(TypeError, match="'k' must have a range"):
+        build_here(library_of(lambda x, k: scaled(x, [1.0, 2.0][k]), vector(64), int))
+
+
+def test_one_tensor_given_twice_is_refused_only_where_the_wrapper_asks(build_here, driver):
+    def wrapper(x, other, out):
+        scale[(1,)](x + other, out, 3.0 if out is x else 2.0, 16, 16)
+
+    f, x = build_here(library_of(wrapper, *[vector(16)] * 3)).f, empty(16)
+    with pytest.raises(ValueError, match="'x' and 'out' must be two tensors"):
+        f(x, empty(16), x)
+    assert not driver.launches
+    f(x, x, empty(16))
+    assert len(driver.launches) == 2
+
+
+def test_overloads_that_into_could_confuse_are_refused(build_here):
+    library = library_of(lambda x: (scaled(x), scaled(x)), vector(16))
+    library.add("f", lambda x, residual: x + residual, vector(16), vector(16))
+    with pytest.raises(ValueError, match="f_into must be able to tell its overloads apart"):
+        build_here(library)
+
+
 def test_dim_may_reach_a_constexpr(build_here, driver):
     def wrapper(x, power):
         scale[(1,)](x, x, 2.0, 64, BLOCK=1 << power)
@@ -111,6 +135,12 @@ def tall_grid(x):
     scale[(1, len(x))](x, x, 2.0, 1, 16)
 
 
+def small_factor_and_size(x, factor):
+    assert factor < 0.1
+    assert len(x) <= 2048, "too long"
+    return scaled(x, factor)
+
+
 def saxpy(x, y):
     cl.cuda_kernel(SAXPY, "saxpy")[1, 32](2.0, x, y, len(x))
 
@@ -119,14 +149,15 @@ def saxpy(x, y):
     ("wrapper", "specs", "error", "message"),
     [
         (needs_multiples, [vector(cl.Dim("n", max=64))], AssertionError, "no multiple of 8"),
+        (small_factor_and_size, [vector(cl.Dim("n", max=4096)), float], AssertionError, "too long"),
+        (lambda x: scaled(x, 1 / (len(x) - 1)), [vector(N)], ZeroDivisionError, "by zero"),
         (tall_grid, [vector(cl.Dim("n", max=10**5))], ValueError, "axis y must be from 0 to 65535"),
         (saxpy, [vector(cl.Dim("n", max=2**31))] * 2, ValueError, "to fit int, got 2147483648"),
     ],
 )
 def test_size_in_range_that_cannot_work_stops_the_build(build_here, wrapper, specs, error, message):
-    with pytest.raises(
-        error, match=rf"(?s){message}.*\n\(while building f for sm_90 with n = \d+; "
-    ):
+    context = r"\(while building f for sm_90 with n = \d+.*; every size in range must work"
+    with pytest.raises(error, match=rf"(?s){message}.*\n{context}"):
         build_here(library_of(wrapper, *specs))
 
 
@@ -188,7 +219,12 @@ def tuned_wrapper(configs):
 def record_of(*winners, arch="sm_90"):
     options = {"num_warps": 4, "num_ctas": 1, "num_stages": 3}
     entries = [
-        {"arch": arch, "kernel": "scale", "key": [n, "float32", "float32"], "gpu": "NVIDIA H100"}
+        {
+            "arch": arch,
+            "kernel": "kernels.scale",
+            "key": [n, "float32", "float32"],
+            "gpu": "NVIDIA H100",
+        }
         | {"config": {"BLOCK": block, **options}}
         for n, block in winners
     ]
@@ -203,7 +239,7 @@ def test_record_is_replayed_with_the_nearest_key(build_here, driver, tmp_path):
     for n, block in [(1, 32), (100, 32), (1000, 32), (1001, 128), (2**16, 128)]:
         f(empty(n))
         assert driver.launches[-1].grid[0] == math.ceil(n / block)
-    assert target_in(tmp_path)["autotuned"]["scale"]["tuned"]
+    assert target_in(tmp_path)["autotuned"]["kernels.scale"]["tuned"]
 
 
 def test_with_no_record_the_first_config_that_fits_is_taken_and_named(build_here, driver, tmp_path):
@@ -215,10 +251,10 @@ def test_with_no_record_the_first_config_that_fits_is_taken_and_named(build_here
 
     (tmp_path / "other.json").write_text(record_of((100, 16), arch="sm_80"))
     library = library_of(lambda x: picky[blocks_for(128)](x) and None, vector(128))
-    with pytest.warns(UserWarning, match="f for sm_90 is not tuned.* picky, the first config"):
+    with pytest.warns(UserWarning, match="f for sm_90 is not tuned.*picky, the first config"):
         build_here(library, tuning=tmp_path / "other.json").f(empty(128))
     assert driver.launches[0].grid[0] == 4
-    choice = target_in(tmp_path)["autotuned"]["picky"]
+    choice = target_in(tmp_path)["autotuned"][f"{__name__}.picky"]
     assert (choice["tuned"], [config["BLOCK"] for config in choice["chosen"]]) == (False, [32])
     assert not (tmp_path / "ops.tuning.json").exists()
 

@@ -107,8 +107,7 @@ def test_numbers_with_no_range_are_covered():
     assert not space.undecided
 
 
-def test_question_that_is_too_hard_is_reported(monkeypatch):
-    monkeypatch.setattr("cubin_launcher.plan.search._MAX_BOXES", 200)
-    space = Space({A: Span(1, 2**20), B: Span(1, 2**20)}, {A: 1024, B: 1024})
+def test_question_that_is_too_hard_is_reported():
+    space = Space({A: Span(1, 2**20), B: Span(1, 2**20)}, {A: 1024, B: 1024}, max_boxes=200)
     explore(lambda a, b: a * a == 2 * b * b, space)
     assert len(space.undecided) == 1

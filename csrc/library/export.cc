@@ -77,7 +77,7 @@ void Export::CheckFlags(const Overload& overload, const Plan& plan, const Call& 
           "conjugation bit; call .resolve_neg() or .resolve_conj()");
     }
     if (flags & kReadOnly && std::ranges::count(plan.written_inputs, i)) {
-      refuse(" may be written by a kernel, got an immutable JAX array; pass a mutable tensor");
+      refuse(" may be written by a kernel, got an immutable JAX array; use cl.to_jax");
     }
     if (flags & kRequiresGrad && !plan.result_tensors.empty() &&
         call.host->Ask(Fact::kGradEnabled)) {

@@ -14,9 +14,17 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
     const Json multiprocessors = target["multiprocessors"];
     std::string refusals;
     for (const Json& refusal : target["refuses"].Items()) refusals += "\n  " + refusal.Text();
-    targets_.push_back({target["capability"].Below(INT32_MAX), multiprocessors["min"].Below(4096),
-                        multiprocessors["max"].Below(4096), multiprocessors["exact"].Int() != 0,
-                        multiprocessors["read"].Int() != 0, refusals});
+    targets_.push_back({target["capability"].Below(INT32_MAX),
+                        multiprocessors["min"].Below(4096),
+                        multiprocessors["max"].Below(4096),
+                        multiprocessors["exact"].Int() != 0,
+                        multiprocessors["read"].Int() != 0,
+                        refusals,
+                        {}});
+    for (const Json& pair : target["distinct"].Items()) {
+      const auto count = static_cast<int64_t>(signature_.size());
+      targets_.back().distinct.emplace_back(pair.At(0).Below(count), pair.At(1).Below(count));
+    }
     auto& [eager, dense] = plan_sets_.emplace_back();
     for (const Json& part : target["plans"].Items()) eager.parts.push_back(part.Text());
     for (const Json& part : target["dense_plans"].Items()) dense.parts.push_back(part.Text());
@@ -66,7 +74,17 @@ void Overload::Read(PlanSet& set, Results results) const {
 }
 
 const Plan* Overload::TryResolve(Results results, Frame& frame) const {
-  for (const auto& plan : Plans(FindTarget(*frame.call.device), results)) {
+  const size_t target = FindTarget(*frame.call.device);
+  for (const auto& [first, second] : targets_[target].distinct) {
+    const uint64_t address = AddressOf(frame.call.arguments[first].tensor);
+    if (address != 0 && address == AddressOf(frame.call.arguments[second].tensor)) {
+      Throw("ValueError", name_, "(): '", signature_.name(first), "' and '",
+            signature_.name(second),
+            "' must be two tensors, got one, which the wrapper treats differently; add an export ",
+            "that takes it once");
+    }
+  }
+  for (const auto& plan : Plans(target, results)) {
     if (cubin_launcher::Resolve(*plan, frame)) return plan.get();
   }
   return nullptr;
@@ -85,6 +103,13 @@ const Plan& Overload::Resolve(Results results, Frame& frame) const {
         target.fewest_multiprocessors, " to ", target.most_multiprocessors,
         " multiprocessors, except where the wrapper's arithmetic overflows or is undefined",
         target.refusals.empty() ? "" : ", and where:", target.refusals);
+}
+
+const std::string& Overload::PartOf(const Plan& plan, Results results, const Device& device) const {
+  const PlanSet& set = plan_sets_[FindTarget(device)][static_cast<int>(results)];
+  const auto found =
+      std::ranges::find_if(set.plans, [&](auto& held) { return held.get() == &plan; });
+  return set.parts[found - set.plans.begin()];
 }
 
 void Overload::Preload(const Device& device) const {

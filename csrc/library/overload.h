@@ -24,6 +24,8 @@ class Overload {
     bool is_exact;
     bool reads_multiprocessors;
     std::string refusals;
+    // Parameters for which the wrapper does something else when they are one tensor.
+    std::vector<std::pair<int32_t, int32_t>> distinct;
   };
 
   Overload(std::string name, const Json& json, const Archive& archive);
@@ -38,6 +40,9 @@ class Overload {
   const Plan* TryResolve(Results results, Frame& frame) const;
 
   const Plan& Resolve(Results results, Frame& frame) const;
+
+  // The part of the archive that holds a plan which Resolve returned.
+  const std::string& PartOf(const Plan& plan, Results results, const Device& device) const;
 
   // Reads the plans and loads every kernel. A context must be current.
   void Preload(const Device& device) const;

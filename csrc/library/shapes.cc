@@ -101,10 +101,7 @@ class Resolver final : public Host {
 
  private:
   static Device StandIn(const Overload::Target& target) {
-    Device device{};
-    device.capability = target.capability;
-    device.multiprocessors = target.most_multiprocessors;
-    return device;
+    return ImaginaryDevice(target.capability, target.most_multiprocessors);
   }
 
   void Read(std::span<const ffi::AnyView> arguments) {
@@ -172,6 +169,20 @@ class Resolver final : public Host {
 };
 
 }  // namespace
+
+ffi::Any FindPlan(const Export& function, Results results, const Device& device,
+                  std::span<const ffi::AnyView> arguments) {
+  FrameLease lease;
+  Frame& frame = *lease;
+  ReadFfiArguments(function.name(), arguments, frame.call);
+  const Overload& overload = function.Match(frame.call.arguments, Results::kEager);
+  overload.signature().Convert(frame.call.arguments);
+  frame.call.device = &device;
+  int64_t position = 0;
+  while (&function.overloads()[position] != &overload) ++position;
+  const std::string& part = overload.PartOf(overload.Resolve(results, frame), results, device);
+  return ffi::Array<ffi::Any>{position, ffi::String(part)};
+}
 
 ffi::Any ResolveShapes(const Export& function, std::span<const ffi::AnyView> arguments) {
   FrameLease lease;

@@ -11,6 +11,10 @@ namespace cubin_launcher {
 // the driver asked, about the tensors' GPU.
 ffi::Any ResolveShapes(const Export& function, std::span<const ffi::AnyView> arguments);
 
+// For a compiler's example call on such a GPU: the position of its overload, and its plan's part.
+ffi::Any FindPlan(const Export& function, Results results, const Device& device,
+                  std::span<const ffi::AnyView> arguments);
+
 }  // namespace cubin_launcher
 
 #endif  // CUBIN_LAUNCHER_LIBRARY_SHAPES_H_

@@ -11,7 +11,16 @@ namespace cubin_launcher::python {
 namespace {
 
 // Mirrors Category in cubin_launcher/runtime/objects.py.
-enum class Category { kOpaque, kConstant, kConverted, kGroup, kTorchTensor, kForeignTensor };
+enum class Category {
+  kOpaque,
+  kConstant,
+  kConverted,
+  kGroup,
+  kTorchTensor,
+  kForeignTensor,
+  kCupyArray,
+  kJaxArray
+};
 
 constexpr int64_t kOpaqueConstant = -1;
 
@@ -72,6 +81,12 @@ int32_t TorchFlags(PyObject* object, const DLTensor& tensor, bool with_requires_
            ? direct.requires_grad(*impl)
            : Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("requires_grad"))) == Py_True);
   return is_neg * kLazyNegative | is_conj * kLazyConjugate | requires_grad * kRequiresGrad;
+}
+
+// Of no bits for a dtype that DLPack lacks.
+DLDataType CupyDType(PyObject* dtype) {
+  static PyObject* packed = CUBIN_LAUNCHER_HOOK("PACKED_NUMPY_DTYPES").release();
+  return UnpackDType(AsInt(Ref(PyObject_GetItem(packed, dtype))));
 }
 
 Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
@@ -184,9 +199,11 @@ void ArgumentReader::AddByCategory(PyObject* object) {
   switch (info.category) {
     case Category::kTorchTensor:
       return AddTorchTensor(object, info.api);
+    case Category::kCupyArray:
+      return AddCupyArray(object);
+    case Category::kJaxArray:
     case Category::kForeignTensor:
-      if (foreign_ == nullptr) foreign_ = Ref(PyList_New(0));
-      if (PyList_Append(foreign_, object) != 0) throw PythonError();
+      kinds_ |= info.category == Category::kJaxArray ? kJax : kOther;
       AddTensor(object);
       return;
     case Category::kConstant: {
@@ -224,10 +241,40 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
   Argument& argument = AddTensor(object);
   argument.tensor = tensor;
   argument.tag = flags;
+  kinds_ |= kTorch;
   if (torch_api_ == nullptr && tensor.device.device_type == kDLCUDA) {
     torch_api_ = api;
     torch_device_ = tensor.device.device_id;
   }
+}
+
+// Through its attributes, which costs a fraction of __dlpack__ and waits for no stream.
+void ArgumentReader::AddCupyArray(PyObject* object) {
+  const Ref memory(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("data")));
+  const Ref shape(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("shape")));
+  const Ref strides(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("strides")));
+  DLTensor tensor{};
+  tensor.dtype = CupyDType(Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("dtype"))));
+  const int64_t item_bytes = ItemBytes(tensor.dtype);
+  if (item_bytes == 0) return AddOpaque(object);
+  tensor.data = AsPointer(Ref(PyObject_GetAttr(memory, CUBIN_LAUNCHER_NAME("ptr"))));
+  const int64_t ordinal = AsInt(Ref(PyObject_GetAttr(memory, CUBIN_LAUNCHER_NAME("device_id"))));
+  tensor.device = {kDLCUDA, static_cast<int32_t>(ordinal)};
+  tensor.ndim = static_cast<int32_t>(ItemsOf(shape).size());
+
+  if (call_.geometries.size() == geometries_) call_.geometries.emplace_back();
+  std::vector<int64_t>& geometry = call_.geometries[geometries_++];
+  geometry.resize(2 * tensor.ndim);
+  tensor.shape = geometry.data();
+  tensor.strides = geometry.data() + tensor.ndim;
+  for (int dim = 0; dim < tensor.ndim; ++dim) {
+    const int64_t bytes = AsInt(ItemsOf(strides)[dim]);
+    if (bytes & (item_bytes - 1)) return AddOpaque(object);
+    tensor.shape[dim] = AsInt(ItemsOf(shape)[dim]);
+    tensor.strides[dim] = bytes >> std::countr_zero(static_cast<uint64_t>(item_bytes));
+  }
+  AddTensor(object).tensor = tensor;
+  kinds_ |= kCupy;
 }
 
 PyObject* ArgumentReader::Keep(Ref object) {
@@ -237,17 +284,22 @@ PyObject* ArgumentReader::Keep(Ref object) {
 }
 
 PyObject* ArgumentReader::Adopt(PyObject* stream) {
-  if (foreign_ == nullptr) return nullptr;
-  const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_HOOK("adopt"), foreign_, stream)));
-  call_.stream = AsPointer(answer[1]);
-  auto imported = ItemsOf(answer[2]).begin();
+  if ((kinds_ & ~kTorch) == 0) return nullptr;
+  std::vector<Argument*> foreign;
   for (Argument& argument : call_.arguments) {
-    if (argument.kind != Kind::kTensor || TorchApiOf(static_cast<PyObject*>(argument.owner))) {
-      continue;
-    }
-    const auto fields = ItemsOf(*imported++);
-    argument.tensor = *TVMFFITensorGetDLTensorPtr(AsPointer(fields[1]));
-    argument.tag = fields[2] == Py_True ? kReadOnly : 0;
+    const bool is_tensor = argument.kind == Kind::kTensor;
+    if (is_tensor && !TorchApiOf(static_cast<PyObject*>(argument.owner)))
+      foreign.push_back(&argument);
+  }
+  const Ref owners = MakeTuple(foreign.size(), [&](size_t i) {
+    return Ref::Borrow(static_cast<PyObject*>(foreign[i]->owner));
+  });
+  const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_HOOK("adopt"), owners, stream)));
+  call_.stream = AsPointer(answer[1]);
+  for (size_t i = 0; i < foreign.size(); ++i) {
+    const auto fields = ItemsOf(ItemsOf(answer[2])[i]);
+    foreign[i]->tensor = *TVMFFITensorGetDLTensorPtr(AsPointer(fields[1]));
+    foreign[i]->tag = fields[2] == Py_True ? kReadOnly : 0;
   }
   return answer[0];
 }
@@ -260,12 +312,24 @@ PyObject* ArgumentReader::Place(std::string_view function) {
     }
   }
   call_.stream = stream.value_or(nullptr);
+  const bool is_cupy_alone = kinds_ == kCupy && !stream;
   PyObject* framework = nullptr;
-  if (foreign_ != nullptr) {
+  if (kinds_ & ~kTorch && !is_cupy_alone) {
     framework = Adopt(stream ? Ref(PyLong_FromVoidPtr(*stream)) : Ref::Borrow(Py_None));
   }
 
   int ordinal = CommonDevice(call_.arguments);
+  if (is_cupy_alone && ordinal >= 0) {
+    // No static initialiser: its lock could deadlock with the GIL, which the hook may release.
+    static PyObject *cupy = nullptr, *current_stream = nullptr;
+    if (current_stream == nullptr) {
+      cupy = Invoke(CUBIN_LAUNCHER_HOOK("cupy_framework")).release();
+      current_stream = Ref(PyObject_GetAttrString(cupy, "current_stream")).release();
+    }
+    framework = cupy;
+    const Ref current = Invoke(current_stream, FromInt(ordinal));
+    call_.stream = AsPointer(Ref(PyObject_GetAttr(current, CUBIN_LAUNCHER_NAME("ptr"))));
+  }
   if (ordinal == kNoTensors) {
     const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_HOOK("place_without_tensors"))));
     framework = answer[0] == Py_None ? nullptr : answer[0];

@@ -21,6 +21,9 @@ class ArgumentReader {
 
   void Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names);
 
+  // Whether it read tensors, and JAX's alone.
+  bool HasOnlyJaxArrays() const { return kinds_ == kJax; }
+
   // Imports the tensors that are not torch's, and settles the call's device and stream.
   // Returns the framework that will make the results, or null for torch.
   PyObject* Place(std::string_view function);
@@ -29,11 +32,14 @@ class ArgumentReader {
   void ImportForeignTensors() { Adopt(Py_None); }
 
  private:
+  enum TensorKinds : uint8_t { kTorch = 1, kCupy = 2, kJax = 4, kOther = 8 };
+
   void Add(PyObject* object);
   void AddInteger(PyObject* object);
   void AddGroup(int32_t tag, PyObject* tuple);
   void AddByCategory(PyObject* object);
   void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api);
+  void AddCupyArray(PyObject* object);
   void AddOpaque(PyObject* object);
   Argument& AddTensor(PyObject* object);
   PyObject* Keep(Ref object);
@@ -42,7 +48,8 @@ class ArgumentReader {
   const Spelling& spelling_;
   Call& call_;
   Ref kept_;
-  Ref foreign_;
+  uint8_t kinds_ = 0;
+  size_t geometries_ = 0;
   const DLPackExchangeAPI* torch_api_ = nullptr;
   int torch_device_ = -1;
 };

@@ -69,8 +69,9 @@ struct EntryState {
   Function* function;
   std::unique_ptr<ServedFunction> served;  // Null for a library's export, which is never freed.
   Spelling spelling;
-  Ref source;  // What makes the plans: on_miss, or (a library's handle, an export's index, a Form).
+  Ref source;    // What makes the plans: on_miss, or a library's handle and an export's index.
   Ref on_trace;  // Takes the call's place while this thread traces another function.
+  Ref on_jax;    // Takes the place of a call on JAX arrays, unless it is None.
 };
 
 struct Entry {
@@ -81,7 +82,9 @@ struct Entry {
 
 EntryState& StateOf(PyObject* entry) { return *reinterpret_cast<Entry*>(entry)->state; }
 
-template <bool kInto>
+enum class Mode { kPlain, kInto, kOperator, kOperatorWithCopies };
+
+template <Mode kMode>
 PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, PyObject* keywords) {
   EntryState& state = StateOf(entry);
   if (tracing) return PyObject_Vectorcall(state.on_trace, arguments, count, keywords);
@@ -90,10 +93,22 @@ PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, P
     Frame& frame = *lease;
     ArgumentReader reader(state.spelling, frame.call);
     reader.Read(arguments, PyVectorcall_NARGS(count), keywords);
-    PythonHost host(frame, reader.Place(state.function->name()));
-    if (kInto) return host.ExecuteInto(static_cast<Export*>(state.function)->SelectInto(frame));
-    return host.Execute(state.function->Select(frame));
+    if (kMode == Mode::kPlain && reader.HasOnlyJaxArrays() && state.on_jax != Py_None) {
+      return Ref(PyObject_Vectorcall(state.on_jax, arguments, count, keywords));
+    }
+    Function& function = *state.function;
+    PythonHost host(frame, reader.Place(function.name()));
+    if (kMode == Mode::kPlain) return host.Execute(function.Select(frame));
+    if (kMode == Mode::kInto)
+      return host.ExecuteInto(dynamic_cast<Export&>(function).SelectInto(frame));
+    return host.ExecuteAsOperator(function.Select(frame), kMode == Mode::kOperatorWithCopies);
   });
+}
+
+template <Mode kMode>
+PyObject* CallMethod(PyObject* entry, PyObject* const* arguments, Py_ssize_t count,
+                     PyObject* keywords) {
+  return CallEntry<kMode>(entry, arguments, count, keywords);
 }
 
 PyObject* DescribeCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t count,
@@ -162,10 +177,10 @@ PyObject* MakeClosure(PyObject* entry, PyObject* bound) {
 
 PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
   const char* name;
-  PyObject *names, *defaults, *source, *on_trace;
+  PyObject *names, *defaults, *source, *on_trace, *on_jax = Py_None;
   int sees_requires_grad;
-  if (!PyArg_ParseTuple(arguments, "sO!O!pOO", &name, &PyTuple_Type, &names, &PyTuple_Type,
-                        &defaults, &sees_requires_grad, &source, &on_trace)) {
+  if (!PyArg_ParseTuple(arguments, "sO!O!pOO|O", &name, &PyTuple_Type, &names, &PyTuple_Type,
+                        &defaults, &sees_requires_grad, &source, &on_trace, &on_jax)) {
     return nullptr;
   }
   return Guarded([&] {
@@ -173,18 +188,17 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
     state->spelling = {Ref::Borrow(names), Ref::Borrow(defaults), sees_requires_grad != 0};
     state->source = Ref::Borrow(source);
     state->on_trace = Ref::Borrow(on_trace);
-    vectorcallfunc vectorcall = CallEntry<false>;
+    state->on_jax = Ref::Borrow(on_jax);
     if (PyTuple_Check(source)) {
       const auto fields = ItemsOf(source);
       state->function = &static_cast<Library*>(AsPointer(fields[0]))->function(AsInt(fields[1]));
-      if (static_cast<Form>(AsInt(fields[2])) == Form::kInto) vectorcall = CallEntry<true>;
     } else {
       state->served = std::make_unique<ServedFunction>(name, source);
       state->function = state->served.get();
     }
     Ref object(type->tp_alloc(type, 0));
     auto* entry = reinterpret_cast<Entry*>(object.get());
-    entry->vectorcall = vectorcall;
+    entry->vectorcall = CallEntry<Mode::kPlain>;
     entry->state = state.release();
     return object;
   });
@@ -198,6 +212,7 @@ int TraverseEntry(PyObject* entry, visitproc visit, void* arg) {
   Py_VISIT(state.spelling.defaults.get());
   Py_VISIT(state.source.get());
   Py_VISIT(state.on_trace.get());
+  Py_VISIT(state.on_jax.get());
   return 0;
 }
 
@@ -209,14 +224,23 @@ void DeleteEntry(PyObject* entry) {
   Py_DECREF(type);
 }
 
+PyMethodDef FastMethod(const char* name,
+                       PyObject* (*method)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*),
+                       const char* doc) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(method)),
+          METH_FASTCALL | METH_KEYWORDS, doc};
+}
+
 }  // namespace
 
 Ref MakeEntryType() {
   static PyMethodDef methods[] = {
-      {"describe", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(DescribeCall)),
-       METH_FASTCALL | METH_KEYWORDS, "The flat arguments of a call, which is not made."},
-      {"place", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(PlaceCall)),
-       METH_FASTCALL | METH_KEYWORDS, "The device and stream that a call would use, or None."},
+      FastMethod("describe", DescribeCall, "The flat arguments of a call, which is not made."),
+      FastMethod("place", PlaceCall, "The device and stream that a call would use, or None."),
+      FastMethod("into", CallMethod<Mode::kInto>, "The _into form of a library's export."),
+      FastMethod("outputs", CallMethod<Mode::kOperator>, "The call, as a torch operator."),
+      FastMethod("copied_outputs", CallMethod<Mode::kOperatorWithCopies>,
+                 "The same, with no shared buffer."),
       {"closure", MakeClosure, METH_VARARGS,
        "The C symbol and handle of a tvm-ffi function with these leading arguments."},
       {}};

@@ -24,13 +24,45 @@ PythonHost::~PythonHost() {
   frame_.owned.clear();
 }
 
-Ref PythonHost::Execute(const Plan& plan) {
+void PythonHost::Launch(const Plan& plan) {
+  plan_ = &plan;
   frame_.owned.resize(plan.buffers.size() + 1 + plan.result_tensors.size());
   Run(plan, frame_);
   HoldGil();
   for (int32_t argument : plan.version_bumps) BumpVersion(frame_.call.arguments[argument]);
+}
+
+Ref PythonHost::Execute(const Plan& plan) {
+  Launch(plan);
   const ResultNode* node = plan.result.data();
   return MakeResult(plan, node);
+}
+
+Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
+  Launch(plan);
+  const auto nodes = std::span(plan.result);
+  const size_t count = std::ranges::count(nodes, Kind::kTensor, &ResultNode::kind);
+  auto node = nodes.begin();
+  auto next_output = [&](size_t) {
+    node = std::ranges::find(node, nodes.end(), Kind::kTensor, &ResultNode::kind);
+    const ResultTensor& result = plan.result_tensors[node->value];
+    const bool is_first = std::none_of(nodes.begin(), node, [&](const ResultNode& earlier) {
+      return earlier.kind == Kind::kTensor &&
+             plan.result_tensors[earlier.value].storage == result.storage;
+    });
+    const size_t index = node++->value;
+    const int64_t buffer = result.storage - static_cast<int64_t>(plan.inputs.size());
+    if (buffer >= 0 && copies_views && !(is_first && result.whole)) {
+      return Invoke(CUBIN_LAUNCHER_HOOK("dense_copy"), MakeTensor(plan, index));
+    }
+    if (buffer >= 0 && is_first) return Ref::Borrow(static_cast<PyObject*>(frame_.owned[buffer]));
+    const int64_t size = 0, stride = 1;
+    uint64_t address;
+    return NewTensor({{kDLUInt, 8, 1}, {&size, 1}, {&stride, 1}}, false, address);
+  };
+  return count == 0   ? Ref::Borrow(Py_None)
+         : count == 1 ? next_output(0)
+                      : MakeTuple(count, next_output);
 }
 
 Ref PythonHost::ExecuteInto(const Plan& plan) {
@@ -53,6 +85,15 @@ int64_t PythonHost::Ask(Fact fact) {
 
 uint64_t PythonHost::Allocate(int index, const Layout& layout) {
   HoldGil();
+  const auto buffer = static_cast<size_t>(index);
+  const bool is_temporary =
+      buffer == plan_->buffers.size() || plan_->buffers[buffer].workspace_offset;
+  uint64_t address;
+  frame_.owned[index] = NewTensor(layout, is_temporary, address).release();
+  return address;
+}
+
+Ref PythonHost::NewTensor(const Layout& layout, bool is_temporary, uint64_t& address) {
   const Call& call = frame_.call;
   const Ref shape = FromInts(layout.shape);
   const Ref strides = FromInts(layout.strides);
@@ -66,16 +107,15 @@ uint64_t PythonHost::Allocate(int index, const Layout& layout) {
     if (TorchApiOf(tensor)->dltensor_from_py_object_no_sync(tensor, &memory) != 0) {
       throw PythonError();
     }
-    if (memory.device.device_id == call.device->ordinal) {
-      frame_.owned[index] = tensor.release();
-      return AddressOf(memory);
-    }
+    address = AddressOf(memory);
+    if (memory.device.device_id == call.device->ordinal) return tensor;
   }
   const Ref answer =
       Invoke(CUBIN_LAUNCHER_HOOK("allocate"), framework_ ? framework_ : Py_None, shape, strides,
-             FromInt(dtype), FromInt(call.device->ordinal), Ref(PyLong_FromVoidPtr(call.stream)));
-  frame_.owned[index] = Py_NewRef(ItemsOf(answer)[0]);
-  return AsInt(ItemsOf(answer)[1]);
+             FromInt(dtype), FromInt(call.device->ordinal), Ref(PyLong_FromVoidPtr(call.stream)),
+             is_temporary ? Py_True : Py_False);
+  address = AsInt(ItemsOf(answer)[1]);
+  return Ref::Borrow(ItemsOf(answer)[0]);
 }
 
 void PythonHost::Release(int index) {

@@ -17,6 +17,11 @@ class PythonHost final : public Host {
   Ref Execute(const Plan& plan);
   Ref ExecuteInto(const Plan& plan);
 
+  // As a torch operator must: only fresh tensors, one for each tensor in the result. That is the
+  // buffer where the result first uses it, and otherwise an empty tensor. With `copies_views`, a
+  // result that is only a part of a buffer, or a second view of one, is a copy instead.
+  Ref ExecuteAsOperator(const Plan& plan, bool copies_views);
+
   int64_t Ask(Fact fact) override;
   uint64_t Allocate(int index, const Layout& layout) override;
   void Release(int index) override;
@@ -24,6 +29,8 @@ class PythonHost final : public Host {
 
  private:
   void HoldGil();
+  void Launch(const Plan& plan);
+  Ref NewTensor(const Layout& layout, bool is_temporary, uint64_t& address);
   void BumpVersion(const Argument& argument);
   Ref MakeResult(const Plan& plan, const ResultNode*& next);
   Ref MakeTensor(const Plan& plan, size_t index);
@@ -31,6 +38,7 @@ class PythonHost final : public Host {
 
   Frame& frame_;
   PyObject* framework_;
+  const Plan* plan_ = nullptr;
   PyThreadState* released_ = nullptr;
 };
 

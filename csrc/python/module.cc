@@ -1,9 +1,6 @@
-// The CPython module cubin_launcher_shim, and the tvm-ffi functions exported beside it.
-#include <tvm/ffi/container/shape.h>
+// The CPython module cubin_launcher_shim.
 #include <tvm/ffi/extra/c_env_api.h>
-#include <tvm/ffi/function.h>
 
-#include "../library/library.h"
 #include "../tensors.h"
 #include "entry.h"
 #include "redirect.h"
@@ -77,6 +74,18 @@ PyObject* RedirectMethod(PyObject*, PyObject* arguments) {
   return Guarded([&] { return RedirectMethodCalls(method, handler), Ref::Borrow(Py_None); });
 }
 
+// Makes a class's instances call their `_entry`, and leaves its Python __call__ for others to read.
+PyObject* CallThroughEntry(PyObject*, PyObject* type) {
+  reinterpret_cast<PyTypeObject*>(type)->tp_call = [](PyObject* self, PyObject* arguments,
+                                                      PyObject* keywords) {
+    return Guarded([&] {
+      const Ref entry(PyObject_GetAttr(self, CUBIN_LAUNCHER_NAME("_entry")));
+      return Ref(PyObject_Call(entry, arguments, keywords));
+    });
+  };
+  Py_RETURN_NONE;
+}
+
 template <void (*kAction)()>
 PyObject* Do(PyObject*, PyObject*) {
   kAction();
@@ -84,6 +93,7 @@ PyObject* Do(PyObject*, PyObject*) {
 }
 
 PyMethodDef module_methods[] = {{"set_hooks", SetHooks, METH_O, nullptr},
+                                {"call_through_entry", CallThroughEntry, METH_O, nullptr},
                                 {"swap_tracing", SwapTracing, METH_O, nullptr},
                                 {"swap_stream", SwapStream, METH_O, nullptr},
                                 {"describe_device", DescribeDevice, METH_O, nullptr},
@@ -100,50 +110,7 @@ PyMethodDef module_methods[] = {{"set_hooks", SetHooks, METH_O, nullptr},
 PyModuleDef module_definition = {
     PyModuleDef_HEAD_INIT, "cubin_launcher_shim", nullptr, -1, module_methods, {}, {}, {}, {}};
 
-Layout LayoutOf(const ffi::Shape& shape, const ffi::Shape& strides, int64_t dtype) {
-  return {UnpackDType(dtype), {shape.data(), shape.size()}, {strides.data(), strides.size()}};
-}
-
-ffi::Tensor AllocateTensor(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int ordinal,
-                           int64_t stream) {
-  return AllocateOnStream(LayoutOf(shape, strides, dtype), GetDevice(ordinal, "the device"),
-                          reinterpret_cast<cu::Stream>(stream));
-}
-
-ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, int64_t dtype,
-                       int64_t byte_offset) {
-  return ViewOf(base, LayoutOf(shape, strides, dtype), byte_offset);
-}
-
-// Like its kernels, a library lasts as long as the process.
-int64_t OpenLibrary(ffi::Bytes archive) {
-  auto bytes = std::make_unique<std::string>(archive.data(), archive.size());
-  auto* library = new Library(*bytes);
-  bytes.release();
-  return reinterpret_cast<int64_t>(library);
-}
-
-ffi::Function LibraryFunction(int64_t library, int64_t index, int form) {
-  return ffi::Function::FromPacked(
-      [=](const ffi::AnyView* arguments, int32_t count, ffi::Any* out) {
-        *out = reinterpret_cast<Library*>(library)->Call(index, static_cast<Form>(form),
-                                                         {arguments, static_cast<size_t>(count)});
-      });
-}
-
-ffi::Function LibraryPreload(int64_t library) {
-  return ffi::Function::FromPacked([=](const ffi::AnyView* arguments, int32_t count, ffi::Any*) {
-    reinterpret_cast<Library*>(library)->Preload({arguments, static_cast<size_t>(count)});
-  });
-}
-
 }  // namespace
-
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(open_library, OpenLibrary)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_function, LibraryFunction)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_preload, LibraryPreload)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, AllocateTensor)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(view, ViewTensor)
 
 PyMODINIT_FUNC PyInit_cubin_launcher_shim() {
   return Guarded([] {

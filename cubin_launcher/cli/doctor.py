@@ -109,16 +109,11 @@ def _gpus() -> str:
         raise Error(f"none without a driver; {_NO_GPU}") from error
     if not count:
         raise Error(f"{result.name}; {_NO_GPU}: check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    attributes = driver.CUdevice_attribute
-    wanted = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    keys = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    wanted = [getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}") for key in keys]
     described = []
     for device in (driver.cuDeviceGet(ordinal)[1] for ordinal in range(count)):
         name = driver.cuDeviceGetName(256, device)[1].partition(b"\0")[0].decode()
-        major, minor, multiprocessors = (
-            driver.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{key}"), device)[
-                1
-            ]
-            for key in wanted
-        )
+        major, minor, multiprocessors = (driver.cuDeviceGetAttribute(a, device)[1] for a in wanted)
         described.append(f"{name} (sm_{major}{minor}, {multiprocessors} multiprocessors)")
     return ", ".join(described)

@@ -20,10 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         store.set_build_dir(arguments.build_dir)
     try:
         return int(arguments.run(arguments) or 0)
-    except (Error, OSError, TypeError, ValueError) as error:
+    except Exception as error:  # A wrapper may raise anything.
         if arguments.traceback:
             raise
-        print(f"cubin-launcher: {error}", file=sys.stderr)
+        is_worded = isinstance(error, (Error, OSError, TypeError, ValueError))
+        text = error if is_worded else f"{type(error).__name__}: {error}; see --traceback"
+        print(f"cubin-launcher: {text}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -12,7 +12,7 @@ from ..kernels import triton_api
 from ..launches import tuning
 from ..launches.rehearsal import Region
 from ..launches.triton_call import map_leaves
-from ..runtime import devices, frameworks, torch_api
+from ..runtime import devices, foreign, torch_api
 from ..runtime.shim import native
 
 
@@ -99,7 +99,7 @@ def _copy_of(ordinal: int, stream: int, made: dict[int, Any], value: Any) -> Any
         if isinstance(value, torch.Tensor):
             tensor, dtype, strides = value, value.dtype, value.stride()
         else:
-            tensor = frameworks.import_tensor(value, stream)
+            tensor = foreign.import_tensor(value, stream)
             dtype, strides = getattr(torch, str(tensor.dtype)), tuple(tensor.strides)
         shape = tuple(tensor.shape)
         region = Region.around(tensor.data_ptr(), shape, strides, dtype.itemsize, ordinal)

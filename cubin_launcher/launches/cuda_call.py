@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..plan.plan import BytesArgument, Launch, Parameter, value_expr, value_expr
 from ..plan.symbolic import Int, apply, peek, to_float
 from ..runtime.devices import Device
 from .sites import Loose, check_range, pointer_to, read_dimensions, type_name
+from .triton_call import leaves_in
 
 _MAX_BLOCK = (1024, 1024, 64)
 
@@ -33,8 +34,14 @@ class CudaCall:
     config: Any  # What was written between the brackets.
     args: Sequence[Any]
 
-    def views(self) -> Iterator[View]:
-        return (value for value in self.args if isinstance(value, View))
+    is_built_in = False
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    def leaves(self) -> list[Any]:
+        return leaves_in([self.config, *self.args])
 
     def constexprs(self) -> dict[str, Any]:
         return {}

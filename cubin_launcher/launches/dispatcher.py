@@ -15,6 +15,7 @@ from ..plan.expr import Fault, Values
 from ..plan.plan import Variant, expressions_in
 from ..plan.text import Printer, describe_plan
 from ..runtime import devices, torch_api
+from ..runtime.devices import Device
 from ..runtime.ffi import tvm_ffi
 from ..runtime.request import (
     Request,
@@ -56,7 +57,10 @@ class Dispatcher:
         record: Callable[[Request], Recording],
         *,
         traces: bool,
+        review: Callable[[Recording, Request], Recording | None] = lambda *_: None,
     ) -> None:
+        """`review` sees a plan before it serves a call. It may raise, or give one in its place."""
+        self._review = review
         self.recordings: list[Recording] = []
         self._name, self._parameter_names = name, parameter_names
         self._record, self._traces = record, traces
@@ -68,17 +72,29 @@ class Dispatcher:
         on_trace: Callable[..., Any],
         keywords: tuple[str | None, ...] = (),
         defaults: tuple[Any, ...] = (),
+        *,
+        sees_requires_grad: bool = False,
+        on_jax: Callable[..., Any] | None = None,
     ) -> Any:
-        """The native callable. While its thread traces a wrapper, it calls `on_trace` instead."""
-        return native().Entry(self._name, keywords, defaults, self._traces, self._serve, on_trace)
+        """The native callable. It calls `on_trace` instead while its thread traces a wrapper, and
+        `on_jax` for JAX arrays."""
+        serve = torch_api.hidden_from_dynamo(self._serve)
+        return native().Entry(
+            self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax
+        )
 
     def compile(self, arch: object, described: Sequence[tuple[Any, ...]]) -> list[Variant]:
         """Does for a stand-in GPU all that a first call does before it launches."""
         device = devices.stand_in(devices.capability_of(arch, self._name))
-        tokens = as_examples(read_tokens(described))
-        labels = self._check(tokens)
+        return self.prepare_example(as_examples(read_tokens(described)), device)[1]
+
+    def prepare_example(
+        self, tokens: list[Token], device: Device, *, has_data: bool = False
+    ) -> tuple[Recording, list[Variant]]:
+        """The plan and the variants for a call that is not made."""
         facts = [int(read()) for read in torch_api.FACTS.values()]
-        return self._prepare(Request(self._name, tokens, labels, device, 0, facts))[1]
+        labels = self._check(tokens)
+        return self._prepare(Request(self._name, tokens, labels, device, 0, facts, None, has_data))
 
     def explain(self) -> str:
         with self._lock:
@@ -99,12 +115,24 @@ class Dispatcher:
         tokens = read_tokens(described)
         labels = self._check(tokens)
         request = Request(self._name, tokens, labels, devices.real_device(ordinal), stream, facts)
-        recording, _ = self._prepare(request)
-        with self._lock:
-            index = next(i for i, known in enumerate(self.recordings) if known is recording)
-            return index, recording.revision, *encoding.encode(recording.plan)
+        while True:  # Again only if another thread's review has just replaced the plan.
+            recording, _ = self._prepare(request)
+            with self._lock:
+                for index, known in enumerate(self.recordings):
+                    if known is recording:
+                        return index, recording.revision, *encoding.encode(recording.plan)
 
     def _prepare(self, request: Request) -> tuple[Recording, list[Variant]]:
+        while True:
+            recording, variants = self._find_or_trace(request)
+            with _recording_in_turn:
+                if (better := self._review(recording, request)) is None:
+                    return recording, variants
+                with self._lock:
+                    better.revision = recording.revision + 1
+                    self.recordings[:] = [better if r is recording else r for r in self.recordings]
+
+    def _find_or_trace(self, request: Request) -> tuple[Recording, list[Variant]]:
         values = Values(request.read)
         mismatches: list[_Mismatch] = []
         while True:
@@ -160,7 +188,7 @@ class Dispatcher:
                 f"{self._name} keeps being traced because of {cause.value}: {cause.text}. Hashing "
                 "or formatting a number, range() and indexing a list all fix its value in the "
                 "plan; see .explain()",
-                stacklevel=5,
+                stacklevel=7,
             )
 
 

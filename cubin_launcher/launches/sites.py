@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -26,8 +26,15 @@ def like_triton(value: Int) -> bool:
 
 
 class KernelCall(Protocol):
-    def views(self) -> Iterator[View]:
-        """Every tensor that the kernel is given."""
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the kernel is this package's own, standing in for one of torch's."""
+
+    def leaves(self) -> list[Any]:
+        """Every value of the launch: its dimensions, and its arguments with containers opened."""
 
     def constexprs(self) -> dict[str, Any]:
         """The arguments that are built into the code, by how a message would name them."""
@@ -79,7 +86,7 @@ class Site:
 
     def storages(self) -> list[Storage]:
         calls = (call for candidate in self.candidates for call in candidate.calls)
-        storages = (view.storage for call in calls for view in call.views())
+        storages = (x.storage for call in calls for x in call.leaves() if isinstance(x, View))
         return [storage for storage in dict.fromkeys(storages) if storage is not NULL]
 
 
@@ -123,6 +130,7 @@ def pointer_to(view: View, subject: str, *, written: bool) -> Pointer | Expr:
     if written and view.storage.read_only:
         raise ValueError(
             f"{subject} may be written by the kernel, got {quoted(view.storage.label)}, an "
-            "immutable JAX array; pass a mutable tensor, or make the pointer const"
+            "immutable JAX array; use cl.to_jax, which returns what is written, or make the "
+            "pointer const"
         )
     return Pointer(view.storage, value_expr(view.byte_offset), written)

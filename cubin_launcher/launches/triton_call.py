@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
             setattr(value, name, map_leaves(function, list(getattr(value, name))))
         return value
     return function(value)
+
+
+def leaves_in(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return leaves
 
 
 @dataclass(frozen=True)
@@ -123,31 +129,32 @@ class TritonCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def views(self) -> Iterator[View]:
-        leaves: list[Any] = []
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
 
-        def collect(leaf: Any) -> Any:
-            leaves.append(leaf)
-            return leaf
+    @property
+    def is_built_in(self) -> bool:
+        return str(self.kernel.__module__).startswith("cubin_launcher.")
 
-        map_leaves(collect, [*self.args, *self.kwargs.values()])
-        return (leaf for leaf in leaves if isinstance(leaf, View))
+    def leaves(self) -> list[Any]:
+        return leaves_in([self.grid, *self.args, *self.kwargs.values()])
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
         specialization = self._specialize(device, loose)
         build = triton_compiler.compile_kernel
-        return specialization.cache_key(), lambda: build(self.kernel.__name__, specialization)
+        return specialization.cache_key(), lambda: build(self.name, specialization)
 
     def constexprs(self) -> dict[str, Any]:
         bound = bind_arguments(self.kernel, self.args, self.kwargs)
         return {
-            f"the constexpr {parameter.name} of {self.kernel.__name__}": bound[parameter.name]
+            f"the constexpr {parameter.name} of {self.name}": bound[parameter.name]
             for parameter in self.kernel.params
             if parameter.is_constexpr
         }
 
     def lower(self, device: Device, loose: Loose) -> Launch:
-        name = self.kernel.__name__
+        name = self.name
         x, y, z = read_dimensions(name, "grid", self.grid)
         bound = bind_arguments(self.kernel, self.args, self.kwargs)
         specialization = self._specialize(device, loose)
@@ -181,7 +188,7 @@ class TritonCall:
         )
 
     def _check_kind(self, parameter: Any, value: Any) -> None:
-        subject = f"{self.kernel.__name__}(): '{parameter.name}'"
+        subject = f"{self.name}(): '{parameter.name}'"
         if isinstance(value, tuple):
             for item in value:
                 self._check_kind(parameter, item)
@@ -209,7 +216,7 @@ class TritonCall:
         names = triton_api.option_names(device.capability)
         if unknown := set(self.kwargs) - names - set(self.kernel.arg_names):
             raise TypeError(
-                f"{self.kernel.__name__}(): keywords must be parameters or options of Triton, got "
+                f"{self.name}(): keywords must be parameters or options of Triton, got "
                 f"{sorted(unknown)}; the parameters are {self.kernel.arg_names}"
             )
         kwargs = {key: _fixed_example(value) for key, value in self.kwargs.items() if key in names}

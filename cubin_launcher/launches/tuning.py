@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,6 +17,7 @@ from ..kernels import triton_api
 from ..runtime.devices import Device
 
 _T = TypeVar("_T")
+_thread = threading.local()
 _log = logging.getLogger("cubin_launcher")
 
 # By autotuner, then by GPU model and autotune key. Shared by all functions that launch the kernel.
@@ -54,10 +56,18 @@ def _record(tuner: Any, device: Device, key: tuple[Any, ...]) -> store.Entry:
     return store.Entry("tuning", tuner.base_fn.__name__, fields)
 
 
+def expect_later_tuning() -> None:
+    """For the rest of this thread, whose plans only tell shapes: real calls will still tune."""
+    _thread.is_quiet = True
+
+
 def warn_untuned(tuner: Any, config: Any) -> None:
+    if getattr(_thread, "is_quiet", False):
+        return
     warnings.warn(
-        f"{tuner.base_fn.__name__} cannot be tuned with no GPU or during a graph capture, "
-        f"so it takes the first config that fits ({config}); call it once on real tensors first",
+        f"{tuner.base_fn.__name__} cannot be tuned with no GPU, inside a compiler or during a "
+        f"graph capture, so it takes the first config that fits ({config}); call it once on real "
+        "tensors first",
         stacklevel=2,
     )
 

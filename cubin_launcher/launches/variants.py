@@ -33,12 +33,20 @@ class Recording:
     scope: Scope
     sites: list[Site]
     stand_in: Device | None = None  # Set if the wrapper was told things about one.
+    observed: frozenset[str] = frozenset()  # The facts that the wrapper asked about.
     revision: int = 0
 
 
 def choose_variants(recording: Recording, request: Request, values: Values) -> list[Variant]:
     """One for each step, added to the plan if need be. Raises Fault if a value overflows."""
     return _Chooser(recording, request, values).choose_all()
+
+
+def for_good(variant: Variant) -> Variant:
+    """For a caller that cannot come back to tune."""
+    return replace(
+        variant, conditions=tuple(c for c in variant.conditions if c != _WHILE_CAPTURING)
+    )
 
 
 class _Chooser:

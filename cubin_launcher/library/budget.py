@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ..launches.triton_call import map_leaves
+from ..launches.triton_call import leaves_in
 from ..plan.algebra import build
 from ..plan.expr import Expr, leaves_of
 from ..plan.scope import Guard, Scope
@@ -24,9 +24,7 @@ class Budget:
 
     def name_constexprs(self, constexprs: Mapping[str, Any]) -> None:
         for name, value in constexprs.items():
-            leaves: list[Any] = []
-            map_leaves(leaves.append, value)
-            for item in (expr_of(leaf) for leaf in leaves if isinstance(leaf, Symbolic)):
+            for item in (expr_of(leaf) for leaf in leaves_in(value) if isinstance(leaf, Symbolic)):
                 self._constexprs.setdefault(build("bits", item) if item.is_float else item, name)
 
     def reason_for(self, pin: Guard, line: str) -> str:

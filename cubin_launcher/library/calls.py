@@ -88,12 +88,24 @@ class DeclaredCalls:
         infos = [token.payload for token in self.request(point).tokens if token.kind == "tensor"]
         return sum(math.prod(i.shape) * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
 
-    def is_unusual(self, point: Point) -> bool:
-        """Whether an address, or a parameter with no range, has left its typical value."""
-        return any(point[leaf] != self._typical[leaf] for leaf in self.numbers + self.addresses)
+    def differ_outside_ranges(self, point: Point, other: Point) -> bool:
+        """Whether two calls differ in an address, or in a parameter with no range."""
+        return any(point[leaf] != other[leaf] for leaf in self.numbers + self.addresses)
+
+    def round_sizes(self, space: Space) -> Space:
+        """`space`, with each Dim only at multiples of 16 if it has any."""
+        ranges = dict(space.ranges)
+        for leaf, dim in self.dims.items():
+            step = math.lcm(dim.multiple_of, 16)
+            multiples = Span.between(dim.min // step * step, dim.max // step * step, step)
+            ranges[leaf] = multiples.within(dim.min, dim.max) or ranges[leaf]
+        return replace(space, ranges=ranges)
 
     def numbers_in(self, guard: Guard) -> list[Expr]:
         return [leaf for leaf in leaves_of(guard.left, guard.right) if leaf in self.numbers]
 
-    def sizes_at(self, point: Point) -> str:
-        return ", ".join(f"{dim.name} = {point[leaf]}" for leaf, dim in self.dims.items())
+    def describe(self, point: Point) -> str:
+        show = self.printer()
+        return ", ".join(
+            f"{show.expr(leaf)} = {point[leaf]}" for leaf in (*self.dims, *self.numbers)
+        )

@@ -11,36 +11,37 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import CompileError, Error
+from ..errors import CompileError
 from ..kernels.cubin import Cubin
 from ..launches import tuning
 from ..launches.sites import Candidate, Loose, Site, check_grids, check_shared_memory
 from ..launches.triton_call import map_leaves
 from ..launches.variants import Recording
-from ..plan import expr
 from ..plan.expr import Values, leaves_of
 from ..plan.plan import Variant
 from ..plan.scope import Guard, Scope
-from ..plan.search import Point, Space
+from ..plan.search import Point
 from ..plan.symbolic import Int, expr_of, peek
 from ..runtime import torch_api
 from ..runtime.devices import Device
+from ..runtime.request import Request
 from ..tracing.device_hooks import StandIn
 from ..tracing.results import made_dense
-from ..tracing.tracer import record
-from . import records
+from ..tracing.tracer import record, scope_without
+from . import aliasing, records
 from .budget import Budget
 from .calls import MULTIPROCESSORS, DeclaredCalls
 from .records import Tuned
+from .refusals import Refusals
 
 # A library's caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
-_FIXED_FACTS = {expr.fact(name): 0 for name in (*torch_api.FACTS, "capturing", "device")}
+_FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
 
 # Code that depends on their number is built for each GPU only if that makes few kinds of it.
 _MAX_CODES_BY_MULTIPROCESSORS = 8
 
-# What a wrapper raises for arguments that it does not take.
-_REFUSALS = (AssertionError, ArithmeticError, LookupError, RuntimeError, ValueError)
+# Generic code serves whatever the search for specialised code misses, so that one may give up early.
+_MAX_BOXES_FOR_SPECIALIZED = 2000
 
 
 class MultiprocessorsFixed(Exception):
@@ -58,20 +59,18 @@ class Coverage:
     def __init__(self, calls: DeclaredCalls, stand_in: StandIn, max_cubins: int) -> None:
         self.calls, self._stand_in = calls, stand_in
         self.plans: list[Found] = []
-        self.refusals: dict[str, None] = {}  # Calls outside the declared ranges' promise.
-        self.warnings: dict[str, None] = {}
+        self.refusals = Refusals(calls, stand_in.device)
+        self.distinct: set[tuple[int, int]] = set()  # Parameters that must not be one tensor.
         self.choices: dict[str, dict[str, Any]] = {}  # By autotuned kernel, for the manifest.
         self._budget = Budget(calls, stand_in.device, max_cubins)
         self._show = calls.printer()
-        self._first_error: Exception | None = None
 
     def trace(self) -> None:
         space = self.calls.space.fixing({})
         for is_dense in (False, True):
             space.cover((), space.typical, functools.partial(self._serve_plan, is_dense))
-            if not self.plans and self._first_error:
-                raise self._first_error
-        self._note_undecided(space)
+            self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
+        self.refusals.note_undecided(space)
 
     def survey(self, tuned: Sequence[Tuned]) -> dict[Hashable, Callable[[], Cubin]]:
         """What compiles each CUBIN that `complete` will want. Compiles nothing itself."""
@@ -95,12 +94,12 @@ class Coverage:
             for site, step in zip(found.recording.sites, found.recording.plan.steps, strict=True):
                 made = self._cover_step(found, site, lower, lambda: 0)
                 step[:] = [Variant(guards, *variant) for guards, variant in made.items() if variant]
-        if not any(all(found.recording.plan.steps) for found in self.plans) and self._first_error:
-            raise self._first_error
+        self.plans = [found for found in self.plans if all(found.recording.plan.steps)]
+        self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
 
     def _serve_plan(self, is_dense: bool, point: Point) -> Iterable[Guard]:
         request = self.calls.request(point)
-        scope = Scope(Values(request.read))
+        scope = scope_without(request, *_FIXED_FACTS)
         for found in self.plans:
             guards = found.recording.plan.guards
             if found.is_dense == is_dense and all(guard.holds(scope.values) for guard in guards):
@@ -108,16 +107,23 @@ class Coverage:
 
         overload = self.calls.overload
         dense = functools.wraps(overload, (), ())(lambda *values: made_dense(overload(*values)))
-        scope.pinned |= _FIXED_FACTS
         try:
             recording = record(dense if is_dense else overload, request, scope, self._stand_in)
         except Exception as error:
-            return self._refuse(error, scope, point)
+            if isinstance(error, LookupError):  # By a number that was made up.
+                self._check_pins(scope, point)
+            return self.refusals.judge(error, scope, point, is_promised=False)
         self._check_pins(scope, point)
+        if not is_dense:
+            self.distinct.update(aliasing.sensitive_pairs(request, recording, self._trace_eager))
         self.plans.append(Found(recording, point, is_dense))
         count = sum(found.is_dense == is_dense for found in self.plans)
         self._budget.spend(scope, point, plans=count)
         return scope.guards
+
+    def _trace_eager(self, request: Request) -> Recording:
+        scope = scope_without(request, *_FIXED_FACTS)
+        return record(self.calls.overload, request, scope, self._stand_in)
 
     def _cover_step(
         self,
@@ -141,7 +147,11 @@ class Coverage:
                     loose = functools.partial(self._is_loose, is_generic)
                     product = make(site, request.device, loose, is_generic)
             except (ValueError, CompileError) as error:
-                own.append(self._refuse(error, scope, point, is_generic))
+                is_unusual = self.calls.differ_outside_ranges(point, found.point)
+                last = [guard for guard in scope.guards if guard not in scope.pins][-1:]
+                by_number = isinstance(error, ValueError) and any(map(self.calls.numbers_in, last))
+                is_promised = not (is_generic or is_unusual or by_number)
+                own.append(self.refusals.judge(error, scope, point, is_promised=is_promised))
                 return own[-1]
             self._check_pins(scope, point)
             own.append(tuple(scope.guards))
@@ -150,10 +160,14 @@ class Coverage:
             return own[-1]
 
         aligned = self.calls.space.fixing({a: found.point[a] for a in self.calls.addresses})
-        for is_generic, space in ((False, aligned), (True, self.calls.space.fixing({}))):
-            guards = found.recording.plan.guards
-            space.cover(guards, found.point, functools.partial(serve, is_generic, []))
-        self._note_undecided(space)  # Of the generic code only: it serves what the other missed.
+        aligned.max_boxes = _MAX_BOXES_FOR_SPECIALIZED
+        if all(call.is_built_in for call in site.candidates[0].calls):
+            # No JIT's code has to be matched, and a copy of many axes has very many kinds.
+            aligned = self.calls.round_sizes(aligned)
+        guards, everywhere = found.recording.plan.guards, self.calls.space.fixing({})
+        aligned.cover(guards, found.point, functools.partial(serve, False, []))
+        everywhere.cover(guards, found.point, functools.partial(serve, True, []))
+        self.refusals.note_undecided(everywhere)
         return made
 
     def _is_loose(self, is_generic: bool, value: Int) -> bool:
@@ -215,52 +229,3 @@ class Coverage:
                     f"the type {'float' if numbers[0].is_float else 'int'}; build a value in, or "
                     f"{remedy}"
                 )
-
-    def _refuse(
-        self, error: Exception, scope: Scope, point: Point, is_generic: bool = False
-    ) -> tuple[Guard, ...]:
-        """The guards of the calls that fail alike. Raises unless nothing was promised for them."""
-        guards = list(scope.guards)
-        while guards and (guards[-1] in scope.pins or guards[-1].op == "defined"):
-            guards.pop()  # Writing the message pins the values in it.
-        by_number = bool(guards and self.calls.numbers_in(guards[-1]))
-        is_compilers = isinstance(error, CompileError)
-        is_refusal = isinstance(error, _REFUSALS) and (is_compilers or not isinstance(error, Error))
-        explained = _with_context(error, self.calls, self._stand_in.device, point)
-        is_outside = is_generic or self.calls.is_unusual(point) or (by_number and not is_compilers)
-        if not (is_refusal and is_outside):
-            raise explained
-        self._first_error = self._first_error or explained
-
-        unusual = [g for g in guards if not g.holds(Values(self.calls.space.typical.__getitem__))]
-        where = " and ".join(map(self._show.guard, unusual or guards[-1:])) or "generic code"
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        self.refusals[f"{where}: {lines[0]}"] = None
-        if is_compilers:
-            self.warnings[f"calls are refused where {where}, because {error}"] = None
-        return tuple(guards)
-
-    def _note_undecided(self, space: Space) -> None:
-        for guard in space.undecided:
-            broken = self._show.guard(guard.negated())
-            self.refusals[f"{broken}: the build found no such call"] = None
-            self.warnings[
-                f"the build could neither find nor rule out a call with {broken}; if there is one, "
-                "it is refused"
-            ] = None
-
-
-def _with_context(
-    error: Exception, calls: DeclaredCalls, device: Device, point: Point
-) -> Exception:
-    """The error, saying for which call it was raised."""
-    sizes = calls.sizes_at(point)
-    context = f"while building {calls.overload.name} for sm_{device.capability}"
-    if sizes and point != calls.space.typical:
-        context += f" with {sizes}; every size in range must work, so narrow the Dim"
-    elif sizes:
-        context += f" with {sizes}"
-    if len(error.args) > 1 or not all(isinstance(text, str) for text in error.args):
-        error = ValueError(repr(error)).with_traceback(error.__traceback__)
-    error.args = (f"{''.join(error.args)}\n({context})".lstrip(),)
-    return error

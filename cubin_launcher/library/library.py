@@ -17,7 +17,7 @@ from ..kernels.arch import parse_arch
 from ..runtime import devices, torch_api
 from ..runtime.shim import native
 from . import definitions, manifest, output, records, transport, workers
-from .names import FORMS, check_name
+from .names import FORMS, check_library_name, check_name
 from .overload import Overload
 from .target import Options
 from .worker import Job
@@ -31,7 +31,7 @@ class Library:
     """The exports of one `lib<name>.so`, which needs no Python, torch or Triton to run."""
 
     def __init__(self, name: str) -> None:
-        self._name = check_name("Library", name)
+        self._name = check_library_name(name)
         self._overloads: list[Overload] = []
         self._file: str | None = None  # Set if each worker is to run this FILE.py[:object] itself.
 
@@ -54,10 +54,10 @@ class Library:
                 )
         overload = Overload(name, wrapper, args, kwargs)
         for other in self._overloads:
-            if other.name == name and other.specs == overload.specs:
+            if other.name == name and other.hides(overload):
                 raise ValueError(
                     f"Library.add(): overloads must differ in their parameters, got {overload} "
-                    "twice; built-in values cannot tell calls apart, so give it another name"
+                    f"after {other}, which takes all of its calls; give it another name"
                 )
         self._overloads.append(overload)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..native_callable import NativeCallable
 from ..plan.scope import refuse
 from ..runtime.ffi import tvm_ffi
 from ..runtime.shim import native
@@ -17,7 +16,7 @@ from .interfaces import typed
 from .names import FORMS
 
 
-class Export:
+class Export(NativeCallable):
     """One form of a library's export. A call outside its ranges raises TypeError or ValueError."""
 
     def __init__(self, archive: Archive, index: int, form: int) -> None:
@@ -25,21 +24,23 @@ class Export:
         self.__name__ = name + FORMS[form]
         self.__doc__ = export["forms"][self.__name__]["doc"]
         self._archive, self._overloads = archive, export["overloads"]
-        self._source = (_open(archive.data), index, form)
-        spellings = {tuple(typed(overload, FORMS[form]).names) for overload in self._overloads}
-        names = spellings.pop() if len(spellings) == 1 else ()
-        self._entry = native().Entry(name, names, (), True, self._source, self._refuse_trace)
+        self._source, self._form = (_open(archive.data), index), form
 
-    # A property, so that no Python frame stands between the caller and the native entry.
-    __call__: Callable[..., Any] = property(operator.attrgetter("_entry"))  # type: ignore[assignment]
+    def _make_entry(self) -> Any:
+        suffix = FORMS[self._form]
+        spellings = {tuple(typed(overload, suffix).names) for overload in self._overloads}
+        names = spellings.pop() if len(spellings) == 1 else ()
+        name, handlers = (
+            self.__name__.removesuffix(suffix),
+            (self._refuse_trace, self._call_on_jax_arrays),
+        )
+        entry = native().Entry(name, names, (), True, self._source, *handlers)
+        return entry.into if suffix == "_into" else entry
 
     @functools.cached_property
     def ffi(self) -> tvm_ffi.Function:
         """The same function in tvm-ffi's convention."""
-        return native().ffi.library_function(*self._source)
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
+        return native().ffi.library_function(*self._source, self._form)
 
     def __repr__(self) -> str:
         return f"<export {self.__name__} of {self._archive.path}>"

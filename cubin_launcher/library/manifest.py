@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,7 @@ def assemble(
         listed = exports.setdefault(overload.name, {"overloads": []})["overloads"]
         listed.append(_overload(overload, by_arch, parts))
     for export_name, export in exports.items():
+        _check_into_is_unambiguous(export_name, export["overloads"])
         export["forms"] = interfaces.forms(export_name, export["overloads"])
 
     versions = {
@@ -50,6 +52,23 @@ def assemble(
         "cubins": cubins,
     }
     return manifest, {"manifest": json.dumps(manifest).encode(), **parts}
+
+
+def _check_into_is_unambiguous(name: str, overloads: Sequence[dict[str, Any]]) -> None:
+    """One overload's first result must not pass for another's last parameter."""
+    for short, long in itertools.permutations(overloads, 2):
+        extra = long["parameters"][len(short["parameters"]) :]
+        if not extra or len(short["result_tensors"]) != len(extra) + len(long["result_tensors"]):
+            continue
+        pairs = zip(short["parameters"], long["parameters"], strict=False)
+        if all(a.get("dtype") == b.get("dtype") for a, b in pairs) and all(
+            "dtype" in p for p in extra
+        ):
+            raise ValueError(
+                f"Library.build(): {name}_into must be able to tell its overloads apart, got "
+                f"{short['signature']} and {long['signature']}, which take as many tensors with "
+                "their results; give one another name"
+            )
 
 
 def _oldest_driver(capability: int, built: Built) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import keyword
 import re
 from collections.abc import Collection
@@ -20,7 +21,10 @@ _CXX_WORDS = """
     EOF I NULL errno int64_t linux main stderr stdin stdout unix
 """
 # What the generated header and stub define or use themselves.
-_OWN_WORDS = "Resolved StreamScope detail preload self std tvm workspace"
+_OWN_WORDS = """
+    Any Resolved Sequence StreamScope Tensor bytes detail dict list overload preload self std str
+    tuple tvm workspace
+"""
 _RESERVED = {*keyword.kwlist, *_CXX_WORDS.split(), *_OWN_WORDS.split()}
 _MAX_LENGTH = 100
 
@@ -38,6 +42,16 @@ def check_name(function: str, name: object) -> str:
             f"got {name!r}; choose another"
         )
     return name
+
+
+def check_library_name(name: object) -> str:
+    checked = check_name("Library", name)
+    if hasattr(ctypes.CDLL("libm.so.6"), checked):  # It also finds those of libc.
+        raise ValueError(
+            f"Library(): 'name' becomes a C++ namespace, so it must not be a function of C, got "
+            f"{name!r}; choose another"
+        )
+    return checked
 
 
 def parameter_name(label: str, taken: Collection[str]) -> str:

@@ -60,9 +60,15 @@ class Overload:
         ranges = ", ".join(map(str, self.dims.values()))
         return f"{self.name}({', '.join(map(str, self.parameters))})" + f", {ranges}" * bool(ranges)
 
-    @property
-    def specs(self) -> list[Any]:
-        return [parameter.spec for parameter in self.parameters]
+    def hides(self, later: Overload) -> bool:
+        """Whether this one plainly takes every call that `later` does."""
+
+        def takes(ours: Any, theirs: Any) -> bool:
+            is_number = theirs is int or isinstance(theirs, Dim)
+            return bool(ours == theirs or (ours in (int, float) and is_number))
+
+        specs = ([parameter.spec for parameter in each.parameters] for each in (self, later))
+        return len(self.parameters) == len(later.parameters) and all(map(takes, *specs))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

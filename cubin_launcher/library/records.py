@@ -67,7 +67,9 @@ def config_fields(config: Any) -> dict[str, Any]:
 
 
 def kernel_name(site: Site) -> str:
-    return str(site.tuner.base_fn.__name__)
+    """With its module, unless that is the building file, whose name depends on how it is run."""
+    function = site.tuner.base_fn
+    return f"{function.__module__}." * (function.__module__[:2] != "__") + str(function.__name__)
 
 
 def nearest(site: Site, key: list[Any], entries: Sequence[Tuned]) -> Candidate | None:

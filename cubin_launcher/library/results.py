@@ -56,7 +56,7 @@ def outline(subject: str, eager: Sequence[Plan], dense: Sequence[Plan]) -> Outli
         Outline(
             result_type,
             tuple(
-                (tensor.copy_steps is not None, frozenset([tensor.layout.dtype.name]))
+                (tensor.copy is not None, frozenset([tensor.layout.dtype.name]))
                 for tensor in plan.result_tensors
             ),
         )

@@ -61,7 +61,9 @@ def header(manifest: dict[str, Any]) -> str:
 
 
 def _cxx_function(symbol: str, name: str, form: Typed) -> str:
-    pairs = list(zip(form.parameters, form.names, strict=True))
+    # A long name in capitals could be a macro, such as NAN.
+    names = [given + "_" * (given.isupper() and len(given) > 1) for given in form.names]
+    pairs = list(zip(form.parameters, names, strict=True))
     declared = [
         f"{'tvm::ffi::TensorView' if kind == 'tensor' else cxx_type(kind)} {parameter}"
         for kind, parameter in pairs

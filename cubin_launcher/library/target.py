@@ -124,9 +124,8 @@ class Target:
 
     def _describe(self, coverage: Coverage) -> BuiltOverload:
         overload, device = coverage.calls.overload, self._stand_in.device
-        usable = [found for found in coverage.plans if all(found.recording.plan.steps)]
-        eager = [results.portable(f.recording.plan) for f in usable if not f.is_dense]
-        dense = [results.portable(f.recording.plan) for f in usable if f.is_dense]
+        eager = [results.portable(f.recording.plan) for f in coverage.plans if not f.is_dense]
+        dense = [results.portable(f.recording.plan) for f in coverage.plans if f.is_dense]
         cubins = {
             launch.cubin.digest: launch for plan in eager + dense for launch in plan.launches()
         }
@@ -134,7 +133,7 @@ class Target:
             self._add_cubin(launch.cubin, launch.shared_bytes)
 
         subject = f"{overload.name} for sm_{device.capability}"
-        self._built.warnings += [f"{subject}: {warning}" for warning in coverage.warnings]
+        self._built.warnings += [f"{subject}: {warning}" for warning in coverage.refusals.warnings]
         if untuned := [name for name, choice in coverage.choices.items() if not choice["tuned"]]:
             self._built.warnings.append(
                 f"{subject} is not tuned: with no tuning record for {', '.join(untuned)}, the "
@@ -145,7 +144,8 @@ class Target:
             "capability": device.capability,
             "multiprocessors": self._multiprocessors(coverage, subject, eager + dense),
             "writes": [overload.parameters[index].name for index in written],
-            "refuses": list(coverage.refusals),
+            "distinct": sorted(coverage.distinct),
+            "refuses": list(coverage.refusals.texts),
             "autotuned": coverage.choices,
             "cubins": sorted(cubins),
         }

@@ -158,6 +158,11 @@ def _and(a: Expr, b: Expr) -> Expr | None:
     return build("mod", a, const(b.constant + 1)) if is_low_mask else None
 
 
+def _is_at_most(a: Expr, b: Expr) -> bool:
+    is_quotient = a.op == "floordiv" and a.operands[0] is b and b.low >= 0 and a.operands[1].low > 0
+    return a is b or a.high <= b.low or is_quotient
+
+
 _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "add": _add,
     "sub": _sub,
@@ -165,6 +170,6 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "floordiv": lambda a, b: a if _is(0, a) else _exact_quotient(a, b),
     "mod": _mod,
     "and": _and,
-    "min": lambda a, b: a if a is b or a.high <= b.low else b if b.high <= a.low else None,
-    "max": lambda a, b: a if a is b or a.low >= b.high else b if b.low >= a.high else None,
+    "min": lambda a, b: a if _is_at_most(a, b) else b if _is_at_most(b, a) else None,
+    "max": lambda a, b: a if _is_at_most(b, a) else b if _is_at_most(a, b) else None,
 }

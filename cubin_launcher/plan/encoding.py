@@ -105,7 +105,8 @@ class _Encoder:
                     "storage": self._storages[tensor.storage],
                     "byte_offset": program.slot(tensor.byte_offset),
                     "whole": tensor.whole,
-                    "copy_steps": tensor.copy_steps or (),
+                    "copy_steps": tensor.copy.steps if tensor.copy else (),
+                    "reshapes": tensor.copy and tensor.copy.reshapes,
                 }
                 for tensor in plan.result_tensors
             ],

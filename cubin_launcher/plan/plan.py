@@ -127,13 +127,20 @@ class Memory:
     workspace_budget: Expr = field(default=const(0))
 
 
+class Copy(NamedTuple):
+    """Of a result, made only so that a caller who owns the buffers gets a dense one."""
+
+    steps: tuple[int, ...]
+    reshapes: int | None  # The argument that it equals but for its shape, if there is one.
+
+
 @dataclass(frozen=True)
 class ResultTensor:
     storage: Storage
     layout: Layout
     byte_offset: Expr
     whole: bool
-    copy_steps: tuple[int, ...] | None = None  # Set for a copy made only to give a dense result.
+    copy: Copy | None = None
 
 
 class ResultNode(NamedTuple):

@@ -15,6 +15,7 @@ from .expr import (
     Number,
     Values,
     bits_of,
+    const,
     float_from_bits,
     leaves_of,
     nodes_of,
@@ -26,7 +27,6 @@ from .spans import Span, span_of
 Point = Mapping[Expr, Number]
 _Box = dict[Expr, Span]
 
-_MAX_BOXES = 20_000
 _SMALL_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 _RELATIONS = {"eq": {0}, "feq": {0}, "lt": {-1}, "flt": {-1}, "fle": {-1, 0}}
 
@@ -41,8 +41,9 @@ class Space:
 
     ranges: Mapping[Expr, Span]
     typical: Point
-    # The guards that `cover` could neither break nor prove. Calls that break one may be left out.
+    # The guards that `cover` could neither meet nor rule out. Calls that meet one may be left out.
     undecided: list[Guard] = field(default_factory=list)
+    max_boxes: int = 20_000  # For each question.
 
     def fixing(self, values: Point) -> Space:
         ranges = {**self.ranges, **{leaf: Span.between(n, n) for leaf, n in values.items()}}  # type: ignore[arg-type]
@@ -76,13 +77,20 @@ class Space:
             for guard in serve(point):
                 if guard in region:
                     continue
-                # Where a guard cannot be evaluated, eager raises too.
-                if guard.op != "defined" and (other := self._breaking(guard, region, point)):
-                    pending.append(({**region, guard.negated(): None}, other))
+                opposite = _opposite(guard)
+                if opposite and (other := self._meeting(opposite, region, point)):
+                    pending.append(({**region, opposite: None}, other))
                 region[guard] = None
 
-    def _breaking(self, guard: Guard, region: Iterable[Guard], point: Point) -> Point | None:
-        guards = _connected(guard.negated(), region)
+    def may_meet(self, guards: Iterable[Guard]) -> bool:
+        """False only if no call does."""
+        try:
+            return _Search(self, list(guards)).run() is not None
+        except _GaveUp:
+            return True
+
+    def _meeting(self, guard: Guard, region: Iterable[Guard], point: Point) -> Point | None:
+        guards = _connected(guard, region)
         try:
             # Without the remainders first: they multiply the work, and seldom decide.
             plain = [g for g in guards if not _has_remainder(g)]
@@ -93,6 +101,20 @@ class Space:
             self.undecided.append(guard)
             return None
         return None if found is None else {**point, **found}
+
+
+def _opposite(guard: Guard) -> Guard | None:
+    """For "defined", where Python raises. An overflow is left for the call itself to refuse."""
+    if guard.op != "defined":
+        return guard.negated()
+    item = guard.left
+    if not item.operands or (last := item.operands[-1]).is_constant:
+        return None
+    name = item.literals[0] if item.op == "math" else item.op
+    if name in ("lshift", "rshift"):
+        return Guard("lt", last, const(0), True)
+    relation = {"fdiv": "feq", "sqrt": "flt", "log": "fle", "log2": "fle", "log10": "fle"}.get(name)
+    return Guard(relation, last, const(0.0), True) if relation else None
 
 
 @functools.lru_cache(4096)
@@ -175,7 +197,7 @@ class _Search:
     def run(self) -> Point | None:
         ranges = self._space.ranges
         pending = [{leaf: ranges[leaf] for leaf in self._nodes if leaf in ranges}]
-        for _ in range(_MAX_BOXES):
+        for _ in range(self._space.max_boxes):
             if not pending:
                 return None
             box = pending.pop()

@@ -130,7 +130,7 @@ def number(expr: Expr) -> Any:
     """The number that `expr` stands for in the active scope; a plain one where it is fixed."""
     scope = _current_scope()
     if expr.is_constant or expr in scope.pinned:
-        return scope.values[expr]
+        return expr.constant if expr.is_constant else scope.pinned[expr]
     return (SymFloat if expr.is_float else SymInt)(expr, scope)
 
 
@@ -196,7 +196,7 @@ def apply(
         except Fault:
             pass
         else:
-            if op in _PARTIAL:
+            if op in _PARTIAL and not (op == "rshift" and exprs[1].low >= 0):
                 scope.assume(Guard("defined", result, result, True))
             return number(result)
     return (exact or OPERATIONS[op])(*map(pin, operands), *literals)

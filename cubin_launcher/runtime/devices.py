@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..errors import DriverError
 from ..kernels.arch import parse_arch
 from . import torch_api
 from .shim import native
@@ -56,6 +57,14 @@ def capability_of(arch: object, function: str) -> int:
         return parse_arch(arch, f"{function}.compile")
     ordinal = torch.cuda.current_device() if torch_api.has_cuda() else native().current_device()
     return real_device(ordinal).capability
+
+
+def device_for_example(ordinal: int) -> Device:
+    """A compiler asks for shapes even on a machine with no GPU, where a stand-in answers."""
+    try:
+        return real_device(ordinal)
+    except DriverError:
+        return stand_in(90)
 
 
 def _nearest_known(capability: int) -> int:

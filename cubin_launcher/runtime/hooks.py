@@ -8,12 +8,19 @@ from typing import Any
 import torch
 
 from .. import errors
-from . import frameworks, torch_api
-from .objects import classify, constant, make_group
-from .shim import native
+from . import foreign, torch_api
+from .foreign import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
+from .objects import Category, category_of, classify, constant, make_group
 from .torch_api import empty_on_current_device
 
-__all__ = ["classify", "constant", "empty_on_current_device", "make_group"]
+__all__ = [
+    "PACKED_NUMPY_DTYPES",
+    "classify",
+    "constant",
+    "cupy_framework",
+    "empty_on_current_device",
+    "make_group",
+]
 
 TORCH_DTYPES = {dtype.packed: torch_dtype for dtype, torch_dtype in torch_api.DTYPES.items()}
 
@@ -23,57 +30,51 @@ TORCH_FLAG_READERS = torch_api.flag_readers()
 
 bump_version = torch.autograd.graph.increment_version
 
-# The framework of a call with no torch tensor: its results are tvm_ffi.Tensors.
-_TVM_FFI = "tvm_ffi"
 
-
-def adopt(tensors: list[Any], stream: int | None) -> tuple[str, int, tuple[Any, ...]]:
+def adopt(tensors: tuple[Any, ...], stream: int | None) -> tuple[Any, int, tuple[Any, ...]]:
     """The framework, the call's stream, and for each tensor: its import, handle, immutability."""
     if stream is None:
-        stream = frameworks.current_stream(tensors)
-    imported = [frameworks.import_tensor(tensor, stream) for tensor in tensors]
-    return (
-        _TVM_FFI,
-        stream,
-        tuple(
-            (made, made.__chandle__(), frameworks.is_immutable(tensor))
-            for made, tensor in zip(imported, tensors, strict=True)
-        ),
+        stream = foreign.current_stream(tensors)
+    imported = [foreign.import_tensor(tensor, stream) for tensor in tensors]
+    described = tuple(
+        (made, made.__chandle__(), category_of(tensor) == Category.JAX_ARRAY)
+        for made, tensor in zip(imported, tensors, strict=True)
     )
+    return foreign.framework_of(tensors), stream, described
 
 
-def place_without_tensors() -> tuple[str | None, int | None, int | None]:
+def place_without_tensors() -> tuple[Any, int | None, int | None]:
     """The framework (None for torch), device and stream of a call that only has numbers."""
     if torch_api.has_cuda():
         return None, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
-    return _TVM_FFI, None, None
+    return foreign.TVM_FFI, None, None
 
 
 def allocate(
-    framework: str | None,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
+    framework: Any,
+    shape: Sizes,
+    strides: Sizes,
     dtype: int,
     ordinal: int,
     stream: int,
+    is_temporary: bool,
 ) -> tuple[Any, int]:
-    if framework is None:
-        # On the call's stream, or torch could hand the block out again while a kernel uses it.
-        with torch_api.working_on(ordinal, stream):
-            tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)
-    else:
-        tensor = native().ffi.allocate(shape, strides, dtype, ordinal, stream)
+    if framework is not None:
+        return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary)
+    # On the call's stream, or torch could hand the block out again while a kernel uses it.
+    with torch_api.working_on(ordinal, stream):
+        tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)
     return tensor, tensor.data_ptr()
 
 
-def view(
-    base: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, byte_offset: int
-) -> Any:
+def view(base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
     if isinstance(base, torch.Tensor):
         return torch_api.view_of(base, shape, strides, TORCH_DTYPES[dtype], byte_offset)
-    return native().ffi.view(
-        frameworks.import_tensor(base, None), shape, strides, dtype, byte_offset
-    )
+    return foreign.framework_of([base]).view(base, shape, strides, dtype, byte_offset)
+
+
+def dense_copy(tensor: Any) -> Any:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def error_type(kind: str) -> type[BaseException]:

@@ -28,7 +28,15 @@ class Category(enum.IntEnum):
     GROUP = 3
     TORCH_TENSOR = 4
     FOREIGN_TENSOR = 5
+    CUPY_ARRAY = 6
+    JAX_ARRAY = 7
 
+
+_ARRAY_PACKAGES = {
+    "cupy": Category.CUPY_ARRAY,
+    "jax": Category.JAX_ARRAY,
+    "jaxlib": Category.JAX_ARRAY,
+}
 
 _numbered: list[Any] = [tuple, list, dict, dict]
 _numbers: dict[tuple[type, Any], int] = {}
@@ -45,6 +53,11 @@ _IDENTITIES = (
     torch.memory_format,
     torch.layout,
 )
+
+
+def category_of(value: Any) -> Category:
+    kind: Any = type(value)
+    return classify(kind)[0]
 
 
 def constant(number: int) -> Any:
@@ -76,7 +89,9 @@ def classify(kind: type) -> tuple[Category, int, Any]:
     if issubclass(kind, (numpy.generic, numpy.ndarray)):
         return Category.CONVERTED, 0, from_numpy
     if hasattr(kind, "__dlpack__"):
-        return Category.FOREIGN_TENSOR, 0, None
+        packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+        known = (_ARRAY_PACKAGES[name] for name in packages if name in _ARRAY_PACKAGES)
+        return next(known, Category.FOREIGN_TENSOR), 0, None
     if issubclass(kind, bytearray):
         return Category.CONVERTED, 0, bytes
     if kind is types.MethodType:  # It hashes by its object's identity, and that object can change.

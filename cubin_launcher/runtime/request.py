@@ -101,6 +101,10 @@ def read_tokens(described: Sequence[tuple[Any, ...]]) -> list[Token]:
     ]
 
 
+def example_address(index: int) -> int:
+    return (index + 1) * _ALIGNED_ADDRESS
+
+
 def dense_token(index: int, dtype: str, shape: tuple[int, ...], address: int) -> Token:
     """Argument `index`, as a row-major tensor on the first GPU."""
     sizes = [max(size, 1) for size in shape]
@@ -122,7 +126,7 @@ def as_examples(tokens: list[Token]) -> list[Token]:
                     f"compile(): a TensorSpec must have plain sizes, got {spec.shape}; ranges are "
                     "for cl.Library"
                 )
-            token = dense_token(index, spec.dtype, shape, (index + 1) * _ALIGNED_ADDRESS)
+            token = dense_token(index, spec.dtype, shape, example_address(index))
         examples.append(token)
     return examples
 
@@ -195,6 +199,11 @@ def _check_constant(subject: str, token: Token) -> None:
             f"{subject} must be a dense tensor in GPU memory, got a {type(value).__name__} with "
             f"layout {value.layout} on {value.device}; convert it with .to_dense() or .cuda()"
         )
+    if objects.category_of(value) == objects.Category.CUPY_ARRAY:
+        raise TypeError(
+            f"{subject} must have a dtype that torch has, and strides of whole elements, got "
+            f"{value.dtype} with strides {value.strides}; pass a copy of one field"
+        )
     raise TypeError(
         f"{subject} must be a tensor, a number, an immutable value, or a tuple, list, dict or "
         f"dataclass of these, got {type(value).__name__}, which could change unnoticed; pass its "
@@ -234,12 +243,11 @@ class Request:
     facts: Sequence[int]  # In the order of torch_api.FACTS.
     # In a library: for each argument the sizes, or the value, that its signature has checked.
     declared: Sequence[tuple[expr.Expr, ...]] | None = None
+    has_data: bool = True  # False for a compiler's example, whose addresses are made up.
 
     def fact(self, name: str) -> int:
-        if name == "capturing":  # A stand-in is like a capture: nothing can be run on it.
-            return self.device.is_stand_in or native().is_capturing(
-                self.device.ordinal, self.stream
-            )
+        if name == "capturing":  # An example is like a capture: nothing can be run on it.
+            return not self.has_data or native().is_capturing(self.device.ordinal, self.stream)
         of_device = {"device": self.device.ordinal, "multiprocessors": self.device.multiprocessors}
         return of_device[name] if name in of_device else self.facts[[*torch_api.FACTS].index(name)]
 

@@ -17,6 +17,8 @@ DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 
 empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
 
+_eval_frame = torch._C._dynamo.eval_frame
+
 # Every autograd.Function's apply is this method, or calls it.
 AUTOGRAD_APPLY = torch._C._FunctionBase.apply
 
@@ -146,6 +148,21 @@ def plain_triton_launches() -> contextlib.AbstractContextManager[None]:
     return torch._library.triton.set_wrap_triton_enabled(False)
 
 
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile would otherwise compile every frame that a native call in its midst opens."""
+
+    def call(*args: Any) -> Any:
+        outer = _eval_frame.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _eval_frame.set_eval_frame(outer)
+
+    skip = _eval_frame._FrameAction.SKIP
+    _eval_frame.set_code_exec_strategy(call.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    return call
+
+
 def autograd_context(needs_input_grad: tuple[bool, ...]) -> Any:
     context = torch.autograd.function.FunctionCtx()
     context.needs_input_grad = needs_input_grad
@@ -170,3 +187,77 @@ def python_operator(function: Any) -> tuple[Callable[..., Any], list[tuple[str, 
         return None
     schema = function._schema.arguments
     return body, [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema]
+
+
+any_requires_grad = torch._C._any_requires_grad
+assume = torch._check
+
+# For a size that depends on data, and so has no example.
+_UNKNOWN_SIZE_HINT = 64
+
+
+def hint(value: Any) -> Any:
+    """The plain number that a symbolic one has in the example, with no guard."""
+    if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return value
+    if value.node.hint is not None:
+        return value.node.hint
+    known = value.node.shape_env.backed_var_to_val
+    symbols = value.node.expr.free_symbols
+    return int(value.node.expr.subs({s: known.get(s, _UNKNOWN_SIZE_HINT) for s in symbols}))
+
+
+def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.assume_constant_result, without the seconds that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
+    """What makes torch.compile run a function at once, with a view of the caller's variables."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+def compile_time_object(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
+
+
+def compile_time_example(context: Any, name: str) -> Any:
+    """A variable with fake tensors and plain numbers. Raises if no graph could hold it."""
+
+    def example(item: Any) -> Any:
+        return hint(item.node.meta["example_value"]) if isinstance(item, torch.fx.Proxy) else item
+
+    return torch.utils._pytree.tree_map(example, context.get_local(name).as_proxy())
+
+
+def is_observed() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler would see this thread call an operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+_keysets_seen: dict[int, bool] = {}
+
+
+def has_only_backend_below_autograd(keyset: Any) -> bool:
+    if (bits := keyset.raw_repr()) not in _keysets_seen:
+        below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
+        _keysets_seen[bits] = below == torch._C.DispatchKey.CUDA
+    return _keysets_seen[bits]
+
+
+def redispatch_below_autograd(operator: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()

@@ -9,7 +9,7 @@ import torch
 
 from ..kernels import triton_api
 from ..plan.layout import Storage, View
-from ..plan.plan import Layout, ResultNode, ResultTensor, value_expr
+from ..plan.plan import Copy, Layout, ResultNode, ResultTensor, value_expr
 from ..plan.symbolic import Symbolic
 from ..runtime import objects, torch_api
 from ..runtime.objects import Category
@@ -45,10 +45,18 @@ def made_dense(value: Any) -> Any:
     def make_dense(tensor: Any) -> Any:
         view = view_of(tensor)
         is_own = view.storage.argument is None and view.storage not in taken
-        if not (is_own and view.covers_storage and view.is_contiguous()):
+        is_dense = view.covers_storage and view.is_contiguous()
+        if not (is_own and is_dense):
             first_step = len(trace.sites)
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-            trace.copies[view_of(tensor).storage] = tuple(range(first_step, len(trace.sites)))
+            source = view.storage.argument
+            if (
+                source is not None
+                and trace.request.tokens[source].payload.dtype != view.dtype.packed
+            ):
+                source = None
+            steps = tuple(range(first_step, len(trace.sites)))
+            trace.copies[view_of(tensor).storage] = Copy(steps, source if is_dense else None)
         taken.add(view_of(tensor).storage)
         return tensor
 
@@ -69,7 +77,7 @@ def outline(value: Any) -> Iterator[Any]:
 
 class Results:
     def __init__(
-        self, value: Any, inputs: Mapping[Storage, Any], copies: Mapping[Storage, tuple[int, ...]]
+        self, value: Any, inputs: Mapping[Storage, Any], copies: Mapping[Storage, Copy]
     ) -> None:
         self.nodes: list[ResultNode] = []
         self.tensors: list[ResultTensor] = []

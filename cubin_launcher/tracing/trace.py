@@ -15,6 +15,7 @@ from ..launches.sites import Candidate, KernelCall, Site
 from ..overrides import override
 from ..plan import expr
 from ..plan.layout import Storage, View
+from ..plan.plan import Copy
 from ..plan.scope import Scope, outside_any_scope, refuse
 from ..plan.symbolic import Int, number, peek, pin
 from ..runtime.request import Request
@@ -37,11 +38,10 @@ class Trace:
         self.device = torch.device("cuda", request.device.ordinal)
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
-        self.copies: dict[
-            Storage, tuple[int, ...]
-        ] = {}  # Made for dense results, with their steps.
+        self.copies: dict[Storage, Copy] = {}
         self.eager_peak: Collection[Storage] = ()  # Ordered, so that plans are reproducible.
         self.asked_stand_in = False
+        self.observed: set[str] = set()
         self.hooks: list[Hook] = []
         self.device_hooks: list[Hook] = []
         self._candidate_calls: list[KernelCall] | None = None
@@ -80,6 +80,7 @@ class Trace:
 
     def observe(self, fact: str) -> int:
         """A fact's value when the call began, to which the plan is from now on limited."""
+        self.observed.add(fact)
         return int(pin(number(expr.fact(fact))))
 
 

@@ -13,7 +13,7 @@ from ..errors import TraceError
 from ..launches.binding import Binding
 from ..launches.variants import Recording
 from ..overrides import override
-from ..plan import memory
+from ..plan import expr, memory
 from ..plan.expr import Values
 from ..plan.layout import Storage, View
 from ..plan.plan import Plan
@@ -38,7 +38,7 @@ def record(
 ) -> Recording:
     """One thread at a time. Raises TraceError, or whatever the wrapper itself raises.
 
-    A library's build brings its own scope, with the facts fixed, and its process's stand-in GPU.
+    A library's build brings its process's stand-in GPU.
     """
     scope = scope or Scope(Values(request.read))
     trace = Trace(request, scope)
@@ -48,7 +48,7 @@ def record(
         inputs[view.storage] = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
         return inputs[view.storage]
 
-    with _callers_state(request), scope.entered(), _hooked(trace, stand_in):
+    with _callers_state(request, scope), scope.entered(), _hooked(trace, stand_in):
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
         try:
@@ -71,7 +71,15 @@ def record(
         result=tuple(results.nodes),
         version_bumps=tuple(trace.version_bumps),
     )
-    return Recording(plan, scope, trace.sites, request.device if trace.asked_stand_in else None)
+    asked = request.device if trace.asked_stand_in else None
+    return Recording(plan, scope, trace.sites, asked, frozenset(trace.observed))
+
+
+def scope_without(request: Request, *facts: str) -> Scope:
+    """For `record`: the wrapper sees these facts as 0, and the plan holds whatever they are."""
+    scope = Scope(Values(request.read))
+    scope.pinned |= {expr.fact(name): 0 for name in facts}
+    return scope
 
 
 def _run(
@@ -110,11 +118,17 @@ def _location(function: Callable[..., Any]) -> str:
 
 
 @contextlib.contextmanager
-def _callers_state(request: Request) -> Iterator[None]:
+def _callers_state(request: Request, scope: Scope) -> Iterator[None]:
     """A caller that is not torch has no grad mode and no autocast, whatever this thread has."""
+
+    def fact(name: str) -> Any:
+        return scope.pinned.get(expr.fact(name), request.fact(name))
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(bool(request.fact("grad_enabled"))))
-        if torch_api.autocast_state() != request.fact("autocast"):
+        if torch.is_inference_mode_enabled() and not fact("inference_mode"):
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(bool(fact("grad_enabled"))))
+        if torch_api.autocast_state() != fact("autocast"):
             stack.enter_context(torch.autocast("cuda", enabled=False))
         if not request.device.is_stand_in:
             stack.enter_context(torch_api.on_device(request.device.ordinal))

@@ -82,6 +82,7 @@ class Driver:
         self.lib.fake_allocated_bytes.restype = ctypes.c_size_t
         self.lib.fake_new_context.restype = ctypes.c_void_p
         self.lib.fake_exchange_api.restype = ctypes.c_void_p
+        self.lib.fake_plain_exchange_api.restype = ctypes.c_void_p
 
     def reset(self):
         self.lib.fake_reset()

@@ -45,7 +45,24 @@ struct Relabelled {
   }
 };
 
+bool plain_tensors_on_gpu = false;
+
+int ViewPlain(void* object, DLTensor* out) {
+  return (plain_tensors_on_gpu ? Relabelled<0>::View : torch_api->dltensor_from_py_object_no_sync)(
+      object, out);
+}
+
 }  // namespace
+
+// For torch.Tensor itself, since torch's compilers treat a subclass differently.
+extern "C" DLPackExchangeAPI* fake_plain_exchange_api() {
+  static DLPackExchangeAPI api = *torch_api;
+  api.dltensor_from_py_object_no_sync = ViewPlain;
+  api.current_work_stream = Relabelled<0>::Stream;
+  return &api;
+}
+
+extern "C" void fake_put_plain_tensors_on_gpu(bool on) { plain_tensors_on_gpu = on; }
 
 extern "C" DLPackExchangeAPI* fake_exchange_api(const DLPackExchangeAPI* real, int device) {
   torch_api = real;

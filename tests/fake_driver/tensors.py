@@ -58,6 +58,8 @@ def _tensor_type(device):
 
 
 _TYPES = [_tensor_type(0), _tensor_type(1)]
+_plain_api = fake_driver.load().lib.fake_plain_exchange_api()
+torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(_plain_api, _EXCHANGE_API, None)
 
 
 def gpu(tensor, device=0):
@@ -83,3 +85,20 @@ def stand_in_for_torch_cuda(patch):
     patch.setattr(torch_api, "empty", allocate)
     patch.setattr(torch_api, "bytes_at", _bytes_at)
     patch.setattr(torch_api, "working_on", lambda device, stream: contextlib.nullcontext())
+
+
+@contextlib.contextmanager
+def plain_tensors_on_gpu(patch):
+    """The package takes every torch tensor for a GPU's. Results are zeros, and so comparable."""
+
+    def allocate(shape, strides, dtype, device=0):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        tensor.untyped_storage().fill_(0)
+        return tensor
+
+    patch.setattr(hooks, "empty_on_current_device", allocate)
+    fake_driver.load().lib.fake_put_plain_tensors_on_gpu(True)
+    try:
+        yield
+    finally:
+        fake_driver.load().lib.fake_put_plain_tensors_on_gpu(False)

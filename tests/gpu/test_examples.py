@@ -6,7 +6,7 @@ from example_runner import EXAMPLES, ROOT, run_example
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example_launches_and_checks_its_result(path, tmp_path):
-    assert "matches torch" in run_example(path, tmp_path)
+    assert " matches " in run_example(path, tmp_path)
 
 
 def test_readme_example_runs(run_python):

@@ -1,0 +1,80 @@
+// The tvm-ffi functions that the shim exports beside its CPython module.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/function.h>
+
+#include "../library/library.h"
+#include "../library/shapes.h"
+#include "../tensors.h"
+
+namespace cubin_launcher::python {
+namespace {
+
+Layout LayoutOf(const ffi::Shape& shape, const ffi::Shape& strides, int64_t dtype) {
+  return {UnpackDType(dtype), {shape.data(), shape.size()}, {strides.data(), strides.size()}};
+}
+
+ffi::Tensor AllocateTensor(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int ordinal,
+                           int64_t stream) {
+  return AllocateOnStream(LayoutOf(shape, strides, dtype), GetDevice(ordinal, "the device"),
+                          reinterpret_cast<cu::Stream>(stream));
+}
+
+ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, int64_t dtype,
+                       int64_t byte_offset) {
+  return ViewOf(base, LayoutOf(shape, strides, dtype), byte_offset);
+}
+
+// A tensor with no memory, to stand for an argument in a compiler's example call.
+ffi::Tensor ExampleTensor(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_t address) {
+  DLTensor tensor{};
+  tensor.data = reinterpret_cast<void*>(address);
+  tensor.device = {kDLCUDA, 0};
+  tensor.ndim = static_cast<int32_t>(shape.size());
+  tensor.dtype = UnpackDType(dtype);
+  tensor.shape = const_cast<int64_t*>(shape.data());
+  tensor.strides = const_cast<int64_t*>(strides.data());
+  return Borrow(tensor);
+}
+
+// Like its kernels, a library lasts as long as the process.
+int64_t OpenLibrary(ffi::Bytes archive) {
+  auto bytes = std::make_unique<std::string>(archive.data(), archive.size());
+  auto* library = new Library(*bytes);
+  bytes.release();
+  return reinterpret_cast<int64_t>(library);
+}
+
+ffi::Function LibraryFunction(int64_t library, int64_t index, int form) {
+  return ffi::Function::FromPacked(
+      [=](const ffi::AnyView* arguments, int32_t count, ffi::Any* out) {
+        *out = reinterpret_cast<Library*>(library)->Call(index, static_cast<Form>(form),
+                                                         {arguments, static_cast<size_t>(count)});
+      });
+}
+
+ffi::Function LibraryPreload(int64_t library) {
+  return ffi::Function::FromPacked([=](const ffi::AnyView* arguments, int32_t count, ffi::Any*) {
+    reinterpret_cast<Library*>(library)->Preload({arguments, static_cast<size_t>(count)});
+  });
+}
+
+ffi::Any LibraryPlan(int64_t library, int64_t index, bool dense, int capability,
+                     int multiprocessors, ffi::Array<ffi::Any> arguments) {
+  const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
+  return FindPlan(reinterpret_cast<Library*>(library)->function(index),
+                  dense ? Results::kDense : Results::kEager,
+                  ImaginaryDevice(capability, multiprocessors), views);
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(example_tensor, ExampleTensor)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_plan, LibraryPlan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(open_library, OpenLibrary)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_function, LibraryFunction)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_preload, LibraryPreload)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, AllocateTensor)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(view, ViewTensor)
+
+}  // namespace cubin_launcher::python

@@ -1,0 +1,110 @@
+// The target of every XLA custom call, for jax-tvm-ffi. XLA's threads run it without Python.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/function.h>
+
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "../ffi_call.h"
+#include "../outputs.h"
+
+namespace cubin_launcher::python {
+namespace {
+
+// One place in a JAX program. XLA knows it by a key, a digest of all that follows.
+struct CallSite {
+  std::shared_ptr<const Plan> plan;
+  int multiprocessors;
+  std::vector<Argument> arguments;  // Numbers, and the places of the tensors.
+  std::vector<bool> has_output;     // For each result, then for the workspace.
+};
+
+// Never emptied: XLA does not say when a program is gone.
+std::shared_mutex& sites_mutex = *new std::shared_mutex;
+auto& sites = *new std::unordered_map<int64_t, CallSite>;
+
+// Returns the size of the workspace.
+int64_t AddCallSite(int64_t key, ffi::String json, ffi::Map<ffi::String, ffi::Bytes> images,
+                    int multiprocessors, ffi::Array<ffi::Any> example, ffi::Array<bool> wanted) {
+  auto find_image = [&](const std::string& digest) {
+    const ffi::Bytes image = images.at(digest);  // `images` keeps it: no CUBIN is a short string.
+    return std::string_view(image.data(), image.size());
+  };
+  auto plan = ReadPlan({json.data(), json.size()}, find_image);
+  FrameLease lease;
+  Frame& frame = *lease;
+  const std::vector<ffi::AnyView> views(example.begin(), example.end());
+  ReadFfiArguments(plan->name, views, frame.call);
+  const Device device = ImaginaryDevice(plan->capability, multiprocessors);
+  frame.call.device = &device;
+  if (!HasDenseResults(*plan) || wanted.size() != plan->result_tensors.size() ||
+      !Matches(*plan, frame.call) || !Resolve(*plan, frame)) {
+    Throw("RuntimeError", plan->name, "(): the plan made for JAX does not accept its own example; ",
+          "please report this as a bug");
+  }
+  const int64_t workspace_bytes = WorkspaceBytes(*plan, frame);
+  CallSite site{plan, multiprocessors, frame.call.arguments, {wanted.begin(), wanted.end()}};
+  site.has_output.push_back(workspace_bytes > 0);
+  std::lock_guard lock(sites_mutex);
+  sites.emplace(key, std::move(site));
+  return workspace_bytes;
+}
+
+const CallSite& FindCallSite(int64_t key) {
+  std::shared_lock lock(sites_mutex);
+  const auto found = sites.find(key);
+  if (found == sites.end()) {
+    Throw("ValueError", "this XLA program calls a cubin_launcher function that another process ",
+          "traced; trace it in this one, with cl.to_jax");
+  }
+  return found->second;
+}
+
+// Takes the key, the stream, the operands, the results, the workspace, and last the results that
+// are aliases of written operands, which need nothing.
+void RunCallSite(const ffi::AnyView* next, int32_t count, ffi::Any*) {
+  const ffi::AnyView* const end = next + count;
+  auto take = [&] {
+    if (next == end) Throw("TypeError", "an XLA call has too few buffers");
+    return *next++;
+  };
+  const CallSite& site = FindCallSite(take().cast<int64_t>());
+  const Plan& plan = *site.plan;
+  FrameLease lease;
+  Frame& frame = *lease;
+  Call& call = frame.call;
+  call.stream = reinterpret_cast<cu::Stream>(take().cast<int64_t>());
+  call.arguments = site.arguments;
+  int ordinal = 0;
+  auto fill = [&](Argument& argument) {
+    argument.kind = Kind::kTensor;
+    argument.tensor = *take().cast<DLTensor*>();
+    ordinal = argument.tensor.device.device_id;
+  };
+  for (Argument& argument : call.arguments) {
+    if (argument.kind == Kind::kTensor) fill(argument);
+  }
+  for (bool is_given : site.has_output) {
+    Argument& output = frame.outputs.emplace_back();
+    if (is_given) fill(output);
+  }
+
+  call.device = &GetDevice(ordinal, plan.name);
+  if (call.device->multiprocessors != site.multiprocessors || !Matches(plan, call) ||
+      !Resolve(plan, frame)) {
+    Throw("ValueError", plan.name, "(): the call must have aligned buffers and an sm_",
+          plan.capability, " GPU with ", site.multiprocessors, " multiprocessors, as when it was ",
+          "traced, got ", call.device->name, "; use one model of GPU in a process");
+  }
+  RunInto(plan, frame);
+}
+
+ffi::Function XlaTarget() { return ffi::Function::FromPacked(RunCallSite); }
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_xla_call, AddCallSite)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(xla_target, XlaTarget)
+
+}  // namespace cubin_launcher::python

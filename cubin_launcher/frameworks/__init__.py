@@ -1,0 +1,1 @@
+"""Functions inside the compilers of torch and JAX."""

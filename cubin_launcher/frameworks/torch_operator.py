@@ -1,0 +1,195 @@
+"""cl.to_torch: a jit function or a library's export as a torch operator."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..function import Function
+from ..library.loading import Export
+from ..runtime import torch_api
+from ..tracing.trace import active_trace
+from . import sources, torch_autograd, torch_handoff, torch_schema
+from .recipe import Recipe
+from .torch_plans import ExportedPlans, Plans, TracedPlans, device_of, device_ordinal, fact_of
+
+_PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
+
+_libraries: dict[str, Any] = {}
+
+
+def to_torch(
+    function: Any,
+    name: str,
+    example: Sequence[Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    writes: Sequence[str | int] | None = None,
+) -> Callable[..., Any]:
+    """Registers `torch.ops.<namespace>.<name>`, and returns a callable with the function's result.
+
+    `function` is a library's export, or a jit function with `example`, a tuple of its arguments.
+    `backward(inputs, results, grads)` gets three tuples and returns a gradient or None for each
+    input. `writes` lists the parameters that may be changed; any other is copied if it is written.
+    """
+    function = sources.as_function("to_torch", function)
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
+        raise ValueError(f"to_torch(): 'name' must be like 'mylib::rms_norm', got {name!r}")
+    if backward is not None and not callable(backward):
+        raise TypeError(f"to_torch(): 'backward' must be a function, got {type(backward).__name__}")
+    return Operator(name, _plans_of(function, example, writes), backward).make_callable()
+
+
+def _plans_of(function: Function | Export, example: Any, writes: Any) -> Plans:
+    if isinstance(function, Export):
+        return ExportedPlans(function, writes)
+    return TracedPlans(function, example, writes)
+
+
+class Operator:
+    def __init__(self, name: str, plans: Plans, backward: Callable[..., Any] | None) -> None:
+        self._plans, self._backward = plans, backward
+        self._names = tuple(parameter.name for parameter in plans.parameters)
+        self._written, self._copied = tuple(sorted(plans.written)), tuple(sorted(plans.copied))
+        if backward and plans.written:
+            written = [self._names[position] for position in self._written]
+            raise sources.refuse_backward_with_writes("to_torch", plans.name, written)
+        # A gradient belongs to one result, so with a backward no two results may share a buffer.
+        self._copies_views = backward is not None
+        run = self._marking_writes(plans.entry.copied_outputs if backward else plans.entry.outputs)
+
+        namespace, short_name = name.split("::")
+        if name in _libraries:  # Defined again, as in a notebook.
+            torch_api.destroy_library(_libraries.pop(name))
+        library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
+        schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        library.define(short_name + schema, tags=tags)
+        self._operator = getattr(getattr(torch.ops, namespace), short_name).default
+        library.impl(short_name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, self._fake, lib=library)
+        if plans.output_count:
+            kernel = torch_autograd.make_kernel(self._operator, run, self._differentiate)
+            library.impl(short_name, kernel, "Autograd", with_keyset=True)
+
+    def make_callable(self) -> Callable[..., Any]:
+        """Where nothing could notice, it skips torch's dispatcher."""
+        parameters = self._plans.parameters
+        tensors = [i for i, p in enumerate(parameters) if p.type in ("Tensor", "Tensor?")]
+        can_skip = not self._copied and all(p.type != "Tensor[]" for p in parameters)
+        count = len(parameters) if can_skip else -1
+        run, through_operator = self._marking_writes(self._plans.entry), self.call
+        is_compiling, is_observed = torch.compiler.is_dynamo_compiling, torch_api.is_observed
+        is_grad_enabled = torch.is_grad_enabled
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs:
+                args = self._positional(args, kwargs)
+            if is_compiling() or len(args) != count or is_observed():
+                return through_operator(args)
+            for position in tensors:
+                value = args[position]
+                if type(value) not in _PLAIN_TYPES:
+                    return through_operator(args)
+                if value is not None and value.requires_grad and is_grad_enabled():
+                    return through_operator(args)
+            return run(*args)
+
+        call.__name__ = call.__qualname__ = self._plans.name
+        call.__doc__ = str(self._operator._schema)
+        return call
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self._names[len(args) :]
+        if sorted(kwargs) != sorted(rest):
+            raise TypeError(
+                f"{self._plans.name}(): the operator takes ({', '.join(self._names)}), got "
+                f"{len(args)} arguments and the keywords {list(kwargs)}; pass just those"
+            )
+        return (*args, *[kwargs[name] for name in rest])
+
+    def _marking_writes(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_and_mark(*args: Any) -> Any:
+            result = run(*args)
+            for value in torch_schema.flatten([args[position] for position in self._written]):
+                if isinstance(value, torch.Tensor):
+                    torch.autograd.graph.increment_version(value)
+            return result
+
+        return run_and_mark if self._written else run
+
+    def call(self, args: tuple[Any, ...]) -> Any:
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if not is_compiling and (active_trace() or len(args) != len(self._names)):
+            return self._plans.entry(*args)  # Which traces the wrapper, or words the error.
+        if self._copied:
+            args = tuple([x.clone() if i in self._copied else x for i, x in enumerate(args)])
+        outputs = self._operator(*args)
+        recipe = torch_handoff.take() if is_compiling else self._recipe(args)
+        return self._result(recipe, args, outputs if isinstance(outputs, tuple) else (outputs,))
+
+    def acts_as_eager(self, args: Sequence[Any]) -> bool:
+        """False if the wrapper looks at one of torch's modes that is now on."""
+        self._recipe(args)
+        return not any(torch_api.FACTS[mode]() for mode in self._plans.observed_modes)
+
+    def _recipe(self, args: Sequence[Any]) -> Recipe:
+        flat = torch_schema.flatten(args)
+        if not all(type(value) in _PLAIN_TYPES or type(value) in (int, float) for value in flat):
+            flat = torch_schema.with_plain_sizes(flat)
+        return self._plans.recipe_for(flat, device_ordinal(args))
+
+    def _result(self, recipe: Recipe, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        flat = torch_schema.flatten(args)
+        is_view = [not (self._copies_views and o.argument is None) for o in recipe.outputs]
+        storages = [
+            outputs[o.first] if o.argument is None else flat[o.argument] for o in recipe.outputs
+        ]
+        tensors = [
+            recipe.views[i](flat, storages[i]) if is_view[i] else outputs[i]
+            for i in range(len(storages))
+        ]
+        return recipe.build(flat, tensors)
+
+    def _fake(self, *args: Any) -> Any:
+        recipe, flat, device = self._recipe(args), torch_schema.flatten(args), device_of(args)
+        # These become guards of the compiled graph, which is right only where the plan is.
+        for condition in recipe.conditions(
+            flat, functools.partial(fact_of, ordinal=device.index or 0)
+        ):
+            torch_api.assume(condition)
+        torch_handoff.give(recipe)  # For `call`, where torch.compile could not pick it.
+
+        outputs, layouts = [], zip(recipe.shapes(flat), recipe.buffers(flat), strict=True)
+        for position, (output, (shape, buffer)) in enumerate(
+            zip(recipe.outputs, layouts, strict=True)
+        ):
+            is_first = output.first == position
+            if buffer and self._copies_views and not (is_first and output.whole):
+                made = torch.empty(shape, dtype=torch_api.DTYPES[output.dtype], device=device)
+            elif buffer and is_first:
+                made = torch.empty_strided(*buffer[:2], dtype=buffer[2], device=device)
+            else:
+                made = torch.empty(0, dtype=torch.uint8, device=device)
+            outputs.append(made)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def _differentiate(
+        self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]
+    ) -> Sequence[Any]:
+        if self._backward is None:
+            raise RuntimeError(
+                f"{self._operator.name()} has no backward; give one to cl.to_torch, or call it "
+                "under torch.no_grad()"
+            )
+        recipe = self._recipe(args)
+        results = sources.as_tuple(self._result(recipe, args, outputs))
+        own = [
+            g if x.is_floating_point() or x.is_complex() else None
+            for x, g in zip(outputs, grads, strict=True)
+        ]
+        returned = self._backward(tuple(args), results, sources.as_tuple(recipe.hollow(own)))
+        return sources.read_gradients(self._plans.name, returned, len(args))

@@ -1,0 +1,147 @@
+"""An operator's parameters: their types in torch's schema, and their place in a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..library.names import parameter_name
+from ..plan.expr import bits_of
+from ..runtime import objects, torch_api
+from ..runtime.request import TensorInfo, Token, example_address
+from ..specs import TensorSpec
+
+_SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
+
+
+class Parameter(NamedTuple):
+    name: str  # In the schema.
+    type: str
+    keyword: str | None = None  # Set if the wrapper takes it by name.
+    container: Any = list  # What the wrapper gets for a list.
+
+    def accept(self, function: str, value: Any) -> Any:
+        """While tracing: the value as torch's dispatcher would pass it, in the example's container."""
+        if self.type == "float" and isinstance(value, int):
+            return float(value)
+        found = type_of(value)
+        is_empty_list = self.type.endswith("[]") and isinstance(value, (list, tuple)) and not value
+        if found != self.type and (self.type, found) != ("Tensor?", "Tensor") and not is_empty_list:
+            raise TypeError(
+                f"{function}(): '{self.name}' must be {self.type}, as in the operator's example, "
+                f"got {found or value.__class__.__name__}; register another operator for this call"
+            )
+        return self.container(value) if self.type.endswith("[]") else value
+
+
+def type_of(value: Any) -> str | None:
+    if isinstance(value, (torch.Tensor, TensorSpec)):
+        return "Tensor"
+    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
+        kinds = {type_of(item) for item in value} or {"SymInt"}
+        return f"{kinds.pop()}[]" if kinds in ({"Tensor"}, {"SymInt"}, {"float"}) else None
+    return "Tensor?" if value is None else _SCALAR_TYPES.get(value.__class__)
+
+
+def from_example(example: Any, names: Sequence[str]) -> tuple[list[Parameter], list[Any]]:
+    """The parameters and their values. A dict at the end holds keyword arguments."""
+    if not isinstance(example, (tuple, list)):
+        raise TypeError(
+            "to_torch(): 'example' must be a tuple of the function's arguments, got "
+            f"{type(example).__name__}; tensors may be TensorSpecs"
+        )
+    args = list(example)
+    kwargs = args.pop() if args and type(args[-1]) is dict else {}
+    labels = [*names, *(f"argument{i}" for i in range(len(names), len(args)))]
+    given = [(label, None, value) for label, value in zip(labels, args, strict=False)]
+    parameters: list[Parameter] = []
+    values = []
+    for label, keyword, value in given + [(key, key, value) for key, value in kwargs.items()]:
+        values.append(value := objects.plain_scalar(value))
+        if (kind := type_of(value)) is None:
+            raise TypeError(
+                f"to_torch(): '{label}' must be a tensor, None, a number, text, a dtype, or a list "
+                f"of tensors or numbers, got {type(value).__name__}; bind it with functools.partial"
+            )
+        is_usable = label.isidentifier() and label.isascii()
+        name = label if is_usable else parameter_name(label, [p.name for p in parameters])
+        parameters.append(Parameter(name, kind, keyword, value.__class__))
+    return parameters, values
+
+
+def schema_text(parameters: Sequence[Parameter], written: Collection[int], outputs: int) -> str:
+    declared = [
+        f"{p.type.replace('Tensor', f'Tensor(a{i}!)') if i in written else p.type} {p.name}"
+        for i, p in enumerate(parameters)
+    ]
+    returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    return f"({', '.join(declared)}) -> {returns}"
+
+
+def flatten(args: Sequence[Any]) -> list[Any]:
+    """In the order of a plan's inputs, where a list is followed by its items."""
+    flat = []
+    for value in args:
+        flat.append(value)
+        if isinstance(value, (list, tuple)):
+            flat.extend(value)
+    return flat
+
+
+def owners(tokens: Sequence[Token]) -> list[int]:
+    """For each flat argument, the position of its parameter."""
+    positions: list[int] = []
+    while len(positions) < len(tokens):
+        token = tokens[len(positions)]
+        count = 1 + (token.value if token.kind == "group" else 0)
+        positions += [positions[-1] + 1 if positions else 0] * count
+    return positions
+
+
+class ExampleTensor:
+    """A tensor's plain sizes and strides: those of a fake tensor's example."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> None:
+        self.shape, self.strides, self.dtype = tuple(shape), tuple(strides), dtype
+        self.ndim = len(shape)
+
+    def stride(self, dim: int) -> int:
+        return self.strides[dim]
+
+
+def with_plain_sizes(flat: Sequence[Any]) -> list[Any]:
+    made: dict[int, ExampleTensor] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return plain(torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta"))
+        if not isinstance(value, torch.Tensor):
+            return torch_api.hint(value)
+        extents = ([*map(torch_api.hint, sizes)] for sizes in (value.shape, value.stride()))
+        example = ExampleTensor(*extents, value.dtype)  # type: ignore[call-arg]
+        return example if value.is_meta else made.setdefault(id(value), example)
+
+    return [plain(value) for value in flat]
+
+
+def tokens_of(flat: Sequence[Any], ordinal: int) -> list[Token]:
+    """Of arguments with plain sizes."""
+    tokens = []
+    for value in flat:
+        if isinstance(value, ExampleTensor):
+            first = next(i for i, other in enumerate(flat) if other is value)
+            dtype = torch_api.dtype_of(value.dtype).packed
+            info = TensorInfo(dtype, value.shape, value.strides, example_address(first), 2, ordinal)
+            tokens.append(Token("tensor", 0, first, info))
+        elif isinstance(value, (list, tuple)):
+            tokens.append(Token("group", objects.LIST, len(value), None))
+        elif isinstance(value, str):
+            tokens.append(Token("text", 0, 0, value.encode()))
+        elif isinstance(value, (int, float)):
+            tokens.append(Token(type(value).__name__, 0, int(bits_of(value)), None))
+        else:
+            kind = "none" if value is None else "constant"
+            tokens.append(Token(kind, 0, 0 if value is None else objects.number_of(value), None))
+    return tokens

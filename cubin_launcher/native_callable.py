@@ -1,0 +1,42 @@
+"""What jit functions and libraries' exports share: a native entry, and the calls that it hands to a
+framework's adapter, which is imported only then."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .runtime.shim import native
+
+
+class NativeCallable:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Only the first call and torch.compile come here: `_entry` points the class's slot past it.
+        if torch.compiler.is_dynamo_compiling():
+            from .frameworks import torch_bare
+
+            return torch_bare.call(self, args, kwargs)
+        return self._entry(*args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self  # As for a plain function.
+
+    def _make_entry(self) -> Any:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _entry(self) -> Any:
+        entry = self._make_entry()
+        native().call_through_entry(type(self))
+        return entry
+
+    @functools.cached_property
+    def _for_jax(self) -> Any:
+        from .frameworks.jax_call import JaxFunction
+
+        return JaxFunction(self, None, None, may_write=False)
+
+    def _call_on_jax_arrays(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._for_jax(*args, **kwargs)
