@@ -9,9 +9,9 @@ from typing import Any
 
 from .kernels import triton_api
 from .kernels.cubin import Cubin
-from .launches.dispatcher import Dispatcher, ffi_function
+from .launches.dispatcher import Dispatcher
 from .native_callable import NativeCallable
-from .runtime.ffi import tvm_ffi
+from .runtime.ffi import ffi_function, tvm_ffi
 from .tracing.tracer import record
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

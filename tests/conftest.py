@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ.setdefault("CUBIN_LAUNCHER_BUILD_DIR", str(ROOT / "build"))
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The tests are parallel already.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

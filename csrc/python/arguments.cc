@@ -252,7 +252,6 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
 void ArgumentReader::AddCupyArray(PyObject* object) {
   const Ref memory(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("data")));
   const Ref shape(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("shape")));
-  const Ref strides(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("strides")));
   DLTensor tensor{};
   tensor.dtype = CupyDType(Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("dtype"))));
   const int64_t item_bytes = ItemBytes(tensor.dtype);
@@ -266,12 +265,15 @@ void ArgumentReader::AddCupyArray(PyObject* object) {
   std::vector<int64_t>& geometry = call_.geometries[geometries_++];
   geometry.resize(2 * tensor.ndim);
   tensor.shape = geometry.data();
-  tensor.strides = geometry.data() + tensor.ndim;
-  for (int dim = 0; dim < tensor.ndim; ++dim) {
-    const int64_t bytes = AsInt(ItemsOf(strides)[dim]);
-    if (bytes & (item_bytes - 1)) return AddOpaque(object);
-    tensor.shape[dim] = AsInt(ItemsOf(shape)[dim]);
-    tensor.strides[dim] = bytes >> std::countr_zero(static_cast<uint64_t>(item_bytes));
+  for (int dim = 0; dim < tensor.ndim; ++dim) tensor.shape[dim] = AsInt(ItemsOf(shape)[dim]);
+  if (Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("_c_contiguous"))) != Py_True) {
+    const Ref strides(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("strides")));
+    tensor.strides = geometry.data() + tensor.ndim;
+    for (int dim = 0; dim < tensor.ndim; ++dim) {
+      const int64_t bytes = AsInt(ItemsOf(strides)[dim]);
+      if (bytes % item_bytes != 0) return AddOpaque(object);
+      tensor.strides[dim] = bytes / item_bytes;
+    }
   }
   AddTensor(object).tensor = tensor;
   kinds_ |= kCupy;

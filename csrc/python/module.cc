@@ -3,6 +3,7 @@
 
 #include "../tensors.h"
 #include "entry.h"
+#include "launcher.h"
 #include "redirect.h"
 
 namespace cubin_launcher::python {
@@ -116,6 +117,7 @@ PyMODINIT_FUNC PyInit_cubin_launcher_shim() {
   return Guarded([] {
     Ref module(PyModule_Create(&module_definition));
     if (PyModule_AddObjectRef(module, "Entry", MakeEntryType()) != 0) throw PythonError();
+    if (PyModule_AddObjectRef(module, "Launcher", MakeLauncherType()) != 0) throw PythonError();
     return module;
   });
 }

@@ -15,14 +15,14 @@ from ..kernels.cubin import Cubin
 from ..launches.cuda_call import CudaCall, CudaDefinition
 from ..launches.sites import read_dimensions
 from ..runtime.devices import capability_of
-from .launcher import Launcher, make_entry
+from .launcher import Launchable, Launcher, make_entry
 
 # Enough for "ns::scale<unsigned int, -4>", and for no statement, string or comment.
 _KERNEL_NAME = re.compile(r"(::)?[^\W\d][\w$]*(::[\w$]+)*(<[\w\s:<>,*&+\-()]*>)?")
 _MAX_CLUSTER_SIZE = 16
 
 
-class CudaKernel:
+class CudaKernel(Launchable):
     """`kernel[grid, block](*args)` or `kernel[grid, block, shared_bytes](*args)` launches it.
 
     It is compiled on its first launch. Every argument is checked against the parameter's type; a
@@ -33,14 +33,11 @@ class CudaKernel:
         self._definition, self._parameter_names = definition, parameter_names
 
     def __getitem__(self, config: Any) -> Launcher:
-        return Launcher(self._entry, config)
+        return self._launcher(self._entry, config)
 
     def compile(self, arch: str | None = None) -> Cubin:
         """For `arch`, such as "sm_90", with no GPU; or for the current GPU."""
         return self._definition.compile(capability_of(arch, self._definition.name))
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CudaKernel, (self._definition, self._parameter_names)

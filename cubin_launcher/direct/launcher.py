@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ..launches.binding import Binding
-from ..launches.dispatcher import Dispatcher, ffi_function
+from ..launches.dispatcher import Dispatcher
 from ..launches.sites import Candidate, KernelCall, Site
 from ..launches.variants import Recording
 from ..plan.expr import Values
@@ -15,19 +15,26 @@ from ..plan.plan import Plan
 from ..plan.scope import Scope
 from ..runtime.ffi import tvm_ffi
 from ..runtime.request import Request
+from ..runtime.shim import native
 
 
-class Launcher(functools.partial[None]):
-    """A kernel with its grid chosen. Call it with the kernel's arguments."""
+class Launcher(Protocol):
+    """A kernel with its grid chosen. csrc/python/launcher.cc has the class."""
 
-    __slots__ = ()
+    def __call__(self, *args: Any, **kwargs: Any) -> None: ...
 
     @property
     def ffi(self) -> tvm_ffi.Function:
         """The same launch as a tvm-ffi function, which takes its arguments by position."""
-        if hasattr(self.func, "closure"):
-            return ffi_function(self.func, *self.args)
-        return tvm_ffi.convert(lambda *args: self(*args))
+
+
+class Launchable:
+    @functools.cached_property
+    def _launcher(self) -> Callable[[Callable[..., Any], Any], Launcher]:
+        return native().Launcher
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self  # As for a plain function.
 
 
 def make_entry(

@@ -11,10 +11,10 @@ from ..kernels.cubin import Cubin
 from ..launches.triton_call import TritonCall, bind_arguments
 from ..tracing.trace import active_trace
 from .autotune import with_own_tuning
-from .launcher import Launcher, make_entry
+from .launcher import Launchable, Launcher, make_entry
 
 
-class TritonKernel:
+class TritonKernel(Launchable):
     """`kernel[grid](*args, **kwargs)` launches it, as in Triton, on any DLPack tensors."""
 
     def __init__(self, kernel: Any) -> None:
@@ -24,8 +24,8 @@ class TritonKernel:
 
     def __getitem__(self, grid: Any) -> Launcher:
         if self._is_bare and not callable(grid):
-            return Launcher(self._entry, grid)
-        return Launcher(self._launch_through_python, grid)
+            return self._launcher(self._entry, grid)
+        return self._launcher(self._launch_through_python, grid)
 
     def compile(self, arch: str | None, /, *args: Any, **kwargs: Any) -> Cubin:
         """For `arch`, such as "sm_90", with no GPU, as Triton would for these example arguments.
@@ -38,9 +38,6 @@ class TritonKernel:
             self._kernel[(1,)](*args, **kwargs)
 
         return Function(launch).compile(arch, *args, **kwargs)[-1]
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TritonKernel, (self._kernel,)

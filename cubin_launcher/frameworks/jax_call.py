@@ -6,13 +6,11 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy
-
 from ..function import describe
 from ..library.loading import Export
 from ..runtime.objects import plain_scalar
 from . import sources
-from .jax_site import CallSite, Leaf, jax
+from .jax_site import CallSite, Leaf, is_array, jax
 
 _MAX_CALL_SITES = 4096
 
@@ -56,9 +54,10 @@ class JaxFunction:
         values, structure = jax.tree_util.tree_flatten((args, kwargs))
         arrays, parts = [], [structure]
         for value in values:
-            if isinstance(value, (jax.Array, numpy.ndarray)):
+            if is_array(value):
                 arrays.append(value)
-                parts.append(jax.typeof(value))
+                kind = getattr(value, "aval", value)
+                parts.append((kind.shape, kind.dtype, getattr(kind, "weak_type", False)))
             else:  # 0.0 and -0.0 are equal, as are 1 and True.
                 parts.append((type(value), value.hex() if isinstance(value, float) else value))
         try:

@@ -35,7 +35,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}; for JAX arrays, pip install 'cubin-launcher[jax]'") from error
 
-__all__ = ["jax"]
+__all__ = ["CallSite", "Leaf", "is_array", "jax"]
 
 TARGET = "cubin_launcher"
 
@@ -54,8 +54,15 @@ def _register_target() -> None:
     jax_tvm_ffi.register_ffi_target(TARGET, target, order, platform="gpu", allow_cuda_graph=True)
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, (jax.Array, numpy.ndarray))
+def is_array(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_array_type(kind)
+
+
+@functools.cache
+def _is_array_type(kind: type) -> bool:
+    """By type, because isinstance(value, jax.Array) takes a microsecond."""
+    return issubclass(kind, (jax.Array, jax.core.Tracer, numpy.ndarray))
 
 
 class CallSite:
@@ -65,8 +72,8 @@ class CallSite:
         self, name: str, function: Function | Export, leaves: list[Leaf], structure: Any
     ) -> None:
         self._name, self._structure = name, structure
-        self._places = [place for place, leaf in enumerate(leaves) if _is_array(leaf.value)]
-        self._statics = [None if _is_array(leaf.value) else leaf.value for leaf in leaves]
+        self._places = [place for place, leaf in enumerate(leaves) if is_array(leaf.value)]
+        self._statics = [None if is_array(leaf.value) else leaf.value for leaf in leaves]
         self.arrays = [leaves[place]._replace(value=None) for place in self._places]
         examples = [leaves[place].value for place in self._places]
         device = self._find_device(examples)
@@ -116,7 +123,7 @@ class CallSite:
 
     def _token(self, index: int, leaf: Leaf) -> Token:
         subject, value = f"{self._name}(): '{leaf.label}'", leaf.value
-        if not _is_array(value):
+        if not is_array(value):
             is_number = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
             return Token(
                 type(value).__name__ if is_number else "none",

@@ -16,7 +16,6 @@ from ..plan.plan import Variant, expressions_in
 from ..plan.text import Printer, describe_plan
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
-from ..runtime.ffi import tvm_ffi
 from ..runtime.request import (
     Request,
     Token,
@@ -197,9 +196,3 @@ def _complete(recording: Recording, request: Request, values: Values) -> list[Va
     for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
         values[item]
     return choose_variants(recording, request, values)
-
-
-def ffi_function(entry: Any, *bound: Any) -> tvm_ffi.Function:
-    """The entry as a tvm-ffi function, with `bound` as its first arguments."""
-    symbol, closure = entry.closure(*bound)
-    return tvm_ffi.Function.__from_extern_c__(symbol, keep_alive_object=closure)

@@ -9,6 +9,7 @@ import torch
 
 from .. import errors
 from . import foreign, torch_api
+from .ffi import ffi_function, tvm_ffi
 from .foreign import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
 from .objects import Category, category_of, classify, constant, make_group
 from .torch_api import empty_on_current_device
@@ -71,6 +72,12 @@ def view(base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) 
     if isinstance(base, torch.Tensor):
         return torch_api.view_of(base, shape, strides, TORCH_DTYPES[dtype], byte_offset)
     return foreign.framework_of([base]).view(base, shape, strides, dtype, byte_offset)
+
+
+def launch_as_ffi(target: Any, config: Any) -> Any:
+    if hasattr(target, "closure"):
+        return ffi_function(target, config)
+    return tvm_ffi.convert(lambda *args: target(config, *args))
 
 
 def dense_copy(tensor: Any) -> Any:

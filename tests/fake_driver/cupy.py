@@ -3,6 +3,7 @@
 import contextlib
 import types
 
+import numpy
 import torch
 
 from .tensors import Foreign
@@ -25,6 +26,8 @@ class ndarray:
     def __init__(self, shape, dtype, memptr, strides):
         self.shape, self.dtype, self.data, self.strides = shape, dtype, memptr, tuple(strides)
         self.streams_asked = []
+        dense = numpy.empty(shape, dtype).strides
+        self._c_contiguous = self.strides == dense
 
     def __dlpack_device__(self):
         return 2, self.data.device_id

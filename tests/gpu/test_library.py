@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import corpus
@@ -157,10 +158,12 @@ def test_hiding_the_gpu_changes_nothing_and_the_record_carries_the_tuning(tmp_pa
         build(tmp_path / name, *options, **environment)
         return manifest_in(tmp_path / name)
 
-    untuned = built("hidden", CUDA_VISIBLE_DEVICES="")
-    assert built("seen", "--no-tune") == untuned
     record = tmp_path / "record.json"
-    tuned = built("tuned", "--tuning", record)
+    with ThreadPoolExecutor() as pool:
+        hidden = pool.submit(built, "hidden", CUDA_VISIBLE_DEVICES="")
+        seen = pool.submit(built, "seen", "--no-tune")
+        tuned, untuned = built("tuned", "--tuning", record), hidden.result()
+    assert seen.result() == untuned
     assert built("replayed", "--tuning", record, CUDA_VISIBLE_DEVICES="") == tuned
 
     before, after = (
