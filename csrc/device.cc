@@ -19,7 +19,7 @@ struct DeviceState {
 
 DeviceState device_states[kMaxDevices];
 
-Device QueryDevice(int ordinal, std::string_view subject) {
+[[gnu::noinline]] Device QueryDevice(int ordinal, std::string_view subject) {
   Device device{};
   device.ordinal = ordinal;
   CUBIN_LAUNCHER_CALL(subject, cuDeviceGet, &device.handle, ordinal);
@@ -36,7 +36,7 @@ Device QueryDevice(int ordinal, std::string_view subject) {
   return device;
 }
 
-cu::Context PrimaryContext(const Device& device, std::string_view subject) {
+[[gnu::noinline]] cu::Context PrimaryContext(const Device& device, std::string_view subject) {
   DeviceState& state = device_states[device.ordinal];
   if (cu::Context context = state.primary.load(std::memory_order_acquire)) return context;
   std::lock_guard lock(state.mutex);
@@ -94,7 +94,7 @@ void ContextScope::Leave() {
   if (std::exchange(pushed_, false)) CUBIN_LAUNCHER_CALL(subject_, cuCtxPopCurrent, &popped);
 }
 
-bool IsCapturing(const Device& device, cu::Stream stream) {
+[[gnu::noinline]] bool IsCapturing(const Device& device, cu::Stream stream) {
   ContextScope context(device, "the stream");
   int status;
   CUBIN_LAUNCHER_CALL("the stream", cuStreamIsCapturing, stream, &status);

@@ -47,7 +47,7 @@ void* FindSymbol(void* library, const char* name) {
   return symbol;
 }
 
-Driver OpenDriver() {
+[[gnu::noinline]] Driver OpenDriver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     Throw("DriverError", "cannot open the NVIDIA driver (", dlerror(),
@@ -74,8 +74,8 @@ const Driver& GetDriver() {
   return driver;
 }
 
-void ThrowDriverError(const Driver& driver, const char* call, cu::Result result,
-                      std::string_view subject) {
+[[gnu::noinline]] void ThrowDriverError(const Driver& driver, const char* call, cu::Result result,
+                                        std::string_view subject) {
   const char* name = nullptr;
   if (driver.cuGetErrorName(result, &name) != 0) name = "an unknown error";
   Throw("DriverError", call, " failed for ", subject, " with ", name, " (", result, "); ",

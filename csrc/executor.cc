@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "error.h"
 
@@ -11,9 +12,16 @@ constexpr int64_t kMaxGrid[] = {INT32_MAX, 65535, 65535};
 constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 62;
 constexpr DLDataType kByte = {kDLUInt, 8, 1};
 
-std::vector<std::unique_ptr<Frame>>& IdleFrames() {
-  static thread_local std::vector<std::unique_ptr<Frame>> frames;
-  return frames;
+// A plain pointer, so that reading it needs no check that it was constructed.
+thread_local Frame* idle_frames = nullptr;
+
+[[gnu::noinline]] Frame* NewFrame() {
+  struct Owner {
+    ~Owner() { idle_frames = nullptr; }
+    std::vector<std::unique_ptr<Frame>> frames;
+  };
+  static thread_local Owner owner;
+  return owner.frames.emplace_back(std::make_unique<Frame>()).get();
 }
 
 template <typename T>
@@ -71,36 +79,47 @@ class Runner {
   Runner(const Plan& plan, Frame& frame)
       : plan_(plan), frame_(frame), call_(frame.call), slots_(frame.slots.data()) {}
 
-  void Run(bool always_packed) {
-    ContextScope context(*call_.device, plan_.name);
-    PrepareKernels();
-    GrowTo(frame_.pointers, plan_.max_parameters);
-    GrowTo(frame_.parameters, plan_.max_parameters);
-    GrowTo(frame_.tensor_maps, plan_.max_tensor_maps);
-    frame_.addresses.assign(call_.arguments.size() + plan_.buffers.size(), kUnallocated);
-    for (size_t i = 0; i < call_.arguments.size(); ++i) {
-      frame_.addresses[i] = AddressOf(call_.arguments[i].tensor);
-    }
-    if (always_packed || slots_[plan_.workspace_bytes] <= slots_[plan_.workspace_budget]) {
-      SendPacked();
-    } else {
-      SendStaged();
-    }
-    context.Leave();
+  void Run() {
+    frame_.addresses.assign(plan_.inputs.size() + plan_.buffers.size(), kUnallocated);
+    InContext([&] {
+      if (slots_[plan_.workspace_bytes] > slots_[plan_.workspace_budget]) return SendStaged();
+      // All memory first: one allocation for the temporaries, and one for each result.
+      const uint64_t workspace = AllocateWorkspace(slots_[plan_.workspace_bytes]);
+      for (size_t i = 0; i < plan_.buffers.size(); ++i) {
+        if (!plan_.buffers[i].workspace_offset) AllocateBuffer(i);
+      }
+      SendPacked(workspace);
+    });
+  }
+
+  void RunOn(uint64_t workspace) {
+    scratch_ = workspace + slots_[plan_.workspace_bytes];
+    InContext([&] { SendPacked(workspace); });
   }
 
  private:
   static constexpr uint64_t kUnallocated = ~uint64_t{0};
 
-  // All memory first: one allocation for the temporaries, and one for each result.
-  void SendPacked() {
-    const uint64_t workspace = AllocateWorkspace(slots_[plan_.workspace_bytes]);
+  template <typename SendSteps>
+  void InContext(SendSteps send_steps) {
+    ContextScope context(*call_.device, plan_.name);
+    PrepareKernels();
+    if (frame_.pointers.size() < plan_.max_parameters) {
+      frame_.pointers.resize(plan_.max_parameters);
+      frame_.parameters.resize(plan_.max_parameters);
+    }
+    GrowTo(frame_.tensor_maps, plan_.max_tensor_maps);
+    for (size_t i = 0; i < plan_.inputs.size(); ++i) {
+      frame_.addresses[i] = AddressOf(call_.arguments[i].tensor);
+    }
+    send_steps();
+    context.Leave();
+  }
+
+  void SendPacked(uint64_t workspace) {
     for (size_t i = 0; i < plan_.buffers.size(); ++i) {
-      if (auto offset = plan_.buffers[i].workspace_offset) {
+      if (auto offset = plan_.buffers[i].workspace_offset)
         BufferAddress(i) = workspace + slots_[*offset];
-      } else {
-        AllocateBuffer(i);
-      }
     }
     for (const Variant* variant : frame_.variants) SendAll(*variant);
   }
@@ -128,7 +147,7 @@ class Runner {
     }
   }
 
-  uint64_t& BufferAddress(size_t index) { return frame_.addresses[call_.arguments.size() + index]; }
+  uint64_t& BufferAddress(size_t index) { return frame_.addresses[plan_.inputs.size() + index]; }
 
   uint64_t Allocate(size_t index, const Layout& layout) {
     const uint64_t address = call_.host->Allocate(static_cast<int>(index), layout);
@@ -164,8 +183,10 @@ class Runner {
   }
 
   void Send(const Launch& launch) {
-    for (size_t i = 0; i < launch.parameters.size(); ++i) {
-      frame_.parameters[i] = const_cast<void*>(Locate(launch, i));
+    void** parameter = frame_.parameters.data();
+    uint64_t* pointer = frame_.pointers.data();
+    for (const Parameter& source : launch.parameters) {
+      *parameter++ = const_cast<void*>(Locate(launch, source, *pointer++));
     }
     cu::LaunchConfig config;
     for (int axis = 0; axis < 3; ++axis) {
@@ -176,21 +197,20 @@ class Runner {
     config.stream = call_.stream;
     config.attributes = const_cast<cu::LaunchAttribute*>(launch.attributes.data());
     config.attribute_count = static_cast<unsigned>(launch.attributes.size());
-    call_.host->Launching();
+    if (call_.host != nullptr) call_.host->Launching();
     CUBIN_LAUNCHER_CALL(launch.kernel->name(), cuLaunchKernelEx, &config, launch.kernel->handle(),
                         frame_.parameters.data(), nullptr);
   }
 
   // The driver copies each parameter to the offset in the CUBIN's own table. A narrow scalar needs
   // no packing: it is the low end of its slot.
-  const void* Locate(const Launch& launch, size_t position) {
+  const void* Locate(const Launch& launch, const Parameter& parameter, uint64_t& pointer) {
     static_assert(std::endian::native == std::endian::little);
-    const Parameter& parameter = launch.parameters[position];
+    // Tested first, because a jump through a table is mispredicted after the driver has run.
+    if (parameter.source == Parameter::Source::kPointer)
+      return &(pointer = Address(parameter.pointer));
+    if (parameter.source == Parameter::Source::kSlot) return &slots_[parameter.index];
     switch (parameter.source) {
-      case Parameter::Source::kSlot:
-        return &slots_[parameter.index];
-      case Parameter::Source::kPointer:
-        return &(frame_.pointers[position] = Address(parameter.pointer));
       case Parameter::Source::kScratch:
         return &scratch_;
       case Parameter::Source::kTensorMap:
@@ -198,13 +218,13 @@ class Runner {
         return &frame_.tensor_maps[parameter.index];
       case Parameter::Source::kArgument:
         return call_.arguments[parameter.index].data.data();
-      case Parameter::Source::kLiteral:
+      default:
         return launch.literals[parameter.index].data();
     }
-    __builtin_unreachable();
   }
 
-  void Encode(const Launch& launch, const TensorMap& map, cu::TensorMap& encoded) const {
+  [[gnu::noinline]] void Encode(const Launch& launch, const TensorMap& map,
+                                cu::TensorMap& encoded) const {
     constexpr uint32_t kElementStrides[kMaxTensorMapRank] = {1, 1, 1, 1, 1};
     constexpr int kNoInterleave = 0;
     constexpr int kPromoteL2By128Bytes = 2;
@@ -246,21 +266,14 @@ Layout Frame::Concretize(const SymbolicLayout& layout) {
   return {layout.dtype, {extents.data(), rank}, {extents.data() + rank, rank}};
 }
 
-FrameLease::FrameLease() {
-  auto& idle = IdleFrames();
-  if (idle.empty()) {
-    frame_ = std::make_unique<Frame>();
-  } else {
-    frame_ = std::move(idle.back());
-    idle.pop_back();
-  }
+FrameLease::FrameLease() : idle_(idle_frames), frame_(idle_ ? idle_ : NewFrame()) {
+  idle_ = frame_->next_idle;
 }
 
 FrameLease::~FrameLease() {
   frame_->call.arguments.clear();
-  frame_->outputs.clear();
   frame_->plan_owner.reset();
-  IdleFrames().push_back(std::move(frame_));
+  frame_->next_idle = std::exchange(idle_, frame_);
 }
 
 int CommonDevice(const std::vector<Argument>& arguments) {
@@ -301,6 +314,7 @@ bool Resolve(const Plan& plan, Frame& frame) {
   for (const Variant* variant : frame.variants) {
     for (const Launch& launch : variant->launches) {
       CheckGrid(launch, slots);
+      if (launch.scratch_bytes_per_block == 0) continue;
       frame.scratch_bytes = std::max(frame.scratch_bytes, ScratchBytes(launch, slots));
     }
   }
@@ -310,8 +324,10 @@ bool Resolve(const Plan& plan, Frame& frame) {
   return true;
 }
 
-void Run(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(false); }
+void Run(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(); }
 
-void RunPacked(const Plan& plan, Frame& frame) { Runner(plan, frame).Run(true); }
+void RunOn(const Plan& plan, Frame& frame, uint64_t workspace) {
+  Runner(plan, frame).RunOn(workspace);
+}
 
 }  // namespace cubin_launcher

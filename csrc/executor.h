@@ -14,7 +14,6 @@ constexpr int64_t kBufferAlignment = 16;
 // The working memory of one call. Frames are reused, so that a warm call allocates nothing.
 struct Frame {
   Call call;
-  std::vector<Argument> outputs;  // The results and then the workspace, where the caller owns them.
   std::shared_ptr<const void> plan_owner;
   std::vector<Slot> slots;
   std::vector<const Variant*> variants;  // The one chosen for each step.
@@ -26,6 +25,8 @@ struct Frame {
   std::vector<void*> parameters;
   std::vector<cu::TensorMap> tensor_maps;
   std::vector<void*> owned;  // The host's own objects for buffers and result tensors.
+
+  Frame* next_idle = nullptr;
 
   Layout Concretize(const SymbolicLayout& layout);
 };
@@ -40,7 +41,8 @@ class FrameLease {
   Frame& operator*() const { return *frame_; }
 
  private:
-  std::unique_ptr<Frame> frame_;
+  Frame*& idle_;
+  Frame* frame_;
 };
 
 // The ordinal of the one GPU that holds all tensors, or one of these.
@@ -58,8 +60,8 @@ bool Resolve(const Plan& plan, Frame& frame);
 // Allocates and launches what Resolve chose. Every kernel is loaded before the first is launched.
 void Run(const Plan& plan, Frame& frame);
 
-// The same, with the temporaries in one workspace however large that is.
-void RunPacked(const Plan& plan, Frame& frame);
+// Launches on the caller's memory: this workspace, and the results already in `frame.addresses`.
+void RunOn(const Plan& plan, Frame& frame, uint64_t workspace);
 
 }  // namespace cubin_launcher
 

@@ -158,10 +158,10 @@ std::span<const MathFunction> MathFunctions() {
   return functions;
 }
 
-bool Evaluate(const Program& program, const Call& call, Slot* slots) {
-  Slot* out = slots + program.first_slot;
+[[gnu::noinline]] bool Evaluate(const Program& program, const Call& call, Slot* slots) {
+  std::ranges::copy(program.initial, slots + program.first_slot);
   for (const Instruction& instruction : program.instructions) {
-    if (!Execute(instruction, call, slots, *out++)) return false;
+    if (!Execute(instruction, call, slots, slots[instruction.out])) return false;
   }
   return true;
 }

@@ -47,6 +47,7 @@ using Slot = int64_t;
 
 struct Instruction {
   Op op;
+  int32_t out = 0;
   int32_t a = 0;  // A slot; for an operation that reads the call, the argument.
   int32_t b = 0;  // A slot, or a dimension.
   // A constant, a Fact, an index into MathFunctions(), or the outcome that a comparison requires.
@@ -54,10 +55,13 @@ struct Instruction {
 };
 
 struct Program {
-  int32_t first_slot = 0;  // Instruction i writes slot first_slot + i.
+  int32_t first_slot = 0;
+  // What its slots start as. Half of a program is constants, which one copy sets faster than
+  // an instruction each.
+  std::vector<Slot> initial;
   std::vector<Instruction> instructions;
 
-  int32_t end_slot() const { return first_slot + static_cast<int32_t>(instructions.size()); }
+  int32_t end_slot() const { return first_slot + static_cast<int32_t>(initial.size()); }
 };
 
 // False at the first comparison with the wrong outcome, and wherever Python would raise or need

@@ -11,17 +11,29 @@ namespace {
 
 constexpr int kMaxFfiNesting = 32;
 
+// Copied, and not const, or GCC would clear each Argument with `rep stos`, which is slow to start.
+[[gnu::used]] Argument blank_argument;
+
+Argument& Add(Kind kind, int64_t value, std::vector<Argument>& out) {
+  Argument& added = out.emplace_back(blank_argument);
+  added.kind = kind;
+  added.value = value;
+  return added;
+}
+
+void AddTensor(const DLTensor& tensor, void* owner, std::vector<Argument>& out) {
+  const auto first = owner ? std::ranges::find(out, owner, &Argument::owner) : out.end();
+  Argument& added = Add(Kind::kTensor, first - out.begin(), out);
+  added.tensor = tensor;
+  added.owner = owner;
+}
+
 // A short string lives inside its Any, so `value` must stay where it is for the whole call.
-void Flatten(const std::string& function, const TVMFFIAny& value, size_t position, int depth,
-             std::vector<Argument>& out) {
-  auto add = [&](Kind kind, int64_t number) { out.push_back({.kind = kind, .value = number}); };
+[[gnu::noinline]] void Flatten(const std::string& function, const TVMFFIAny& value, size_t position,
+                               int depth, std::vector<Argument>& out) {
+  auto add = [&](Kind kind, int64_t number) { Add(kind, number, out); };
   auto add_data = [&](Kind kind, TVMFFIByteArray bytes) {
-    out.push_back({.kind = kind, .data = {bytes.data, bytes.size}});
-  };
-  auto add_tensor = [&](const DLTensor& tensor, void* owner) {
-    auto first = owner ? std::ranges::find(out, owner, &Argument::owner) : out.end();
-    out.push_back(
-        {.kind = Kind::kTensor, .value = first - out.begin(), .tensor = tensor, .owner = owner});
+    Add(kind, 0, out).data = {bytes.data, bytes.size};
   };
 
   switch (value.type_index) {
@@ -48,9 +60,9 @@ void Flatten(const std::string& function, const TVMFFIAny& value, size_t positio
     case kTVMFFIBytes:
       return add_data(Kind::kBytes, *TVMFFIBytesGetByteArrayPtr(value.v_obj));
     case kTVMFFIDLTensorPtr:
-      return add_tensor(*static_cast<const DLTensor*>(value.v_ptr), nullptr);
+      return AddTensor(*static_cast<const DLTensor*>(value.v_ptr), nullptr, out);
     case kTVMFFITensor:
-      return add_tensor(*TVMFFITensorGetDLTensorPtr(value.v_obj), value.v_obj);
+      return AddTensor(*TVMFFITensorGetDLTensorPtr(value.v_obj), value.v_obj, out);
     case kTVMFFIArray:
       if (depth < kMaxFfiNesting) {
         const auto* items = reinterpret_cast<const ffi::ArrayObj*>(value.v_obj);
@@ -141,7 +153,14 @@ class FfiHost final : public Host {
 void ReadFfiArguments(const std::string& function, std::span<const ffi::AnyView> arguments,
                       Call& call) {
   for (size_t i = 0; i < arguments.size(); ++i) {
-    Flatten(function, reinterpret_cast<const TVMFFIAny&>(arguments[i]), i, 0, call.arguments);
+    const auto& value = reinterpret_cast<const TVMFFIAny&>(arguments[i]);
+    if (value.type_index == kTVMFFIDLTensorPtr) {  // What a C++ host passes, without the switch.
+      AddTensor(*static_cast<const DLTensor*>(value.v_ptr), nullptr, call.arguments);
+    } else if (value.type_index == kTVMFFINone) {
+      Add(Kind::kNone, 0, call.arguments);
+    } else {
+      Flatten(function, value, i, 0, call.arguments);
+    }
   }
 }
 

@@ -67,7 +67,7 @@ void Kernel::Load(const Device& device, Limits& limits) {
                       cu::KernelAttribute::kSharedSizeBytes, handle_, device.handle);
 }
 
-void Kernel::Reach(const Device& device, Readiness step) {
+[[gnu::noinline]] void Kernel::Reach(const Device& device, Readiness step) {
   std::lock_guard lock(mutex_);
   OnDevice& here = devices_[device.ordinal];
   if (here.readiness & step) return;

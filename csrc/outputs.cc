@@ -20,56 +20,54 @@ uint64_t BytesOf(const DLTensor& tensor) {
 bool Overlap(uint64_t start, uint64_t bytes, const Argument& other) {
   if (other.kind != Kind::kTensor) return false;
   const uint64_t other_start = AddressOf(other.tensor);
-  return std::max(start, other_start) <
-         std::min(start + bytes, other_start + BytesOf(other.tensor));
+  return other_start < start + bytes &&
+         std::max(start, other_start) <
+             std::min(start + bytes, other_start + BytesOf(other.tensor));
 }
 
-class OutputHost final : public Host {
+class Outputs {
  public:
-  OutputHost(const Plan& plan, Frame& frame) : plan_(plan), frame_(frame) {}
+  Outputs(const Plan& plan, Frame& frame)
+      : plan_(plan), frame_(frame), outputs_(frame.call.arguments.data() + plan.inputs.size()) {}
 
   void Run() {
     const size_t results = plan_.result_tensors.size();
-    for (size_t i = 0; i < results; ++i) CheckResult(i);
+    frame_.addresses.resize(plan_.inputs.size() + plan_.buffers.size());
+    for (size_t i = 0; i < results; ++i) {
+      CheckResult(i);
+      frame_.addresses[plan_.result_tensors[i].storage] = AddressOf(outputs_[i].tensor);
+    }
     CheckWorkspace(results);
-    frame_.call.host = this;
-    RunPacked(plan_, frame_);
+    const uint64_t workspace = AddressOf(outputs_[results].tensor) + kWorkspaceAlignment - 1;
+    frame_.call.host = nullptr;
+    RunOn(plan_, frame_, workspace - workspace % kWorkspaceAlignment);
   }
-
-  uint64_t Allocate(int index, const Layout&) override {
-    const auto storage = static_cast<int32_t>(frame_.call.arguments.size()) + index;
-    const auto result = std::ranges::find(plan_.result_tensors, storage, &ResultTensor::storage);
-    const uint64_t address =
-        AddressOf(frame_.outputs[result - plan_.result_tensors.begin()].tensor);
-    if (result != plan_.result_tensors.end()) return address;
-    return (address + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment;
-  }
-
-  void Release(int) override {}
 
  private:
   template <typename... Parts>
-  [[noreturn, gnu::cold]] void Refuse(size_t output, const Parts&... parts) const {
+  [[noreturn, gnu::noinline, gnu::cold]] void Refuse(size_t output, const Parts&... parts) const {
     const bool is_result = output < plan_.result_tensors.size();
-    Throw(frame_.outputs[output].kind == Kind::kTensor ? "ValueError" : "TypeError", plan_.name,
+    Throw(outputs_[output].kind == Kind::kTensor ? "ValueError" : "TypeError", plan_.name,
           "_into(): ", is_result ? Join("result ", output) : "the workspace", " must ", parts...);
   }
 
   void CheckResult(size_t index) {
     const ResultTensor& result = plan_.result_tensors[index];
-    Argument& given = frame_.outputs[index];
+    const Argument& given = outputs_[index];
     if (given.kind == Kind::kNone) {
       for (int32_t step : result.copy_steps) frame_.variants[step] = &kNothingToDo;
       return;
     }
-    const Layout layout = frame_.Concretize(result.layout);
-    if (given.kind != Kind::kTensor || PackDType(given.tensor.dtype) != PackDType(layout.dtype) ||
-        !std::ranges::equal(ShapeOf(given.tensor), layout.shape)) {
+    auto size_in = [&](int32_t slot) { return frame_.slots[slot]; };
+    if (given.kind != Kind::kTensor ||
+        PackDType(given.tensor.dtype) != PackDType(result.layout.dtype) ||
+        !std::ranges::equal(ShapeOf(given.tensor), result.layout.shape, {}, {}, size_in)) {
+      const Layout layout = frame_.Concretize(result.layout);
       Refuse(index, "be ", ToText(layout.dtype), ToText(layout.shape), ", got ", ToText(given),
              "; ask ", plan_.name, "_resolve for the shapes");
     }
-    if (IsEmpty(given.tensor)) given.tensor.data = nullptr, given.tensor.byte_offset = 0;
-    if (const uint64_t skew = AddressOf(given.tensor) % kBufferAlignment) {
+    if (const uint64_t skew = AddressOf(given.tensor) % kBufferAlignment;
+        skew && !IsEmpty(given.tensor)) {
       Refuse(index, "be aligned to ", kBufferAlignment, " bytes, got an address ", skew,
              " bytes past that; give it an allocation of its own");
     }
@@ -77,7 +75,7 @@ class OutputHost final : public Host {
   }
 
   void CheckWorkspace(size_t index) const {
-    const Argument& given = frame_.outputs[index];
+    const Argument& given = outputs_[index];
     const auto needed = static_cast<uint64_t>(WorkspaceBytes(plan_, frame_));
     const bool is_tensor = given.kind == Kind::kTensor;
     if (is_tensor ? BytesOf(given.tensor) < needed : given.kind != Kind::kNone || needed > 0) {
@@ -88,7 +86,7 @@ class OutputHost final : public Host {
   }
 
   void CheckMemory(size_t index) const {
-    const Argument& given = frame_.outputs[index];
+    const Argument& given = outputs_[index];
     if (!IsContiguous(given.tensor)) {
       Refuse(index, "be contiguous, got ", ToText(given), " with strides ",
              ToText({given.tensor.strides, ShapeOf(given.tensor).size()}), "; pass a fresh tensor");
@@ -99,8 +97,7 @@ class OutputHost final : public Host {
     }
     const uint64_t start = AddressOf(given.tensor), bytes = BytesOf(given.tensor);
     auto overlaps = [&](const Argument& other) { return Overlap(start, bytes, other); };
-    if (std::ranges::any_of(frame_.call.arguments, overlaps) ||
-        std::any_of(frame_.outputs.begin(), frame_.outputs.begin() + index, overlaps)) {
+    if (std::ranges::any_of(outputs_ - plan_.inputs.size(), &given, overlaps)) {
       Refuse(index, "have memory of its own, got one that overlaps another argument; pass a ",
              "fresh tensor");
     }
@@ -108,6 +105,7 @@ class OutputHost final : public Host {
 
   const Plan& plan_;
   Frame& frame_;
+  const Argument* outputs_;
 };
 
 }  // namespace
@@ -128,6 +126,6 @@ int64_t WorkspaceBytes(const Plan& plan, const Frame& frame) {
   return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
 }
 
-void RunInto(const Plan& plan, Frame& frame) { OutputHost(plan, frame).Run(); }
+void RunInto(const Plan& plan, Frame& frame) { Outputs(plan, frame).Run(); }
 
 }  // namespace cubin_launcher

@@ -148,11 +148,13 @@ class PlanReader {
   }
 
   Program ReadProgram(const Json& json, int32_t first_slot) {
-    Program program{first_slot, {}};
+    Program program{first_slot, {}, {}};
     first_slot_ = end_slot_ = first_slot;
-    for (const Json& instruction : json.Items()) {
-      program.instructions.push_back(ReadInstruction(instruction));
-      ++end_slot_;
+    for (const Json& item : json.Items()) {
+      Instruction instruction = ReadInstruction(item);
+      instruction.out = end_slot_++;
+      program.initial.push_back(instruction.immediate);
+      if (instruction.op != Op::kConst) program.instructions.push_back(instruction);
     }
     return program;
   }

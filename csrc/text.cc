@@ -4,24 +4,24 @@
 
 namespace cubin_launcher {
 
-std::string ToText(DLDataType dtype) {
+[[gnu::noinline]] std::string ToText(DLDataType dtype) {
   if (dtype.code == kDLComplex) return Join("complex", +dtype.bits);  // tvm-ffi has no name for it.
   return ffi::DLDataTypeToString(dtype);
 }
 
-std::string ToText(DLDevice device) {
+[[gnu::noinline]] std::string ToText(DLDevice device) {
   const auto [type, ordinal] = device;
   if (type == kDLCUDA || type == kDLCUDAManaged) return Join("cuda:", ordinal);
   return type == kDLCPU ? "cpu" : Join("DLPack device type ", static_cast<int>(type));
 }
 
-std::string ToText(std::span<const int64_t> sizes) {
+[[gnu::noinline]] std::string ToText(std::span<const int64_t> sizes) {
   std::string text;
   for (int64_t size : sizes) text += Join(text.empty() ? "" : ", ", size);
   return "[" + text + "]";
 }
 
-std::string ToText(const Argument& argument) {
+[[gnu::noinline]] std::string ToText(const Argument& argument) {
   switch (argument.kind) {
     case Kind::kNone:
       return "None";

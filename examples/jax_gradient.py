@@ -1,4 +1,4 @@
-"""The same CUDA kernel and backward kernel as in torch_training.py, under jax.jit(jax.grad(...))."""
+"""The CUDA kernel and backward kernel of torch_training.py, under jax.jit(jax.grad(...))."""
 
 from square_kernel import square, square_backward, stop_if_there_is_no_gpu
 

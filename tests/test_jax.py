@@ -1,4 +1,4 @@
-"""cl.to_jax under JAX's transformations. XLA's CPU buffers are handed to the real target as a GPU's."""
+"""cl.to_jax under JAX's transformations. The real target gets XLA's CPU buffers as a GPU's."""
 
 import fake_driver
 import numpy

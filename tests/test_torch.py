@@ -67,7 +67,9 @@ class Watching(TorchDispatchMode):
 
 
 def assert_is_like_the_bare_call(result, x, factor):
-    corpus.assert_matches(result, cl.jit(with_views)(x, factor), exact=True)
+    expected = cl.jit(with_views)(x, factor)
+    assert torch.equal(result[4], expected[4])  # A compiled graph copies a view of another dtype.
+    corpus.assert_matches(result[:4] + result[5:], expected[:4] + expected[5:], exact=True)
 
 
 def test_operator_yields_fresh_tensors_and_the_callable_rebuilds_the_rest(register):
@@ -99,6 +101,52 @@ def test_one_graph_serves_every_size(register, backend, driver):
         assert [launch.integers[3] for launch in driver.launches] == [6 * rows] * 2
         assert_is_like_the_bare_call(result, x, 3.0)
     assert statistics["unique_graphs"] == 1
+
+
+VIEWS = [
+    lambda x: x.t(),
+    lambda x: x[1:, 2:5],
+    lambda x: x[:, ::2],
+    lambda x: x[3, 1],
+    lambda x: x[1, None, :].expand(3, -1),
+    lambda x: x.view(-1, 2, 3).permute(2, 0, 1)[1:],
+    lambda x: x[1:].view(torch.int16)[:, 1:],
+    lambda x: x[:0],
+]
+
+
+def test_inductor_reads_the_right_elements_of_every_view():
+    def wrapper(x, strided):
+        return [*(view(x) for view in VIEWS), strided.unflatten(0, (2, -1)).transpose(0, 2)]
+
+    def caller(function, x):
+        return [view + 1 for view in function((2 * x)[2:], (4 * x).t()[:, ::2])]
+
+    call, _ = traced(wrapper, torch.empty(8, 6), torch.empty(6, 5))
+    x = torch.randn(10, 6)
+    actual = torch.compile(functools.partial(caller, call), fullgraph=True, dynamic=True)(x)
+    torch.testing.assert_close(actual, caller(wrapper, x))
+
+
+def test_view_that_a_graph_cannot_express_is_refused():
+    call, _ = traced(lambda x: x.as_strided((3, 3), (1, 1)), torch.empty(8))
+    x = torch.randn(8)
+    assert torch.equal(call(x.requires_grad_()), x.unfold(0, 3, 1)[:3])
+    with pytest.raises(Exception, match="return a .clone"):
+        torch.compile(call, fullgraph=True, backend="eager")(x)
+
+
+@pytest.mark.parametrize("name", corpus.PLAIN)
+def test_corpus_wrapper_compiles_at_any_size(name):
+    def zeros(*shape, dtype="bfloat16"):
+        return torch.zeros(shape, dtype=getattr(torch, dtype))
+
+    case = corpus.PLAIN[name]
+    call, _ = traced(case.wrapper, *case.arguments(16, corpus.spec)[0])
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (16, 100, 1):
+        args, _ = case.arguments(size, zeros)
+        corpus.assert_matches(compiled(*args), call(*args), exact=True)
 
 
 def test_compiled_graph_is_guarded_as_its_plan_is():

@@ -49,24 +49,24 @@ const Plan& Export::SelectFor(Results results, Frame& frame) const {
   const Overload& overload = Match(arguments, results);
   if (frame.call.device == nullptr) ThrowUnusable(overload, frame.call);
   overload.signature().Convert(arguments);
+  const size_t inputs = overload.signature().size();
   if (results == Results::kDense) {
-    const size_t inputs = overload.signature().size();
-    frame.outputs.assign(arguments.begin() + inputs, arguments.end());
-    arguments.resize(inputs);
-    for (size_t i = 0; i + 1 < frame.outputs.size(); ++i) {
-      if (frame.outputs[i].kind == Kind::kNone && !overload.optional_results()[i]) {
+    for (size_t i = 0; inputs + i + 1 < arguments.size(); ++i) {
+      if (arguments[inputs + i].kind == Kind::kNone && !overload.optional_results()[i]) {
         Throw("TypeError", name(), "_into(): result ", i,
               " must be a tensor, got None; only a result that is a copy can be left out");
       }
     }
   }
   const Plan& plan = overload.Resolve(results, frame);
-  if (std::ranges::any_of(arguments, &Argument::tag)) CheckFlags(overload, plan, frame.call);
+  if (std::ranges::any_of(std::span(arguments).first(inputs), &Argument::tag))
+    CheckFlags(overload, plan, frame.call);
   return plan;
 }
 
-void Export::CheckFlags(const Overload& overload, const Plan& plan, const Call& call) const {
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
+[[gnu::noinline]] void Export::CheckFlags(const Overload& overload, const Plan& plan,
+                                          const Call& call) const {
+  for (size_t i = 0; i < plan.inputs.size(); ++i) {
     const int32_t flags = call.arguments[i].tag;
     auto refuse = [&](const char* why) {
       Throw("ValueError", name(), "(): ", Label(overload, i), why);
@@ -88,7 +88,8 @@ void Export::CheckFlags(const Overload& overload, const Plan& plan, const Call& 
   }
 }
 
-void Export::ThrowMismatch(std::span<const Argument> arguments, Results results) const {
+[[gnu::noinline]] void Export::ThrowMismatch(std::span<const Argument> arguments,
+                                             Results results) const {
   // A container spreads over several arguments, so a wrong count is the last thing to blame.
   using Progress = std::pair<bool, Signature::Mismatch>;
   auto progress = [&](const Overload& overload) {
@@ -118,7 +119,7 @@ void Export::ThrowMismatch(std::span<const Argument> arguments, Results results)
   Throw(is_value ? "ValueError" : "TypeError", message);
 }
 
-void Export::ThrowUnusable(const Overload& overload, const Call& call) const {
+[[gnu::noinline]] void Export::ThrowUnusable(const Overload& overload, const Call& call) const {
   const Argument* first = nullptr;
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     if (call.arguments[i].kind != Kind::kTensor) continue;

@@ -13,7 +13,7 @@ class Export final : public Function {
 
   const Plan& Select(Frame& frame) override;
 
-  // For a call whose last arguments are its results and workspace. Moves those to `frame.outputs`.
+  // For a call whose last arguments are its results and workspace.
   const Plan& SelectInto(Frame& frame) const;
 
   // The first overload that accepts the arguments, wherever their memory is.

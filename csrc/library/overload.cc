@@ -32,7 +32,7 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
   if (targets_.empty()) ThrowDamaged("an overload is for no GPU");
 }
 
-size_t Overload::FindTarget(const Device& device) const {
+[[gnu::noinline]] void Overload::ThrowOtherGpu(const Device& device) const {
   const auto target = std::ranges::find(targets_, device.capability, &Target::capability);
   if (target == targets_.end()) {
     std::string built;
@@ -41,11 +41,17 @@ size_t Overload::FindTarget(const Device& device) const {
     Throw("ValueError", name_, "(): the GPU must be one of ", built, ", got ", device.name,
           ", which is sm_", device.capability, "; build the library for that architecture too");
   }
-  if (target->is_exact && device.multiprocessors != target->most_multiprocessors) {
-    Throw("ValueError", name_, "(): the GPU must have ", target->most_multiprocessors,
-          " multiprocessors, which is built into the wrapper's code, got ", device.name, " with ",
-          device.multiprocessors, "; build the library with multiprocessors={'sm_",
-          device.capability, "': ", device.multiprocessors, "}");
+  Throw("ValueError", name_, "(): the GPU must have ", target->most_multiprocessors,
+        " multiprocessors, which is built into the wrapper's code, got ", device.name, " with ",
+        device.multiprocessors, "; build the library with multiprocessors={'sm_", device.capability,
+        "': ", device.multiprocessors, "}");
+}
+
+size_t Overload::FindTarget(const Device& device) const {
+  const auto target = std::ranges::find(targets_, device.capability, &Target::capability);
+  if (target == targets_.end() ||
+      (target->is_exact && device.multiprocessors != target->most_multiprocessors)) {
+    ThrowOtherGpu(device);
   }
   return target - targets_.begin();
 }
@@ -58,7 +64,7 @@ const std::vector<std::shared_ptr<const Plan>>& Overload::Plans(size_t target,
   return set.plans;
 }
 
-void Overload::Read(PlanSet& set, Results results) const {
+[[gnu::noinline]] void Overload::Read(PlanSet& set, Results results) const {
   std::lock_guard lock(reading_);
   if (set.is_read) return;
   set.plans.clear();
@@ -92,6 +98,10 @@ const Plan* Overload::TryResolve(Results results, Frame& frame) const {
 
 const Plan& Overload::Resolve(Results results, Frame& frame) const {
   if (const Plan* plan = TryResolve(results, frame)) return *plan;
+  ThrowUnserved(frame);
+}
+
+[[gnu::noinline]] void Overload::ThrowUnserved(const Frame& frame) const {
   const Device& device = *frame.call.device;
   const Target& target = targets_[FindTarget(device)];
   std::string arguments;

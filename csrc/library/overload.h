@@ -57,6 +57,8 @@ class Overload {
 
   size_t FindTarget(const Device& device) const;
   const std::vector<std::shared_ptr<const Plan>>& Plans(size_t target, Results results) const;
+  [[noreturn]] void ThrowOtherGpu(const Device& device) const;
+  [[noreturn]] void ThrowUnserved(const Frame& frame) const;
   void Read(PlanSet& set, Results results) const;
 
   std::string name_;

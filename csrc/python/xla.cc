@@ -78,21 +78,25 @@ void RunCallSite(const ffi::AnyView* next, int32_t count, ffi::Any*) {
   call.arguments = site.arguments;
   int ordinal = 0;
   auto fill = [&](Argument& argument) {
+    const DLTensor& given = *take().cast<DLTensor*>();
+    if (argument.kind == Kind::kTensor && argument.tensor.ndim != given.ndim) {
+      Throw("TypeError", plan.name, "(): an XLA buffer has another rank than it was traced with");
+    }
     argument.kind = Kind::kTensor;
-    argument.tensor = *take().cast<DLTensor*>();
+    argument.tensor = given;
     ordinal = argument.tensor.device.device_id;
   };
   for (Argument& argument : call.arguments) {
     if (argument.kind == Kind::kTensor) fill(argument);
   }
   for (bool is_given : site.has_output) {
-    Argument& output = frame.outputs.emplace_back();
+    Argument& output = call.arguments.emplace_back();
     if (is_given) fill(output);
   }
 
   call.device = &GetDevice(ordinal, plan.name);
-  if (call.device->multiprocessors != site.multiprocessors || !Matches(plan, call) ||
-      !Resolve(plan, frame)) {
+  if (call.device->multiprocessors != site.multiprocessors ||
+      call.device->capability != plan.capability || !Resolve(plan, frame)) {
     Throw("ValueError", plan.name, "(): the call must have aligned buffers and an sm_",
           plan.capability, " GPU with ", site.multiprocessors, " multiprocessors, as when it was ",
           "traced, got ", call.device->name, "; use one model of GPU in a process");

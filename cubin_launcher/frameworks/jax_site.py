@@ -1,4 +1,4 @@
-"""One call in a JAX program: fixed shapes and static values, a plan for them, and its custom call."""
+"""One call in a JAX program: its shapes and static values, their plan, and the custom call."""
 
 from __future__ import annotations
 
@@ -149,8 +149,8 @@ class CallSite:
             or jax.dtypes.canonicalize_dtype(wanted) != wanted
         ):
             raise TypeError(
-                f"{self._name}(): a result must have a real dtype that JAX has, got {dtype}; for 64 "
-                "bits, set jax_enable_x64"
+                f"{self._name}(): a result must have a real dtype that JAX has, got {dtype}; "
+                "for 64 bits, set jax_enable_x64"
             )
         return wanted
 
@@ -199,7 +199,7 @@ class CallSite:
         return Found(*encoding.encode(replace(recording.plan, steps=steps)))
 
     def varying_alike(self, arrays: Sequence[Any]) -> list[Any]:
-        """Inside shard_map: each marked as differing along every mesh axis that any of them does."""
+        """Inside shard_map: each marked as varying along every mesh axis that any does."""
         axes = [_varying_axes(array) for array in arrays]
         missing = [tuple(sorted(frozenset().union(*axes) - own)) for own in axes]
         pairs = zip(arrays, missing, strict=True)

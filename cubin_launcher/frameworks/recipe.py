@@ -38,11 +38,16 @@ def _next_power_of_2(n: Any) -> Any:
     return power if n > 0 else 0
 
 
+def _unguarded(builtin: Any, symbolic: Any) -> Callable[..., Any]:
+    """torch.compile makes the built-in symbolic by itself, and refuses torch's on plain numbers."""
+    return lambda *args: (builtin if torch.compiler.is_dynamo_compiling() else symbolic)(*args)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **expr.OPERATIONS,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "float": torch.sym_float,
+    "min": _unguarded(min, torch.sym_min),
+    "max": _unguarded(max, torch.sym_max),
+    "float": _unguarded(float, torch.sym_float),
     "next_power_of_2": _next_power_of_2,
     "bit_length": lambda n: int(math.log2(_next_power_of_2(abs(n) + 1))),
     "bits": lambda x: expr.bits_of(float(x) if isinstance(x, (float, torch.SymFloat)) else x),
@@ -205,7 +210,8 @@ class _Writer:
         if kind == "tensor":
             dtype = self.name(torch_api.DTYPES[dtypes.BY_PACKED[item["dtype"]]])
             has_type = f"getattr({given}, 'dtype', None) is {dtype}"
-            return f"{has_type} and {given}.ndim == {item['rank']:d} and {given} is a[{item['value']:d}]"
+            has_rank = f"{given}.ndim == {item['rank']:d}"
+            return f"{has_type} and {has_rank} and {given} is a[{item['value']:d}]"
         if kind == "group":
             return f"isinstance({given}, (list, tuple)) and len({given}) == {item['value']:d}"
         if kind in ("int", "unsigned", "float"):
@@ -231,7 +237,10 @@ class _Writer:
     def view(self, result: dict[str, Any]) -> str:
         if result["whole"]:
             return "source"
-        return f"restride(source, *{self.layout(result)}, {self.slot(result['byte_offset'])})"
+        facts = f"{bool(result['covers'])}, {result['storage'] >= len(self._plan['inputs'])}"
+        return (
+            f"restride(source, *{self.layout(result)}, {self.slot(result['byte_offset'])}, {facts})"
+        )
 
     def result(self, *, hollow: bool) -> str:
         nodes, count = iter(self._plan["result"]), iter(range(len(self._plan["result"])))

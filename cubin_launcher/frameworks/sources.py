@@ -109,7 +109,7 @@ def read_gradients(name: str, returned: Any, count: int) -> Sequence[Any]:
     gradients = returned if isinstance(returned, (tuple, list)) else (returned,)
     if len(gradients) != count:
         raise ValueError(
-            f"the backward of {name} must return a gradient or None for each of its {count} inputs, "
-            f"got {len(gradients)}; return None for those that are not tensors"
+            f"the backward of {name} must return a gradient or None for each of its {count} "
+            f"inputs, got {len(gradients)}; return None for those that are not tensors"
         )
     return gradients

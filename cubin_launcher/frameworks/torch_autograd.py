@@ -1,5 +1,5 @@
-"""An operator's kernel for autograd. torch.library.register_autograd would cost several microseconds
-in every call, and refuses operators that write."""
+"""An operator's kernel for autograd. torch.library.register_autograd would cost microseconds in
+every call, and refuses operators that write."""
 
 from __future__ import annotations
 

@@ -108,8 +108,9 @@ class TracedPlans(Plans):
 
     def _call_wrapper(self, *values: Any, **unknown: Any) -> Any:
         if unknown or len(values) != len(self.parameters):
+            listed = ", ".join(parameter.name for parameter in self.parameters)
             raise TypeError(
-                f"{self.name}(): the operator takes ({', '.join(p.name for p in self.parameters)}), "
+                f"{self.name}(): the operator takes ({listed}), "
                 f"as in its example, got {len(values) + len(unknown)} arguments; pass just those"
             )
         given = [(p, p.accept(self.name, v)) for p, v in zip(self.parameters, values, strict=True)]

@@ -23,7 +23,7 @@ class Parameter(NamedTuple):
     container: Any = list  # What the wrapper gets for a list.
 
     def accept(self, function: str, value: Any) -> Any:
-        """While tracing: the value as torch's dispatcher would pass it, in the example's container."""
+        """While tracing: the value as torch would pass it, but in the example's container."""
         if self.type == "float" and isinstance(value, int):
             return float(value)
         found = type_of(value)

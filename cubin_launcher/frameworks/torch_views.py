@@ -3,35 +3,90 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..errors import TraceError
+from ..runtime import torch_api
+
 
 def restride(
-    source: Any, shape: tuple[Any, ...], strides: tuple[Any, ...], dtype: Any, byte_offset: Any
+    source: Any,
+    shape: Sequence[Any],
+    strides: Sequence[Any],
+    dtype: Any,
+    byte_offset: Any,
+    covers: bool,
+    is_fresh: bool,
 ) -> Any:
-    """`byte_offset` counts from the first element of `source`."""
-    if dtype == source.dtype and byte_offset == 0:
-        if source.is_contiguous() and _is_all_of(source, shape, strides):
-            return source.view(shape)  # The compilers can fuse through this one.
-        return source.as_strided(shape, strides)
-    # By slicing, since a compiled graph does not know where its inputs lie in their storage.
-    count = 1 + sum((size - 1) * step for size, step in zip(source.shape, source.stride()))  # noqa: B905
-    flat = source.as_strided((count if source.numel() else 0,), (1,))
-    unit = max(dtype.itemsize, source.dtype.itemsize)
-    first, skip = byte_offset // source.dtype.itemsize, byte_offset % source.dtype.itemsize
-    per_unit = unit // source.dtype.itemsize
-    flat = flat[first:]
-    if dtype != source.dtype:
-        if torch.compiler.is_compiling():  # It would rebuild the view from its base, in that dtype.
-            flat = flat.clone()
-        flat = flat[: flat.shape[0] // per_unit * per_unit].view(dtype)[skip // dtype.itemsize :]
-    return flat.as_strided(shape, strides)
+    """`byte_offset` counts from the first element of `source`. `covers` says that the view has each
+    of its elements once, and `is_fresh` that it is an operator's output."""
+    offset, changes_dtype = byte_offset // dtype.itemsize, dtype != source.dtype
+    if not torch.compiler.is_dynamo_compiling() and type(source) in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    ):
+        if changes_dtype:
+            return torch_api.view_of(source, tuple(shape), tuple(strides), dtype, byte_offset)
+        return source.as_strided(shape, strides, source.storage_offset() + offset)
+
+    # Inductor lowers as_strided correctly only for a whole buffer, with the offset spelled out.
+    view = _by_reshaping(source, shape, strides, dtype, offset, covers)
+    if view is None and is_fresh and not changes_dtype:
+        view = source.as_strided(shape, strides, offset)
+    if view is None:
+        raise TraceError(
+            "under torch.compile, a result must be a reshape, permutation or slice of its tensor, "
+            "got another kind of view; return a .clone() of it"
+        )
+    # A graph would rebuild such a view from its base, in the base's dtype.
+    return view.clone() if changes_dtype else view
 
 
-def _is_all_of(source: Any, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> bool:
+def _by_reshaping(
+    source: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, offset: Any, covers: bool
+) -> Any:
+    """None if no chain of plain views leads there."""
+    if math.prod(shape) == 0:
+        return source.new_empty(shape, dtype=dtype)
+    order = _outermost_first(strides)
+    moving = [dim for dim in order if shape[dim] != 1 and (covers or strides[dim] != 0)]
+    part = source.permute(_outermost_first(source.stride()))
+    if part.is_contiguous():
+        part = part.view(-1)
+    part = part.view(dtype) if dtype != source.dtype else part
+    if not covers:
+        if not part.is_contiguous():
+            return None
+        part = _sliced(part, [shape[d] for d in moving], [strides[d] for d in moving], offset)
+        if part is None:
+            return None
+    part = part.view([shape[dim] if dim in moving else 1 for dim in order])
+    return part.permute([order.index(dim) for dim in range(len(order))]).expand(shape)
+
+
+def _sliced(flat: Any, shape: list[Any], strides: list[Any], offset: Any) -> Any:
+    """`flat` folded so that each stride is an axis, and narrowed along each."""
+    outer = [flat.shape[0], *strides]
+    if any(span % step != 0 for span, step in zip(outer, strides, strict=False)):
+        return None
+    part = flat.view([span // step for span, step in zip(outer, [*strides, 1], strict=True)])
+    for dim, (size, step) in enumerate(zip([*shape, 1], [*strides, 1], strict=True)):
+        start = offset % outer[dim] // step
+        if start + size > part.shape[dim]:
+            return None
+        part = part.narrow(dim, start, size)
+    return part
+
+
+def _outermost_first(strides: Sequence[Any]) -> list[int]:
+    """By insertion, because torch.compile cannot call sorted() on symbolic numbers."""
+    order: list[int] = []
     for dim, stride in enumerate(strides):
-        if stride != math.prod(shape[dim + 1 :]):
-            return False
-    return bool(math.prod(shape) == source.numel())
+        place = len(order)
+        while place > 0 and strides[order[place - 1]] < stride:
+            place -= 1
+        order.insert(place, dim)
+    return order

@@ -40,7 +40,7 @@ _FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
 # Code that depends on their number is built for each GPU only if that makes few kinds of it.
 _MAX_CODES_BY_MULTIPROCESSORS = 8
 
-# Generic code serves whatever the search for specialised code misses, so that one may give up early.
+# Generic code serves what the search for specialised code misses, so that one may give up early.
 _MAX_BOXES_FOR_SPECIALIZED = 2000
 
 

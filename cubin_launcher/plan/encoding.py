@@ -105,6 +105,7 @@ class _Encoder:
                     "storage": self._storages[tensor.storage],
                     "byte_offset": program.slot(tensor.byte_offset),
                     "whole": tensor.whole,
+                    "covers": tensor.covers,
                     "copy_steps": tensor.copy.steps if tensor.copy else (),
                     "reshapes": tensor.copy and tensor.copy.reshapes,
                 }

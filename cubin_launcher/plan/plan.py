@@ -140,6 +140,7 @@ class ResultTensor:
     layout: Layout
     byte_offset: Expr
     whole: bool
+    covers: bool  # It has each element of its storage once.
     copy: Copy | None = None
 
 

@@ -20,7 +20,7 @@ from .ffi import tvm_ffi
 
 MODULE_NAME = "cubin_launcher_shim"
 
-_FLAGS = ["-fvisibility=hidden", "-ffp-contract=off"]
+_FLAGS = ["-fvisibility=hidden", "-ffp-contract=off", "-fno-plt"]
 _RUNTIME_FOLDERS = (".", "library")
 _log = logging.getLogger("cubin_launcher")
 

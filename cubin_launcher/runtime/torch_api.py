@@ -234,7 +234,7 @@ def compile_time_example(context: Any, name: str) -> Any:
 
 
 def is_observed() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler would see this thread call an operator."""
+    """Whether a mode, a transform, a tracer or the profiler would see an operator being called."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()

@@ -111,7 +111,9 @@ class Results:
                 self.buffers[storage] = view if whole else tensor._lifetime.allocated
             layout, offset = Layout.of(view), value_expr(view.byte_offset)
             self.tensors.append(
-                ResultTensor(storage, layout, offset, whole, self._copies.get(storage))
+                ResultTensor(
+                    storage, layout, offset, whole, view.covers_storage, self._copies.get(storage)
+                )
             )
         return self._numbers[id(tensor)]
 
