@@ -183,8 +183,13 @@ class PlanReader {
     const int32_t storage = ReadStorage(json["storage"]);
     const int64_t buffer = storage - static_cast<int64_t>(plan_.inputs.size());
     if (buffer >= 0 && plan_.buffers[buffer].workspace_offset) ThrowDamaged("a result is freed");
-    ResultTensor& result = plan_.result_tensors.emplace_back(ResultTensor{
-        storage, json["whole"].Int() != 0, ReadLayout(json), ReadSlot(json["byte_offset"]), {}});
+    ResultTensor& result =
+        plan_.result_tensors.emplace_back(ResultTensor{storage,
+                                                       json["whole"].Int() != 0,
+                                                       ReadLayout(json),
+                                                       ReadSlot(json["byte_offset"]),
+                                                       json["detached"].Int() != 0,
+                                                       {}});
     for (const Json& step : json["copy_steps"].Items()) {
       result.copy_steps.push_back(step.Below(plan_.steps.size()));
     }

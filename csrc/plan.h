@@ -92,6 +92,7 @@ struct ResultTensor {
   bool whole;  // The argument or buffer itself, so that no view is needed.
   SymbolicLayout layout;
   int32_t byte_offset;
+  bool detached;  // A view of an argument that autograd would not follow back to it.
   std::vector<int32_t> copy_steps;  // They only copy into it, for a caller that owns the results.
 };
 

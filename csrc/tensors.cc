@@ -27,7 +27,11 @@ bool IsRowMajor(const Layout& layout) {
   return true;
 }
 
-ffi::ShapeView AsShape(std::span<const int64_t> sizes) { return {sizes.data(), sizes.size()}; }
+// tvm-ffi refuses a null pointer even for rank 0.
+ffi::ShapeView AsShape(std::span<const int64_t> sizes) {
+  static const int64_t none = 0;
+  return {sizes.empty() ? &none : sizes.data(), sizes.size()};
+}
 
 struct StreamAllocation {
   static constexpr std::string_view kSubject = "a result or temporary";
@@ -82,9 +86,8 @@ ffi::Tensor Borrow(const DLTensor& tensor) {
   };
   std::vector<int64_t> strides;
   for (int dim = 0; dim < tensor.ndim; ++dim) strides.push_back(StrideOf(tensor, dim));
-  return ffi::Tensor::FromNDAllocStrided(Borrowed{AddressOf(tensor)},
-                                         {tensor.shape, strides.size()}, AsShape(strides),
-                                         tensor.dtype, tensor.device);
+  return ffi::Tensor::FromNDAllocStrided(Borrowed{AddressOf(tensor)}, AsShape(ShapeOf(tensor)),
+                                         AsShape(strides), tensor.dtype, tensor.device);
 }
 
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset) {
@@ -94,8 +97,8 @@ ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_o
   view.byte_offset = 0;
   view.dtype = layout.dtype;
   view.ndim = static_cast<int32_t>(layout.shape.size());
-  view.shape = const_cast<int64_t*>(layout.shape.data());
-  view.strides = const_cast<int64_t*>(layout.strides.data());
+  view.shape = const_cast<int64_t*>(AsShape(layout.shape).data());
+  view.strides = const_cast<int64_t*>(AsShape(layout.strides).data());
   TVMFFIObjectHandle handle;
   TVM_FFI_CHECK_SAFE_CALL(TVMFFITensorCreateUnsafeView(HandleOf(base), &view, &handle));
   ffi::Tensor tensor = TensorFromHandle(handle);

@@ -183,3 +183,26 @@ def test_library_refuses_a_size_when_it_is_traced(ops, driver):
 def test_result_that_jax_would_narrow_is_refused(driver):
     with pytest.raises(TypeError, match="got float64; for 64 bits, set jax_enable_x64"):
         launches_of(cl.to_jax(lambda x: x.double()), jnp.ones(8))
+
+
+def test_backward_gets_keywords_in_the_wrappers_order(driver):
+    def backward(inputs, _, grads):
+        return [(position + 1) * grads[0] for position in range(len(inputs))]
+
+    function = cl.to_jax(lambda x, *, second, first: x + second + first, backward)
+    gradient = jax.grad(lambda x, a, b: function(x, first=a, second=b), argnums=(0, 1, 2))
+    assert launches_of(gradient, *[jnp.ones(())] * 3)[0] == (1, 3, 2)
+
+
+@pytest.mark.parametrize("wrapper", [in_place_if_short, lambda x: x.detach()])
+def test_written_or_detached_input_in_the_result_is_left_to_the_backward(wrapper, driver):
+    function = cl.to_jax(wrapper, lambda i, r, grads: (5 * grads[0],), writes=())
+    assert launches_of(jax.grad(lambda x: function(x).sum()), jnp.ones(4))[0].tolist() == [5] * 4
+
+
+def test_static_dtype_is_translated_and_a_mutable_object_refused(driver):
+    function = cl.to_jax(lambda x, dtype: x.to(dtype))
+    for dtype in (jnp.bfloat16, numpy.dtype("float16"), numpy.int8):
+        assert launches_of(lambda x, d=dtype: function(x, d), jnp.ones(4))[0].dtype == dtype
+    with pytest.raises(TypeError, match="got Settings, which could change unnoticed"):
+        launches_of(lambda x: function(x, type("Settings", (), {})()), jnp.ones(4))

@@ -206,7 +206,7 @@ def test_what_dlpack_does_not_carry_is_checked(path, driver):
         ops.scaled(empty(32).requires_grad_())
     immutable = type("Array", (Foreign,), {"__module__": "jax"})(torch.empty(32))
     with pytest.raises(ValueError, match="'x' may be written by a kernel, got an immutable"):
-        ops.bump(immutable)
+        ops.bump_into(immutable, None)
     with pytest.raises(cl.TraceError, match="of a built library cannot be traced"):
         cl.jit(lambda x: ops.scaled(x))(empty(32))
     assert not driver.launches

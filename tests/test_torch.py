@@ -7,7 +7,7 @@ import corpus
 import pytest
 import torch
 from fake_driver import tensors
-from kernels import bumped, in_place_if_short, scaled, with_views
+from kernels import bumped, in_place_if_short, scale, scaled, with_views
 from libraries import build_in_this_process, vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -197,6 +197,18 @@ def test_written_input_is_in_the_schema_and_survives_functionalisation(driver):
         assert x._version > version
 
 
+def test_one_tensor_may_be_given_for_an_input_and_for_a_written_one(driver):
+    def wrapper(x, out):
+        scale[(1,)](x, out, 2.0, len(x), 16)
+        return out if out is x else scaled(out)
+
+    call, _ = traced(wrapper, torch.empty(4), torch.empty(4))
+    x = torch.zeros(4)
+    with Watching():
+        assert call(x, x) is x
+    assert driver.launches[-1].integers[:2] == [x.data_ptr()] * 2
+
+
 def test_later_plan_that_writes_another_input_is_refused(driver):
     call, _ = traced(in_place_if_short, torch.empty(16))
     for _ in range(2):
@@ -359,3 +371,43 @@ def test_compiled_caller_tells_two_functions_and_their_writes_apart(driver):
     assert compiled(function, x) is x
     symbols = [launch.symbol for launch in driver.launches]
     assert symbols == ["scale", "_elementwise", "increment", "increment"]
+
+
+def test_call_whose_gradient_would_be_wrong_is_refused(driver):
+    x = torch.randn(4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="'x' is written, so it must not require grad"):
+        traced(bumped, x)[0](2 * x)
+    asking, _ = traced(lambda x: scaled(x) if x.requires_grad else x, x, backward=print)
+    with pytest.raises(RuntimeError, match="the wrapper reads requires_grad"):
+        asking(x)
+    call, plain = traced(scaled, x)[0], x.detach()
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(call, (plain,), (plain,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        call(torch.autograd.forward_ad.make_dual(plain, plain))
+    assert not driver.launches
+
+
+def test_detached_input_is_left_to_the_backward():
+    x = torch.randn(4, requires_grad=True)
+    assert not traced(lambda x: x.detach(), x)[0](x).requires_grad
+    call, op = traced(lambda x: x.detach(), x, backward=lambda i, r, grads: (-grads[0],))
+    assert torch.autograd.grad(call(x).sum(), x)[0].tolist() == [-1] * 4
+    torch.library.opcheck(op.default, (x,))
+
+
+def test_results_may_depend_on_alignment_only_in_their_values():
+    def realigned(x):
+        return x if x.data_ptr() % 16 == 0 else x.clone()
+
+    x = torch.empty(9)[1:]
+    assert traced(lambda x: scaled(realigned(x)), x)[0](x).shape == (8,)
+    with pytest.raises(ValueError, match="must not depend on the addresses"):
+        traced(realigned, x)[0](x)
+
+
+def test_callable_of_a_replaced_operator_says_so():
+    x = torch.empty(4, requires_grad=True)
+    old, _ = (cl.to_torch(scaled, "tests::replaced", (x,)) for _ in range(2))
+    with pytest.raises(RuntimeError, match="registered again"):
+        old(x)

@@ -52,7 +52,7 @@ Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
     });
     const size_t index = node++->value;
     const int64_t buffer = result.storage - static_cast<int64_t>(plan.inputs.size());
-    if (buffer >= 0 && copies_views && !(is_first && result.whole)) {
+    if (copies_views && (buffer >= 0 ? !(is_first && result.whole) : result.detached)) {
       return Invoke(CUBIN_LAUNCHER_HOOK("dense_copy"), MakeTensor(plan, index));
     }
     if (buffer >= 0 && is_first) return Ref::Borrow(static_cast<PyObject*>(frame_.owned[buffer]));

@@ -19,7 +19,8 @@ class PythonHost final : public Host {
 
   // As a torch operator must: only fresh tensors, one for each tensor in the result. That is the
   // buffer where the result first uses it, and otherwise an empty tensor. With `copies_views`, a
-  // result that is only a part of a buffer, or a second view of one, is a copy instead.
+  // result that is only a part of a buffer, a second view of one, or a detached input, is a copy
+  // instead.
   Ref ExecuteAsOperator(const Plan& plan, bool copies_views);
 
   int64_t Ask(Fact fact) override;

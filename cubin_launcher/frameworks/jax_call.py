@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ..function import describe
 from ..library.loading import Export
-from ..runtime.objects import plain_scalar
+from ..runtime.objects import Category, category_of, plain_scalar
 from . import sources
 from .jax_site import CallSite, Leaf, is_array, jax
 
@@ -80,6 +81,16 @@ class JaxFunction:
             args = (*args, kwargs.pop(self._names[len(args)]))
         return args, kwargs
 
+    def _in_order(self, keywords: Iterable[str]) -> list[str]:
+        """As the wrapper declares them; those that it does not, by the alphabet."""
+        wrapper = self._function._wrapper if keywords else None
+        declared = (
+            []
+            if wrapper is None or inspect.isbuiltin(wrapper)
+            else [*inspect.signature(wrapper).parameters]
+        )
+        return sorted(keywords, key=lambda name: ([*declared, name].index(name), name))
+
     def _label(self, owner: int | str) -> str:
         if isinstance(owner, str):
             return owner
@@ -91,6 +102,13 @@ class JaxFunction:
             raise sources.refuse_backward_with_writes("to_jax", self.__name__, written)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        for value in jax.tree_util.tree_leaves((args, kwargs)):
+            is_fixed = type(value).__hash__ is not object.__hash__ and not inspect.ismethod(value)
+            if not (is_array(value) or is_fixed or category_of(value) == Category.CONSTANT):
+                raise TypeError(
+                    f"{self.__name__}(): arguments must be arrays or immutable values, got "
+                    f"{type(value).__name__}, which could change unnoticed; pass its fields instead"
+                )
         given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
         leaves = [
             Leaf(
@@ -102,9 +120,11 @@ class JaxFunction:
             for path, value in jax.tree_util.tree_flatten_with_path(tree)[0]
         ]
         structure = jax.tree_util.tree_structure((args, kwargs))
-        site = CallSite(self.__name__, self._function, leaves, structure)
+        site = CallSite(
+            self.__name__, self._function, leaves, structure, is_differentiated=bool(self._backward)
+        )
         returned = self._choose_returned(site)
-        run = self._with_backward(site, list(kwargs)) if self._backward else site.run
+        run = self._with_backward(site, self._in_order(kwargs)) if self._backward else site.run
         return functools.partial(_finish, site, run, returned)
 
     def _choose_returned(self, site: CallSite) -> list[int]:

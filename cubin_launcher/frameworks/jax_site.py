@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,7 +69,13 @@ class CallSite:
     """`run(*arrays)` gives the outputs: the results that are computed, then the written arrays."""
 
     def __init__(
-        self, name: str, function: Function | Export, leaves: list[Leaf], structure: Any
+        self,
+        name: str,
+        function: Function | Export,
+        leaves: list[Leaf],
+        structure: Any,
+        *,
+        is_differentiated: bool,
     ) -> None:
         self._name, self._structure = name, structure
         self._places = [place for place, leaf in enumerate(leaves) if is_array(leaf.value)]
@@ -91,8 +97,10 @@ class CallSite:
         self._shapes = recipe.shapes(self._flat)
         self.written = [inputs.index(index) for index in recipe.written]
         # A result that only reshapes an input costs JAX nothing, so its copy is declined.
+        # But JAX would differentiate a written input as if it were unchanged.
+        free = set(inputs) - set(recipe.written if is_differentiated else ())
         self._reshapes = [
-            None if o.reshapes is None else inputs.index(o.reshapes) for o in recipe.outputs
+            inputs.index(o.reshapes) if o.reshapes in free else None for o in recipe.outputs
         ]
         wanted = [source is None for source in self._reshapes]
         self._types = [
@@ -132,7 +140,7 @@ class CallSite:
                 None,
             )
         kind = jax.typeof(value)
-        if kind.weak_type and kind.shape == ():
+        if isinstance(value, jax.core.Tracer) and kind.weak_type and kind.shape == ():
             raise TypeError(
                 f"{subject} must be a Python number or an array, got a number that JAX has traced; "
                 "make it static, with static_argnums or a closure"
@@ -175,7 +183,7 @@ class CallSite:
     ) -> Found:
         @functools.wraps(function._wrapper, (), ())
         def call(*tensors: Any) -> Any:
-            args, kwargs = self.arguments(tensors)
+            args, kwargs = self.arguments(tensors, _for_torch)
             return made_dense(function._wrapper(*args, **kwargs))
 
         def record_for_any_gpu(request: Request) -> Recording:
@@ -222,8 +230,10 @@ class CallSite:
         )(*arrays, key=numpy.int64(self._key))
         return (*outputs[: len(self._types)], *outputs[first_alias:])
 
-    def arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        values = list(self._statics)
+    def arguments(
+        self, arrays: Sequence[Any], convert: Callable[[Any], Any] = lambda value: value
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = list(map(convert, self._statics))
         for place, array in zip(self._places, arrays, strict=True):
             values[place] = array
         args, kwargs = self._structure.unflatten(values)
@@ -258,6 +268,15 @@ class CallSite:
 
         jax.tree_util.tree_map(assign, gradients, places, is_leaf=lambda value: value is None)
         return tuple(found.get(place) for place in self._places)
+
+
+def _for_torch(value: Any) -> Any:
+    """A dtype of JAX or NumPy as the wrapper knows it."""
+    is_dtype = isinstance(value, numpy.dtype) or (
+        isinstance(value, type) and hasattr(value, "dtype")
+    )
+    known = dtypes.BY_NAME.get(dtypes.name_of(value)) if is_dtype else None
+    return torch_api.DTYPES[known] if known else value
 
 
 def _example_of(token: Token) -> Any:

@@ -7,6 +7,7 @@ names: every other value of the plan is a variable in its namespace. Addresses c
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,7 @@ class Output(NamedTuple):
     argument: int | None  # The one that it is a view of.
     first: int  # The first output with the same storage.
     whole: bool
+    detached: bool
     reshapes: int | None
 
 
@@ -92,6 +94,7 @@ class Recipe:
                 result["storage"] if result["storage"] < input_count else None,
                 storages.index(result["storage"]),
                 result["whole"],
+                result["detached"],
                 result["reshapes"],
             )
             for result in results
@@ -187,6 +190,13 @@ class _Writer:
         self._require(f"len(a) == {len(inputs)}")
         for index, item in enumerate(inputs):
             self._require(self._is_like(index, item))
+        if signature is None:  # A traced plan also knows which of its tensors are distinct.
+            own = [
+                i
+                for i, item in enumerate(inputs)
+                if item["kind"] == "tensor" and item["value"] == i
+            ]
+            self._require(*(f"a[{i}] is not a[{j}]" for i, j in itertools.combinations(own, 2)))
         firsts: dict[str, str] = {}
         for index, parameter in enumerate(signature["parameters"] if signature else ()):
             sizes = {f"a[{index}].shape[{i}]": s for i, s in enumerate(parameter.get("shape", ()))}
@@ -237,10 +247,10 @@ class _Writer:
     def view(self, result: dict[str, Any]) -> str:
         if result["whole"]:
             return "source"
+        source = "source.detach()" if result["detached"] else "source"
         facts = f"{bool(result['covers'])}, {result['storage'] >= len(self._plan['inputs'])}"
-        return (
-            f"restride(source, *{self.layout(result)}, {self.slot(result['byte_offset'])}, {facts})"
-        )
+        offset = self.slot(result["byte_offset"])
+        return f"restride({source}, *{self.layout(result)}, {offset}, {facts})"
 
     def result(self, *, hollow: bool) -> str:
         nodes, count = iter(self._plan["result"]), iter(range(len(self._plan["result"])))

@@ -16,9 +16,12 @@ Differentiate = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Sequence
 
 
 def make_kernel(
-    operator: Any, run: Callable[..., Any], differentiate: Differentiate
+    operator: Any,
+    run: Callable[..., Any],
+    check: Callable[[Sequence[Any]], None],
+    differentiate: Differentiate,
 ) -> Callable[..., Any]:
-    """`run` is what the operator does on real tensors."""
+    """`run` is what the operator does on real tensors, and `check` may refuse to record a call."""
 
     def below_autograd(keyset: Any, *args: Any) -> Any:
         if torch_api.has_only_backend_below_autograd(keyset):
@@ -53,8 +56,18 @@ def make_kernel(
     function: Any = type(operator.name().partition("::")[2], (torch.autograd.Function,), methods)
 
     def kernel(keyset: Any, *args: Any) -> Any:
+        if torch_api.is_forward_mode_on() and any(map(_has_tangent, flatten(args))):
+            raise NotImplementedError(f"{operator.name()} has no forward-mode derivative; use grad")
         if torch.is_grad_enabled() and torch_api.any_requires_grad(*args):
-            return function.apply((keyset, args), *flatten(args))
+            check(args)
+            result = function.apply((keyset, args), *flatten(args))
+            check(args)  # This call's trace may have shown more.
+            return result
         return below_autograd(keyset, *args)
 
     return kernel
+
+
+def _has_tangent(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and torch.autograd.forward_ad.unpack_dual(value).tangent is not None

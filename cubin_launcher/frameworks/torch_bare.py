@@ -21,6 +21,10 @@ from .torch_operator import Operator
 from .torch_plans import ExportedPlans, TracedPlans
 
 _operators: weakref.WeakKeyDictionary[Any, list[tuple[Any, Operator]]] = weakref.WeakKeyDictionary()
+_WHY_BROKEN = (
+    "a cubin_launcher function stays in the graph only if its arguments fit an operator's schema, "
+    "none requires grad, and it can be traced; for gradients, use cl.to_torch"
+)
 _serials = itertools.count(1)
 
 
@@ -31,7 +35,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     torch_api.at_compile_time()(_choose)
     operator = torch_handoff.take()
     if operator is None:
-        torch._dynamo.graph_break()
+        torch._dynamo.graph_break(msg=_WHY_BROKEN)
         return function._entry(*args, **kwargs)
     return operator.call(values)
 

@@ -19,7 +19,7 @@ from .torch_plans import ExportedPlans, Plans, TracedPlans, device_of, device_or
 
 _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
-_libraries: dict[str, Any] = {}
+_operators: dict[str, Operator] = {}
 
 
 def to_torch(
@@ -50,6 +50,9 @@ def _plans_of(function: Function | Export, example: Any, writes: Any) -> Plans:
 
 
 class Operator:
+    _is_replaced = False
+    _library: Any
+
     def __init__(self, name: str, plans: Plans, backward: Callable[..., Any] | None) -> None:
         self._plans, self._backward = plans, backward
         self._names = tuple(parameter.name for parameter in plans.parameters)
@@ -62,18 +65,21 @@ class Operator:
         run = self._marking_writes(plans.entry.copied_outputs if backward else plans.entry.outputs)
 
         namespace, short_name = name.split("::")
-        if name in _libraries:  # Defined again, as in a notebook.
-            torch_api.destroy_library(_libraries.pop(name))
-        library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
+        if replaced := _operators.pop(name, None):  # Defined again, as in a notebook.
+            replaced._is_replaced = True
+            torch_api.destroy_library(replaced._library)
+        _operators[name] = self
+        library = self._library = torch.library.Library(namespace, "FRAGMENT")
         schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         library.define(short_name + schema, tags=tags)
         self._operator = getattr(getattr(torch.ops, namespace), short_name).default
         library.impl(short_name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(name, self._fake, lib=library)
-        if plans.output_count:
-            kernel = torch_autograd.make_kernel(self._operator, run, self._differentiate)
-            library.impl(short_name, kernel, "Autograd", with_keyset=True)
+        kernel = torch_autograd.make_kernel(
+            self._operator, run, self._check_recordable, self._differentiate
+        )
+        library.impl(short_name, kernel, "Autograd", with_keyset=True)
 
     def make_callable(self) -> Callable[..., Any]:
         """Where nothing could notice, it skips torch's dispatcher."""
@@ -125,6 +131,11 @@ class Operator:
         is_compiling = torch.compiler.is_dynamo_compiling()
         if not is_compiling and (active_trace() or len(args) != len(self._names)):
             return self._plans.entry(*args)  # Which traces the wrapper, or words the error.
+        if self._is_replaced:
+            raise RuntimeError(
+                f"{self._plans.name}(): its operator's name was registered again; call what the "
+                "later cl.to_torch returned"
+            )
         if self._copied:
             args = tuple([x.clone() if i in self._copied else x for i, x in enumerate(args)])
         outputs = self._operator(*args)
@@ -132,9 +143,27 @@ class Operator:
         return self._result(recipe, args, outputs if isinstance(outputs, tuple) else (outputs,))
 
     def acts_as_eager(self, args: Sequence[Any]) -> bool:
-        """False if the wrapper looks at one of torch's modes that is now on."""
+        """False if, say, the wrapper looks at one of torch's modes that is now on."""
         self._recipe(args)
-        return not any(torch_api.FACTS[mode]() for mode in self._plans.observed_modes)
+        tensors = [x for x in torch_schema.flatten(args) if isinstance(x, torch.Tensor)]
+        if self._written and len({*map(id, tensors)}) < len(tensors):
+            return False  # A graph cannot write one tensor through two parameters.
+        is_on = {**torch_api.FACTS, "requires_grad": lambda: any(x.requires_grad for x in tensors)}
+        return not any(is_on[mode]() for mode in self._plans.observed_modes)
+
+    def _check_recordable(self, args: Sequence[Any]) -> None:
+        """For a call that autograd records."""
+        for position in self._written:
+            if torch_api.any_requires_grad(args[position]):
+                raise RuntimeError(
+                    f"{self._plans.name}(): '{self._names[position]}' is written, so it must not "
+                    "require grad; call it under torch.no_grad(), or give writes=() and a backward"
+                )
+        if self._backward and "requires_grad" in self._plans.observed_modes:
+            raise RuntimeError(
+                f"{self._plans.name}(): the wrapper reads requires_grad, which is False inside an "
+                "operator; pass what it should do as an argument"
+            )
 
     def _recipe(self, args: Sequence[Any]) -> Recipe:
         flat = torch_schema.flatten(args)
@@ -144,7 +173,9 @@ class Operator:
 
     def _result(self, recipe: Recipe, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
         flat = torch_schema.flatten(args)
-        is_view = [not (self._copies_views and o.argument is None) for o in recipe.outputs]
+        is_view = [
+            not (self._copies_views and (o.argument is None or o.detached)) for o in recipe.outputs
+        ]
         storages = [
             outputs[o.first] if o.argument is None else flat[o.argument] for o in recipe.outputs
         ]
@@ -168,7 +199,9 @@ class Operator:
             zip(recipe.outputs, layouts, strict=True)
         ):
             is_first = output.first == position
-            if buffer and self._copies_views and not (is_first and output.whole):
+            if self._copies_views and (
+                not (is_first and output.whole) if buffer else output.detached
+            ):
                 made = torch.empty(shape, dtype=torch_api.DTYPES[output.dtype], device=device)
             elif buffer and is_first:
                 made = torch.empty_strided(*buffer[:2], dtype=buffer[2], device=device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from ..launches.dispatcher import Dispatcher
 from ..launches.variants import Recording
 from ..library.loading import Export
 from ..plan import encoding
+from ..plan.expr import Values
+from ..plan.plan import Plan, expressions_in
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
-from ..runtime.request import Request, Token
+from ..runtime.request import Request, Token, as_aligned
 from ..runtime.shim import native
 from ..tracing.results import map_tensors
 from ..tracing.tracer import record, scope_without
@@ -128,27 +131,51 @@ class TracedPlans(Plans):
         call.__wrapped__ = self._wrapper  # type: ignore[attr-defined]
         recording = record(call, request, scope_without(request, *_MODES))
         self._copies[id(recording)] = copies
-        self.observed_modes |= recording.observed.intersection(_MODES)
+        self.observed_modes |= recording.observed & {*_MODES, "requires_grad"}
         return recording
 
     def _review(self, recording: Recording, request: Request) -> Recording | None:
         plan, owners = recording.plan, torch_schema.owners(request.tokens)
-        written = frozenset(owners[index] for index in plan.written_inputs())
+        # A tensor that is given twice may be written through either of its parameters.
+        tensors = [(t.value, owners[i]) for i, t in enumerate(request.tokens) if t.kind == "tensor"]
+        holders = [{p for first, p in tensors if first == index} for index in plan.written_inputs()]
         count = sum(node.kind == "tensor" for node in plan.result)
         if not self._is_fixed:
-            self.written = self.written if self._is_explicit else written
+            self.written = self.written if self._is_explicit else frozenset().union(*holders)
             self.output_count, self._is_fixed = count, True
         if count != self.output_count:
             raise ValueError(
                 f"{self.name}(): the operator must return {self.output_count} tensors, as for its "
                 f"example, got {count}; register another operator for this call"
             )
-        if not (others := written - self.written):
+        others = frozenset().union(*(own for own in holders if not own & self.written))
+        if not others:
+            self._check_alignment_is_harmless(plan, request)
             return None
         if not self._is_explicit:
             labels = [self.parameters[position].name for position in sorted(others)]
             raise sources.refuse_new_write("to_torch", self.name, labels)
         return self._record(request, self._copies[id(recording)] | others)
+
+    def _check_alignment_is_harmless(self, plan: Plan, request: Request) -> None:
+        """A recipe takes every tensor to be aligned, since a compiled graph cannot know."""
+        tokens = as_aligned(request.tokens)
+        values = Values(replace(request, tokens=tokens).read)
+        about_addresses = [g for g in plan.guards if "address" in g.left.sources | g.right.sources]
+        if all(guard.holds(values) for guard in about_addresses):
+            return
+
+        def outline(plan: Plan) -> Any:
+            tensors = plan.result_tensors
+            sizes = [values[item] for item in expressions_in((tensors, plan.result))]
+            return sizes, [(tensor.storage.argument, tensor.whole) for tensor in tensors]
+
+        aligned, _ = self._dispatcher.prepare_example(tokens, request.device)
+        if outline(plan) != outline(aligned.plan):
+            raise ValueError(
+                f"{self.name}(): an operator's results must not depend on the addresses of its "
+                "tensors, got others than for aligned ones; pass a .clone()"
+            )
 
     def _find(self, tokens: list[Token], device: Device) -> Found:
         return Found(*encoding.encode(self._dispatcher.prepare_example(tokens, device)[0].plan))

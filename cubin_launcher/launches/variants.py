@@ -33,7 +33,7 @@ class Recording:
     scope: Scope
     sites: list[Site]
     stand_in: Device | None = None  # Set if the wrapper was told things about one.
-    observed: frozenset[str] = frozenset()  # The facts that the wrapper asked about.
+    observed: frozenset[str] = frozenset()  # The facts, or "requires_grad", that it asked about.
     revision: int = 0
 
 

@@ -106,6 +106,7 @@ class _Encoder:
                     "byte_offset": program.slot(tensor.byte_offset),
                     "whole": tensor.whole,
                     "covers": tensor.covers,
+                    "detached": tensor.detached,
                     "copy_steps": tensor.copy.steps if tensor.copy else (),
                     "reshapes": tensor.copy and tensor.copy.reshapes,
                 }

@@ -141,6 +141,7 @@ class ResultTensor:
     byte_offset: Expr
     whole: bool
     covers: bool  # It has each element of its storage once.
+    detached: bool  # A view of an argument that autograd would not follow back to it.
     copy: Copy | None = None
 
 

@@ -105,6 +105,15 @@ def example_address(index: int) -> int:
     return (index + 1) * _ALIGNED_ADDRESS
 
 
+def as_aligned(tokens: Sequence[Token]) -> list[Token]:
+    return [
+        t._replace(payload=t.payload._replace(address=example_address(t.value)))
+        if t.kind == "tensor"
+        else t
+        for t in tokens
+    ]
+
+
 def dense_token(index: int, dtype: str, shape: tuple[int, ...], address: int) -> Token:
     """Argument `index`, as a row-major tensor on the first GPU."""
     sizes = [max(size, 1) for size in shape]

@@ -233,6 +233,10 @@ def compile_time_example(context: Any, name: str) -> Any:
     return torch.utils._pytree.tree_map(example, context.get_local(name).as_proxy())
 
 
+def is_forward_mode_on() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_observed() -> bool:
     """Whether a mode, a transform, a tracer or the profiler would see an operator being called."""
     return bool(
@@ -240,6 +244,7 @@ def is_observed() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or is_forward_mode_on()
         or torch.autograd.profiler._is_profiler_enabled
     )
 

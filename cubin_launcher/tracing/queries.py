@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 
+from ..blame import is_library
 from ..plan.scope import refuse
 from ..plan.symbolic import Int
 from ..runtime import torch_api
@@ -95,4 +97,10 @@ def _set_requires_grad(x: Any, requires_grad: bool = True) -> Any:
     return x
 
 
-TracedTensor.requires_grad = property(lambda x: bool(x._history.gradient), _set_requires_grad)
+def _get_requires_grad(x: Any) -> bool:
+    if not is_library(sys._getframe(1).f_globals.get("__name__")):
+        x._trace.observed.add("requires_grad")
+    return bool(x._history.gradient)
+
+
+TracedTensor.requires_grad = property(_get_requires_grad, _set_requires_grad)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..plan.symbolic import Symbolic
 from ..runtime import objects, torch_api
 from ..runtime.objects import Category
 from .tensor import Gradient, view_of
-from .trace import current_trace
+from .trace import Trace, current_trace
 
 
 class UnsupportedResult(Exception):
@@ -38,6 +38,11 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return objects.make_group(group[0], [map_tensors(function, item) for item in group[1]])
 
 
+def _is_detached(tensor: Any) -> bool:
+    source = current_trace().inputs.get(view_of(tensor).storage)
+    return source is not None and source._history is not tensor._history
+
+
 def made_dense(value: Any) -> Any:
     """For a caller that owns the results: each tensor row-major, and all of its own buffer."""
     trace, taken = current_trace(), set()
@@ -46,6 +51,7 @@ def made_dense(value: Any) -> Any:
         view = view_of(tensor)
         is_own = view.storage.argument is None and view.storage not in taken
         is_dense = view.covers_storage and view.is_contiguous()
+        is_reshape = is_dense and not _is_detached(tensor)
         if not (is_own and is_dense):
             first_step = len(trace.sites)
             tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -56,7 +62,7 @@ def made_dense(value: Any) -> Any:
             ):
                 source = None
             steps = tuple(range(first_step, len(trace.sites)))
-            trace.copies[view_of(tensor).storage] = Copy(steps, source if is_dense else None)
+            trace.copies[view_of(tensor).storage] = Copy(steps, source if is_reshape else None)
         taken.add(view_of(tensor).storage)
         return tensor
 
@@ -76,15 +82,13 @@ def outline(value: Any) -> Iterator[Any]:
 
 
 class Results:
-    def __init__(
-        self, value: Any, inputs: Mapping[Storage, Any], copies: Mapping[Storage, Copy]
-    ) -> None:
+    def __init__(self, value: Any, trace: Trace) -> None:
         self.nodes: list[ResultNode] = []
         self.tensors: list[ResultTensor] = []
         # For each buffer, the layout to allocate it in: that of a result, where one covers it.
         self.buffers: dict[Storage, View] = {}
         self.gradient = Gradient.NONE
-        self._inputs, self._copies = inputs, copies
+        self._inputs, self._copies = trace.inputs, trace.copies
         self._numbers: dict[int, int] = {}
         self._add(value)
 
@@ -112,7 +116,13 @@ class Results:
             layout, offset = Layout.of(view), value_expr(view.byte_offset)
             self.tensors.append(
                 ResultTensor(
-                    storage, layout, offset, whole, view.covers_storage, self._copies.get(storage)
+                    storage,
+                    layout,
+                    offset,
+                    whole,
+                    view.covers_storage,
+                    _is_detached(tensor),
+                    self._copies.get(storage),
                 )
             )
         return self._numbers[id(tensor)]

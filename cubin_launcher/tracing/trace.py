@@ -36,6 +36,7 @@ class Trace:
     def __init__(self, request: Request, scope: Scope) -> None:
         self.request, self.scope = request, scope
         self.device = torch.device("cuda", request.device.ordinal)
+        self.inputs: dict[Storage, Any] = {}  # The traced tensor of each argument.
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}

@@ -15,7 +15,7 @@ from ..launches.variants import Recording
 from ..overrides import override
 from ..plan import expr, memory
 from ..plan.expr import Values
-from ..plan.layout import Storage, View
+from ..plan.layout import View
 from ..plan.plan import Plan
 from ..plan.scope import Scope
 from ..runtime import torch_api
@@ -42,17 +42,16 @@ def record(
     """
     scope = scope or Scope(Values(request.read))
     trace = Trace(request, scope)
-    inputs: dict[Storage, Any] = {}
 
     def make_input(view: View, flags: int) -> Any:
-        inputs[view.storage] = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
-        return inputs[view.storage]
+        tensor = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
+        return trace.inputs.setdefault(view.storage, tensor)
 
     with _callers_state(request, scope), scope.entered(), _hooked(trace, stand_in):
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
         try:
-            results = _run(function, binding, trace, inputs)
+            results = _run(function, binding, trace)
         except UnsupportedResult as error:
             raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
         steps = [site.storages() for site in trace.sites]
@@ -82,9 +81,7 @@ def scope_without(request: Request, *facts: str) -> Scope:
     return scope
 
 
-def _run(
-    function: Callable[..., Any], binding: Binding, trace: Trace, inputs: dict[Storage, Any]
-) -> Results:
+def _run(function: Callable[..., Any], binding: Binding, trace: Trace) -> Results:
     arguments = (binding.args, binding.kwargs)
     before = list(outline(arguments))
     try:
@@ -98,7 +95,7 @@ def _run(
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
         )
-    results = Results(returned, inputs, trace.copies)
+    results = Results(returned, trace)
     if results.gradient is Gradient.RECORDED or (
         results.gradient and trace.observe("grad_enabled")
     ):
