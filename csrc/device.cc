@@ -14,6 +14,7 @@ struct DeviceState {
   std::mutex mutex;
   std::atomic<bool> known{false};
   std::atomic<cu::Context> primary{nullptr};
+  std::atomic<uint64_t> last_context{UINT64_MAX};  // The id of one that is on this device.
   Device device;
 };
 
@@ -78,8 +79,20 @@ const Device& GetDevice(int64_t ordinal, std::string_view subject) {
 int CurrentDeviceOrdinal(std::string_view subject) { return CurrentDevice(subject).value_or(0); }
 
 ContextScope::ContextScope(const Device& device, std::string_view subject) : subject_(subject) {
-  if (CurrentDevice(subject) == device.handle) return;
-  CUBIN_LAUNCHER_CALL(subject, cuCtxPushCurrent, PrimaryContext(device, subject));
+  cu::Context context;
+  CUBIN_LAUNCHER_CALL(subject, cuCtxGetCurrent, &context);
+  if (context != nullptr) {
+    std::atomic<uint64_t>& last = device_states[device.ordinal].last_context;
+    CUBIN_LAUNCHER_CALL(subject, cuCtxGetId, context, &id_);
+    if (id_ == last.load(std::memory_order_relaxed)) return;
+    if (CurrentDevice(subject) == device.handle) {
+      last.store(id_, std::memory_order_relaxed);
+      return;
+    }
+  }
+  context = PrimaryContext(device, subject);
+  CUBIN_LAUNCHER_CALL(subject, cuCtxGetId, context, &id_);
+  CUBIN_LAUNCHER_CALL(subject, cuCtxPushCurrent, context);
   pushed_ = true;
 }
 

@@ -41,8 +41,12 @@ class ContextScope {
   // Restores the caller's context and reports a failure, which the destructor cannot.
   void Leave();
 
+  // Unlike a context's handle, it is never used again, not even after a reset.
+  uint64_t id() const { return id_; }
+
  private:
   std::string_view subject_;
+  unsigned long long id_ = 0;
   bool pushed_ = false;
 };
 

@@ -71,6 +71,7 @@ struct alignas(128) TensorMap {
   X(cuDeviceGetName, "", char*, int, int)                                                          \
   X(cuDevicePrimaryCtxRetain, "", cu::Context*, int)                                               \
   X(cuCtxGetCurrent, "", cu::Context*)                                                             \
+  X(cuCtxGetId, "", cu::Context, unsigned long long*)                                              \
   X(cuCtxGetDevice, "", int*)                                                                      \
   X(cuCtxPushCurrent, "_v2", cu::Context)                                                          \
   X(cuCtxPopCurrent, "_v2", cu::Context*)                                                          \
@@ -81,7 +82,7 @@ struct alignas(128) TensorMap {
   X(cuKernelGetAttribute, "", int*, cu::KernelAttribute, cu::Kernel, int)                          \
   X(cuKernelSetAttribute, "", cu::KernelAttribute, int, cu::Kernel, int)                           \
   X(cuKernelSetCacheConfig, "", cu::Kernel, int, int)                                              \
-  X(cuLaunchKernelEx, "", const cu::LaunchConfig*, cu::Kernel, void**, void**)                     \
+  X(cuLaunchKernelEx, "", const cu::LaunchConfig*, cu::Function, void**, void**)                   \
   X(cuMemAllocAsync, "", void**, size_t, cu::Stream)                                               \
   X(cuMemFreeAsync, "", void*, cu::Stream)                                                         \
   X(cuStreamIsCapturing, "", cu::Stream, int*)                                                     \

@@ -103,6 +103,7 @@ class Runner {
   template <typename SendSteps>
   void InContext(SendSteps send_steps) {
     ContextScope context(*call_.device, plan_.name);
+    context_ = context.id();
     PrepareKernels();
     if (frame_.pointers.size() < plan_.max_parameters) {
       frame_.pointers.resize(plan_.max_parameters);
@@ -198,7 +199,8 @@ class Runner {
     config.attributes = const_cast<cu::LaunchAttribute*>(launch.attributes.data());
     config.attribute_count = static_cast<unsigned>(launch.attributes.size());
     if (call_.host != nullptr) call_.host->Launching();
-    CUBIN_LAUNCHER_CALL(launch.kernel->name(), cuLaunchKernelEx, &config, launch.kernel->handle(),
+    CUBIN_LAUNCHER_CALL(launch.kernel->name(), cuLaunchKernelEx, &config,
+                        launch.kernel->FunctionIn(*call_.device, context_),
                         frame_.parameters.data(), nullptr);
   }
 
@@ -251,6 +253,7 @@ class Runner {
   Frame& frame_;
   const Call& call_;
   const Slot* slots_;
+  uint64_t context_ = 0;
   uint64_t scratch_ = 0;
 };
 

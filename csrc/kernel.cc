@@ -46,7 +46,7 @@ void Kernel::Prepare(const Device& device, int64_t threads, int64_t shared_bytes
   }
 }
 
-void Kernel::Load(const Device& device, Limits& limits) {
+void Kernel::Load(const Device& device, OnDevice& here) {
   if (library_ == nullptr) {
     cu::Library library;
     CUBIN_LAUNCHER_CALL(name_, cuLibraryLoadData, &library, image_.data(), nullptr, nullptr, 0,
@@ -59,8 +59,9 @@ void Kernel::Load(const Device& device, Limits& limits) {
     handle_ = handle;
   }
   // Forces the lazy load, so that a bad image fails before the first launch of a plan.
-  cu::Function function;
-  CUBIN_LAUNCHER_CALL(name_, cuKernelGetFunction, &function, handle_);
+  CUBIN_LAUNCHER_CALL(name_, cuKernelGetFunction, &here.function, handle_);
+  here.context = ContextScope(device, name_).id();
+  Limits& limits = here.limits;
   CUBIN_LAUNCHER_CALL(name_, cuKernelGetAttribute, &limits.max_threads,
                       cu::KernelAttribute::kMaxThreadsPerBlock, handle_, device.handle);
   CUBIN_LAUNCHER_CALL(name_, cuKernelGetAttribute, &limits.static_shared_bytes,
@@ -73,7 +74,7 @@ void Kernel::Load(const Device& device, Limits& limits) {
   if (here.readiness & step) return;
   switch (step) {
     case kLoaded:
-      Load(device, here.limits);
+      Load(device, here);
       break;
     case kLargeShared:
       CUBIN_LAUNCHER_CALL(name_, cuKernelSetCacheConfig, handle_, cu::kCachePreferShared,

@@ -27,7 +27,12 @@ class Kernel {
   void Prepare(const Device& device, int64_t threads, int64_t shared_bytes, int cluster_size);
 
   const std::string& name() const { return name_; }
-  cu::Kernel handle() const { return handle_; }
+
+  // For a prepared kernel. The driver also takes a cu::Kernel, and then looks the function up.
+  cu::Function FunctionIn(const Device& device, uint64_t context) const {
+    const OnDevice& here = devices_[device.ordinal];
+    return context == here.context ? here.function : reinterpret_cast<cu::Function>(handle_);
+  }
 
  private:
   enum Readiness : uint8_t { kLoaded = 1, kLargeShared = 2, kLargeCluster = 4 };
@@ -35,12 +40,14 @@ class Kernel {
   struct OnDevice {
     std::atomic<uint8_t> readiness{0};
     Limits limits;
+    uint64_t context;  // The one in which it was loaded, and `function` is valid.
+    cu::Function function;
   };
 
   Kernel(std::string_view name, std::string_view symbol, std::string_view image)
       : name_(name), symbol_(symbol), image_(image) {}
 
-  void Load(const Device& device, Limits& limits);
+  void Load(const Device& device, OnDevice& here);
   void Reach(const Device& device, Readiness step);
 
   std::string name_;

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fake_driver
 import pytest
+from cxx_host import package_dir
 
 import cubin_launcher as cl
 
@@ -25,7 +26,11 @@ def pytest_configure(config):
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The tests are parallel already.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if not config.getoption("--gpu"):
+    if config.getoption("--gpu"):
+        # Inductor would otherwise switch the assembler in whichever worker first runs it.
+        ptxas = package_dir("triton") / "backends/nvidia/bin/ptxas"
+        os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))
+    else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "2"
         fake_driver.load()  # Before torch, whose import would load the real one.

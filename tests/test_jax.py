@@ -8,6 +8,7 @@ from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
 from cubin_launcher import dtypes
+from cubin_launcher.runtime.ffi import tvm_ffi
 from cubin_launcher.runtime.shim import native
 
 jax = pytest.importorskip("jax")
@@ -20,7 +21,9 @@ def run_on_cpu(key, *buffers):
         dtype = dtypes.BY_NAME[str(buffer.dtype)].packed
         return native().ffi.example_tensor(buffer.shape, buffer.strides, dtype, buffer.data_ptr())
 
-    native().ffi.xla_target()(key, 99, *map(relabelled, buffers))
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 99):  # As jax-tvm-ffi does on a GPU.
+        native().ffi.xla_target()(key, 99, *map(relabelled, buffers))
+        assert native().environment_stream(0) == 0
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -141,7 +141,7 @@ def test_stream_is_the_frameworks_unless_one_is_chosen(driver):
     [
         *("cuCtxGetCurrent", "cuCtxPushCurrent", "cuLibraryLoadData", "cuLibraryGetKernel"),
         *("cuKernelGetFunction", "cuKernelGetAttribute", "cuKernelSetCacheConfig"),
-        *("cuKernelSetAttribute", "cuLaunchKernelEx"),
+        *("cuCtxGetId", "cuKernelSetAttribute", "cuLaunchKernelEx"),
     ],
 )
 def test_driver_failure_is_reported_and_the_next_call_works(driver, call):

@@ -1,6 +1,7 @@
 // The target of every XLA custom call, for jax-tvm-ffi. XLA's threads run it without Python.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
+#include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
 #include <shared_mutex>
@@ -94,6 +95,9 @@ void RunCallSite(const ffi::AnyView* next, int32_t count, ffi::Any*) {
     if (is_given) fill(output);
   }
 
+  // jax-tvm-ffi has made XLA's stream this thread's, and restores only one that was not null. Left
+  // in place, it would take over the thread's next call on other tensors.
+  TVMFFIEnvSetStream(kDLCUDA, ordinal, nullptr, nullptr);
   call.device = &GetDevice(ordinal, plan.name);
   if (call.device->multiprocessors != site.multiprocessors ||
       call.device->capability != plan.capability || !Resolve(plan, frame)) {

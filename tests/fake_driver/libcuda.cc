@@ -30,13 +30,14 @@ struct CUgraph_st {
 };
 
 struct CUkern_st {
-  std::string symbol;
+  std::string symbol = {};
   int capability = 0;
   int max_threads = 1024;
-  std::map<int, int> parameter_sizes;
+  std::map<int, int> parameter_sizes = {};
   int max_dynamic_shared[2] = {48 * 1024, 48 * 1024};
   bool large_clusters[2] = {};
   const char* image = nullptr;
+  std::pair<CUkernel, CUcontext> bound = {};  // Set in a CUfunction, which has just one context.
 };
 
 namespace {
@@ -272,6 +273,11 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return Enter("cuCtxGetCurrent");
 }
 
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  *id = reinterpret_cast<uintptr_t>(context);  // Contexts are never freed here.
+  return Enter("cuCtxGetId");
+}
+
 CUresult cuCtxGetDevice(CUdevice* device) {
   ENTER("cuCtxGetDevice");
   REQUIRE(!contexts.empty(), INVALID_CONTEXT);
@@ -318,7 +324,7 @@ CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   ENTER("cuKernelGetFunction");
   REQUIRE(!contexts.empty(), INVALID_CONTEXT);
   REQUIRE(kernel->capability / 10 == Capability() / 10, NO_BINARY_FOR_GPU);
-  *function = reinterpret_cast<CUfunction>(kernel);
+  *function = reinterpret_cast<CUfunction>(new CUkern_st{.bound = {kernel, contexts.back()}});
   return CUDA_SUCCESS;
 }
 
@@ -354,7 +360,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   ENTER("cuLaunchKernelEx");
   REQUIRE(!contexts.empty(), INVALID_CONTEXT);
   const int device = contexts.back()->device;
-  const CUkern_st& kernel = *reinterpret_cast<CUkernel>(function);
+  const auto [bound, context] = reinterpret_cast<CUkernel>(function)->bound;
+  REQUIRE(bound == nullptr || context == contexts.back(), INVALID_HANDLE);
+  const CUkern_st& kernel = bound ? *bound : *reinterpret_cast<CUkernel>(function);
   const int threads = config->blockDimX * config->blockDimY * config->blockDimZ;
   REQUIRE(extra == nullptr && threads > 0 && threads <= kernel.max_threads, INVALID_VALUE);
   REQUIRE(config->gridDimX - 1 < INT32_MAX, INVALID_VALUE);

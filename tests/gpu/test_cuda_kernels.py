@@ -171,3 +171,23 @@ def test_child_launches_after_compile_and_fork(run_python):
         os.wait()
     """
     assert run_python(script).strip() == "24.0"
+
+
+def test_launches_again_after_the_device_was_reset(run_python):
+    run_python("""
+        import ctypes, cubin_launcher as cl
+        from cubin_launcher import dtypes
+        from cubin_launcher.runtime.shim import native
+
+        cuda, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        store = cl.cuda_kernel("__global__ void store(int* x, int n) { *x = n; }", "store")
+        for value in (1, 2):
+            assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0) == 0
+            assert cuda.cuCtxSetCurrent(handle) == cuda.cuMemAlloc_v2(ctypes.byref(handle), 4) == 0
+            int32 = dtypes.BY_NAME["int32"].packed
+            x = native().ffi.example_tensor((1,), (1,), int32, handle.value)
+            store[1, 1](x, value)
+            assert cuda.cuMemcpyDtoH_v2(ctypes.byref(stored := ctypes.c_int()), handle, 4) == 0
+            assert stored.value == value
+            assert cuda.cuDevicePrimaryCtxReset_v2(0) == 0
+    """)

@@ -16,6 +16,7 @@ from kernels import (
 from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
+from cubin_launcher.runtime.ffi import tvm_ffi
 
 jax = pytest.importorskip("jax")
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -126,6 +127,15 @@ def test_ordered_after_a_slow_producer_and_not_waiting_for_it(function):
     result = function(slow(identity), 3.0)
     assert not result.is_ready()
     assert_equal(result, 3 * identity[0])
+
+
+def test_no_stream_is_left_for_the_next_call(function):
+    function(random(100), 3.0).block_until_ready()
+    x = torch.zeros(100, device="cuda")
+    function(foreign := tvm_ffi.from_dlpack(x), 3.0)
+    torch.cuda._sleep(10**9)
+    x.fill_(1)
+    assert torch.from_dlpack(function(foreign, 3.0)).sum().item() == 300
 
 
 def test_first_launch_inside_xlas_graph_replays_after_collection(run_python, tmp_path):
