@@ -56,9 +56,13 @@ class Binding:
 
     def _tensor(self, index: int, token: Token) -> Any:
         info = token.payload
-        storage = Storage(self._request.labels[index], index, bool(token.tag & READ_ONLY))
-        self.storages[storage] = index
         dtype, dims = dtypes.BY_PACKED[info.dtype], range(len(info.shape))
+        label, alignment = (
+            self._request.labels[index],
+            dtype.itemsize if self._request.declared else 1,
+        )
+        storage = Storage(label, index, bool(token.tag & READ_ONLY), alignment)
+        self.storages[storage] = index
         if self._make_tensor is None:
             shape = tuple(number(expr.size(index, dim, at_least=0)) for dim in dims)
             strides = tuple(number(expr.stride(index, dim)) for dim in dims)

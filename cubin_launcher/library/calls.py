@@ -26,6 +26,10 @@ _TYPICAL_NUMBERS: dict[str, Number] = {"int": 64, "float": 0.5}
 _FIRST_ADDRESS, _ADDRESS_SPACING = 2**40, 2**32
 
 
+def _address(index: int, spec: TensorSpec) -> Expr:
+    return expr.address(index, dtypes.BY_NAME[spec.dtype].itemsize)
+
+
 class DeclaredCalls:
     def __init__(
         self, overload: Overload, device: Device, multiprocessors: tuple[int, int]
@@ -48,9 +52,9 @@ class DeclaredCalls:
             self._ranges[leaf] = ANY_FLOAT if spec is float else ANY_INT
             self._typical[leaf] = _TYPICAL_NUMBERS[spec.__name__]
             return (leaf,)
-        self.addresses.append(leaf := expr.address(index))
+        self.addresses.append(leaf := _address(index, spec))
         last = _FIRST_ADDRESS + len(self.overload.parameters) * _ADDRESS_SPACING
-        self._ranges[leaf] = Span.between(_FIRST_ADDRESS, last, dtypes.BY_NAME[spec.dtype].itemsize)
+        self._ranges[leaf] = Span.between(_FIRST_ADDRESS, last, leaf.multiple)
         self._typical[leaf] = _FIRST_ADDRESS + index * _ADDRESS_SPACING
         return tuple(self._size(size, "size", index, dim) for dim, size in enumerate(spec.shape))
 
@@ -71,7 +75,7 @@ class DeclaredCalls:
         for index, (_, spec) in enumerate(self.overload.parameters):
             given = tuple(values[item] for item in self._declared[index])
             if isinstance(spec, TensorSpec):
-                tokens.append(dense_token(index, spec.dtype, given, values[expr.address(index)]))
+                tokens.append(dense_token(index, spec.dtype, given, values[_address(index, spec)]))
             else:
                 kind = "float" if spec is float else "int"
                 tokens.append(Token(kind, 0, expr.bits_of(given[0]), None))

@@ -114,8 +114,8 @@ def stride(argument: int, dim: int) -> Expr:
     return node("stride", literals=(argument, dim), bounds=(INT_MIN, INT_MAX))
 
 
-def address(argument: int) -> Expr:
-    return node("address", literals=(argument,), bounds=(0, INT_MAX))
+def address(argument: int, alignment: int = 1) -> Expr:
+    return node("address", literals=(argument,), bounds=(0, INT_MAX), multiple=alignment)
 
 
 def buffer_address(serial: int) -> Expr:

@@ -18,6 +18,7 @@ class Storage:
     label: str
     argument: int | None = None
     read_only: bool = False
+    alignment: int = 1  # Of an argument, where something has already checked it.
     serial: int = 0  # Of a buffer.
     bytes: Int = 0  # Likewise.
 
@@ -26,7 +27,7 @@ class Storage:
             return 0
         if self.argument is None:
             return number(expr.buffer_address(self.serial))
-        return number(expr.address(self.argument))
+        return number(expr.address(self.argument, self.alignment))
 
 
 NULL = Storage("null")
