@@ -12,6 +12,7 @@ from pathlib import Path
 import fake_driver
 import pytest
 import torch
+from cxx_host import package_dir
 from fake_driver.tensors import Foreign, empty
 from kernels import scale, scaled
 from libraries import (
@@ -256,7 +257,9 @@ def test_file_that_is_no_whole_library_is_refused(built, tmp_path):
             cl.load(tmp_path / "bad.so")
 
 
-@pytest.mark.parametrize("name", ["a b", 'x"); evil("', "a\n", "../up", "class", "int", "", "é"])
+@pytest.mark.parametrize(
+    "name", ["a b", 'x"); evil("', "a\n", "../up", "class", "int", "tuple", "", "é"]
+)
 def test_name_that_is_no_identifier_is_refused(name):
     with pytest.raises(ValueError, match="'name' must"):
         cl.Library(name)
@@ -328,6 +331,28 @@ def test_command_that_fails_says_why_in_one_line(tmp_path):
     done = command_line("build", tmp_path / "empty.py", "--arch", "sm_90")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "must define one cl.Library" in done.stderr
+
+
+def test_wrappers_own_error_is_shown_without_a_traceback(tmp_path):
+    source = """
+        import cubin_launcher as cl
+        def wrapper(x):
+            assert len(x) > 4, "too short"
+        lib = cl.Library("ops")
+        lib.add("f", wrapper, cl.TensorSpec((4,), "float32"))
+    """
+    (tmp_path / "ops.py").write_text(textwrap.dedent(source))
+    done = command_line("build", tmp_path / "ops.py", "--arch", "sm_90", "--out", tmp_path)
+    assert done.returncode == 1
+    assert "AssertionError: too short" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_parameter_named_like_a_macro_compiles_in_the_header(tmp_path):
+    build_in_this_process(library_of(lambda NAN: scaled(NAN), vector(16)), tmp_path)
+    (tmp_path / "host.cc").write_text('#include <cmath>\n#include "ops/ops.h"\n')
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", tmp_path / "host.cc"]
+    subprocess.run([*command, "-isystem", package_dir("tvm_ffi") / "include"], check=True)
 
 
 def test_cpp_hosts_build_and_launch(tmp_path, driver):
