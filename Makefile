@@ -44,5 +44,6 @@ benchmark: $(SETUP)
 # The torch that the tests are run with. Its CUDA builds pin their own Triton and NVRTC.
 .venv/ready: pyproject.toml
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet torch==2.13.0 onnxruntime --editable '.[cu13,test,lint]'
+	.venv/bin/pip install --quiet torch==2.13.0 onnxruntime --editable '.[cu13,test,lint]' dllist psutil
+	.venv/bin/pip install --quiet --no-deps torch-tensorrt==2.13.0  # Its converters need no builder.
 	touch $@

@@ -20,6 +20,9 @@ class Function {
   // none. `frame.call.device` is null when the tensors are not all usable on one GPU.
   virtual const Plan& Select(Frame& frame) = 0;
 
+  // The same, for a caller that will add buffers for the results once it has the plan.
+  virtual const Plan& SelectDense(Frame& frame) { return Select(frame); }
+
   const std::string& name() const { return name_; }
 
  private:

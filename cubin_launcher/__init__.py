@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .direct.triton import triton_kernel
     from .engines.onnx_export import export_onnx
     from .engines.onnx_session import load_onnx
+    from .engines.tensorrt_plugin import to_tensorrt
     from .frameworks.jax_call import to_jax
     from .frameworks.torch_operator import to_torch
     from .function import jit
@@ -40,6 +41,7 @@ __all__ = [
     "set_build_dir",
     "stream",
     "to_jax",
+    "to_tensorrt",
     "to_torch",
     "triton_kernel",
 ]
@@ -56,6 +58,7 @@ _MODULES = {
     "to_torch": ".frameworks.torch_operator",
     "export_onnx": ".engines.onnx_export",
     "load_onnx": ".engines.onnx_session",
+    "to_tensorrt": ".engines.tensorrt_plugin",
     "stream": ".runtime.streams",
 }
 

@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from lean_tensorrt import needs_builder
 from onnx_models import needs_onnxruntime
 
 ROOT = Path(__file__).parent.parent
+_NEEDS = {"onnx_model": needs_onnxruntime, "tensorrt_plugin": needs_builder}
 EXAMPLES = [
-    pytest.param(path, marks=[needs_onnxruntime] * path.name.startswith("onnx"), id=path.stem)
+    pytest.param(path, marks=_NEEDS.get(path.stem, ()), id=path.stem)
     for path in sorted((ROOT / "examples").glob("*.py"))
 ]
 

@@ -7,12 +7,28 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import cubin_launcher as cl
+
 SAXPY = """
 extern "C" __global__ void saxpy(float a, const float* __restrict__ x, float* y, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] += a * x[i];
 }
 """
+
+SIGMOID = """
+__global__ void sigmoid(const float* x, int n, float* y) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = 1.0f / (1.0f + expf(-x[i]));
+}
+"""
+_sigmoid = cl.cuda_kernel(SIGMOID, "sigmoid")
+
+
+def sigmoid(x):
+    y = torch.empty_like(x)
+    _sigmoid[(x.numel() + 255) // 256, 256](x, x.numel(), y)
+    return y
 
 
 @triton.jit

@@ -21,20 +21,6 @@ needs_onnxruntime = pytest.mark.skipif(
     not _is_available(), reason="needs onnxruntime, and its header in $ONNXRUNTIME_INCLUDE_DIR"
 )
 
-SIGMOID = """
-__global__ void sigmoid(const float* x, int n, float* y) {
-  int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < n) y[i] = 1.0f / (1.0f + expf(-x[i]));
-}
-"""
-sigmoid_kernel = cl.cuda_kernel(SIGMOID, "sigmoid")
-
-
-def sigmoid(x):
-    y = torch.empty_like(x)
-    sigmoid_kernel[(x.numel() + 255) // 256, 256](x, x.numel(), y)
-    return y
-
 
 def several(x, factor, count):
     """A temporary, a strided view, a number, and a result of another dtype."""

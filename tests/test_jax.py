@@ -19,7 +19,7 @@ jnp, P = jax.numpy, jax.sharding.PartitionSpec
 def run_on_cpu(key, *buffers):
     def relabelled(buffer):
         dtype = dtypes.BY_NAME[str(buffer.dtype)].packed
-        return native().ffi.example_tensor(buffer.shape, buffer.strides, dtype, buffer.data_ptr())
+        return native().ffi.tensor_at(buffer.shape, buffer.strides, dtype, buffer.data_ptr(), 0)
 
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 99):  # As jax-tvm-ffi does on a GPU.
         native().ffi.xla_target()(key, 99, *map(relabelled, buffers))

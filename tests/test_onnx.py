@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from fake_driver.tensors import plain_tensors_on_gpu
+from kernels import sigmoid
 from libraries import (
     build_in_this_process,
     command_line,
@@ -19,7 +20,7 @@ from libraries import (
     vector,
     workers_in_this_process,
 )
-from onnx_models import Model, export, graph_of, make_library, needs_onnxruntime, sigmoid
+from onnx_models import Model, export, graph_of, make_library, needs_onnxruntime
 
 import cubin_launcher as cl
 

@@ -7,6 +7,7 @@ import struct
 import pytest
 import torch
 from kernels import add_one_with_device_descriptors, scaled
+from lean_tensorrt import import_tensorrt, needs_bindings
 from libraries import build_in_this_process, library_of, vector, workers_in_this_process
 from onnx_models import export, make_library, needs_onnxruntime, several
 from tensorrt_plugins import needs_tensorrt_headers, run_plugin
@@ -118,8 +119,9 @@ def test_each_node_of_an_exported_model_names_its_plugin(driver, tmp_path):
     assert driver.launches[0].params[2] == struct.pack("f", 0.5)
 
 
+@needs_bindings
 def test_real_registry_loads_the_library_and_its_plugin_keeps_the_fields(driver, library):
-    trt = pytest.importorskip("tensorrt", reason="needs TensorRT's bindings")
+    trt = import_tensorrt()
     assert trt.get_plugin_registry().load_library(str(library))
     creator = trt.get_plugin_registry().get_creator("several", "1", "ops")
     assert {"factor", "count"} <= {field.name for field in creator.field_names}

@@ -34,8 +34,9 @@ const Plan& Export::Select(Frame& frame) { return SelectFor(Results::kEager, fra
 
 const Plan& Export::SelectInto(Frame& frame) const { return SelectFor(Results::kDense, frame); }
 
-const Plan& Export::SelectDense(Frame& frame) const {
+const Plan& Export::SelectDense(Frame& frame) {
   const Overload& overload = Match(frame.call.arguments, Results::kEager);
+  if (frame.call.device == nullptr) ThrowUnusable(overload, frame.call);
   overload.signature().Convert(frame.call.arguments);
   frame.choices.StartCall();
   return overload.Resolve(Results::kDense, frame);

@@ -12,12 +12,10 @@ class Export final : public Function {
   Export(std::string name, const Json& json, const Archive& archive);
 
   const Plan& Select(Frame& frame) override;
+  const Plan& SelectDense(Frame& frame) override;
 
   // For a call whose last arguments are its results and workspace.
   const Plan& SelectInto(Frame& frame) const;
-
-  // The same plan, for a call whose results and workspace are added once their sizes are known.
-  const Plan& SelectDense(Frame& frame) const;
 
   // The first overload that accepts the arguments, wherever their memory is.
   const Overload& Match(std::span<const Argument> arguments, Results results) const;

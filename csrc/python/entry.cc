@@ -83,7 +83,7 @@ struct Entry {
 
 EntryState& StateOf(PyObject* entry) { return *reinterpret_cast<Entry*>(entry)->state; }
 
-enum class Mode { kPlain, kInto, kOperator, kOperatorWithCopies };
+enum class Mode { kPlain, kInto, kNode, kOperator, kOperatorWithCopies };
 
 template <Mode kMode>
 PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, PyObject* keywords) {
@@ -104,6 +104,14 @@ PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, P
     if (kMode == Mode::kPlain) return host.Execute(function.Select(frame));
     if (kMode == Mode::kInto)
       return host.ExecuteInto(dynamic_cast<Export&>(function).SelectInto(frame));
+    if (kMode == Mode::kNode) {
+      std::vector<Argument>& all = frame.call.arguments;
+      const size_t added = ItemsOf(arguments[PyVectorcall_NARGS(count) - 1]).size();
+      const std::vector<Argument> node(all.end() - added, all.end());
+      all.resize(all.size() - added - 1);
+      return host.ExecuteAsNode(function.SelectDense(frame), std::span(node).subspan(1),
+                                node[0].value);
+    }
     return host.ExecuteAsOperator(function.Select(frame), kMode == Mode::kOperatorWithCopies);
   });
 }
@@ -245,6 +253,9 @@ Ref MakeEntryType() {
       FastMethod("describe", DescribeCall, "The flat arguments of a call, which is not made."),
       FastMethod("place", PlaceCall, "The device and stream that a call would use, or None."),
       FastMethod("into", CallMethod<Mode::kInto>, "The _into form of a library's export."),
+      FastMethod("node", CallMethod<Mode::kNode>,
+                 "The call in an engine. A last tuple has the bits of the unused results, then all "
+                 "results."),
       FastMethod("outputs", CallMethod<Mode::kOperator>, "The call, as a torch operator."),
       FastMethod("copied_outputs", CallMethod<Mode::kOperatorWithCopies>,
                  "The same, with no shared buffer."),

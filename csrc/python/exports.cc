@@ -25,11 +25,12 @@ ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, i
   return ViewOf(base, LayoutOf(shape, strides, dtype), byte_offset);
 }
 
-// A tensor with no memory, to stand for an argument in a compiler's example call.
-ffi::Tensor ExampleTensor(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_t address) {
+// Over an engine's memory, or over none in a compiler's example call.
+ffi::Tensor TensorAt(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_t address,
+                     int ordinal) {
   DLTensor tensor{};
   tensor.data = reinterpret_cast<void*>(address);
-  tensor.device = {kDLCUDA, 0};
+  tensor.device = {kDLCUDA, ordinal};
   tensor.ndim = static_cast<int32_t>(shape.size());
   tensor.dtype = UnpackDType(dtype);
   tensor.shape = const_cast<int64_t*>(shape.data());
@@ -69,7 +70,7 @@ ffi::Any LibraryPlan(int64_t library, int64_t index, bool dense, int capability,
 
 }  // namespace
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(example_tensor, ExampleTensor)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tensor_at, TensorAt)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_plan, LibraryPlan)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(open_library, OpenLibrary)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_function, LibraryFunction)

@@ -76,6 +76,35 @@ Ref PythonHost::ExecuteInto(const Plan& plan) {
   return Ref::Borrow(Py_None);
 }
 
+Ref PythonHost::ExecuteAsNode(const Plan& plan, std::span<const Argument> results,
+                              uint64_t unused) {
+  if (results.size() != plan.result_tensors.size() || !HasDenseResults(plan)) {
+    Throw("ValueError", plan.name, "(): the node must have ", plan.result_tensors.size(),
+          " outputs, got ", results.size(), "; build the engine again");
+  }
+  Call& call = frame_.call;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Layout layout = frame_.Concretize(plan.result_tensors[i].layout);
+    if (!std::ranges::equal(layout.shape, ShapeOf(results[i].tensor))) {
+      Throw("ValueError", plan.name, "(): result ", i, " must have the shape that the engine ",
+            "expects, ", ToText(ShapeOf(results[i].tensor)), ", got ", ToText(layout.shape),
+            "; a result's shape must be one formula of the inputs' sizes");
+    }
+    const bool is_skipped = i < 64 && unused >> i & 1 && !plan.result_tensors[i].copy_steps.empty();
+    call.arguments.push_back(is_skipped ? Argument() : results[i]);
+  }
+  plan_ = &plan;
+  frame_.owned.resize(plan.buffers.size() + 1);
+  int64_t bytes = WorkspaceBytes(plan, frame_);
+  if (bytes == 0) return call.Add(Kind::kNone), ExecuteInto(plan);
+  const int64_t stride = 1;
+  const Layout layout{{kDLUInt, 8, 1}, {&bytes, 1}, {&stride, 1}};
+  auto* data = reinterpret_cast<void*>(Allocate(plan.buffers.size(), layout));
+  const DLDevice device{kDLCUDA, call.device->ordinal};
+  call.AddTensor(nullptr).tensor = {data, device, 1, layout.dtype, &bytes, nullptr, 0};
+  return ExecuteInto(plan);
+}
+
 void PythonHost::BumpVersions(const Plan& plan) {
   for (int32_t argument : plan.version_bumps) {
     auto* tensor = static_cast<PyObject*>(frame_.call.arguments[argument].owner);

@@ -18,6 +18,9 @@ class PythonHost final : public Host {
   Ref Execute(const Plan& plan);
   Ref ExecuteInto(const Plan& plan);
 
+  // Into results whose shapes an engine chose. Bit `i` of `unused` lets a copy into result `i` go.
+  Ref ExecuteAsNode(const Plan& plan, std::span<const Argument> results, uint64_t unused);
+
   // As a torch operator must: only fresh tensors, one for each tensor in the result. That is the
   // buffer where the result first uses it, and otherwise an empty tensor. With `copies_views`, a
   // result that is only a part of a buffer, a second view of one, or a detached input, is a copy

@@ -33,7 +33,7 @@ def as_function(adapter: str, function: Any) -> Function | Export:
 def ffi_example(tokens: Sequence[Token]) -> list[Any]:
     """Flat tensors and numbers, as the runtime takes them."""
     return [
-        native().ffi.example_tensor(*token.payload[1:3], token.payload.dtype, token.payload.address)
+        native().ffi.tensor_at(*token.payload[1:3], token.payload.dtype, token.payload.address, 0)
         if token.kind == "tensor"
         else token.number()
         if token.kind in ("int", "float")

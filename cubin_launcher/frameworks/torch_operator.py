@@ -40,12 +40,18 @@ def to_torch(
         raise ValueError(f"to_torch(): 'name' must be like 'mylib::rms_norm', got {name!r}")
     if backward is not None and not callable(backward):
         raise TypeError(f"to_torch(): 'backward' must be a function, got {type(backward).__name__}")
-    return Operator(name, _plans_of(function, example, writes), backward).make_callable()
+    return Operator(name, _plans_of(function, example, writes), backward).function
 
 
 def operator_of(function: Any) -> Operator | None:
     """For `torch.ops.<namespace>.<name>` or its overload, if cl.to_torch registered that."""
     return _operators.get(torch_api.operator_name(function))
+
+
+def operator_behind(function: Any) -> Operator | None:
+    """The same, and for what cl.to_torch returned."""
+    own = (operator for operator in _operators.values() if operator.function is function)
+    return next(own, None) or operator_of(function)
 
 
 def _plans_of(function: Function | Export, example: Any, writes: Any) -> Plans:
@@ -59,7 +65,7 @@ class Operator:
     _library: Any
 
     def __init__(self, name: str, plans: Plans, backward: Callable[..., Any] | None) -> None:
-        self.plans, self._backward = plans, backward
+        self.name, self.plans, self._backward = name, plans, backward
         self._names = tuple(parameter.name for parameter in plans.parameters)
         self._written, self._copied = tuple(sorted(plans.written)), tuple(sorted(plans.copied))
         if backward and plans.written:
@@ -78,15 +84,16 @@ class Operator:
         schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         library.define(short_name + schema, tags=tags)
-        self._operator = getattr(getattr(torch.ops, namespace), short_name).default
+        self.target = getattr(getattr(torch.ops, namespace), short_name).default
         library.impl(short_name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(name, self._fake, lib=library)
         kernel = torch_autograd.make_kernel(
-            self._operator, run, self._check_recordable, self._differentiate
+            self.target, run, self._check_recordable, self._differentiate
         )
         library.impl(short_name, kernel, "Autograd", with_keyset=True)
+        self.function = self._make_callable()
 
-    def make_callable(self) -> Callable[..., Any]:
+    def _make_callable(self) -> Callable[..., Any]:
         """Where nothing could notice, it skips torch's dispatcher."""
         parameters = self.plans.parameters
         tensors = [i for i, p in enumerate(parameters) if p.type in ("Tensor", "Tensor?")]
@@ -110,7 +117,7 @@ class Operator:
             return run(*args)
 
         call.__name__ = call.__qualname__ = self.plans.name
-        call.__doc__ = str(self._operator._schema)
+        call.__doc__ = str(self.target._schema)
         return call
 
     def positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -143,9 +150,18 @@ class Operator:
             )
         if self._copied:
             args = tuple([x.clone() if i in self._copied else x for i, x in enumerate(args)])
-        outputs = self._operator(*args)
+        outputs = self.target(*args)
         recipe = torch_handoff.take() if is_compiling else self._recipe(args)
         return self._result(recipe, args, outputs if isinstance(outputs, tuple) else (outputs,))
+
+    def partial_outputs(self, args: Sequence[Any]) -> list[int]:
+        """The positions at which the operator gives a buffer, and the result a view of that."""
+        return [
+            position
+            for position, output in enumerate(self._recipe(args).outputs)
+            if output.first == position and output.argument is None
+            if not (output.whole or self._copies_views)
+        ]
 
     def acts_as_eager(self, args: Sequence[Any]) -> bool:
         """False if, say, the wrapper looks at one of torch's modes that is now on."""
@@ -220,7 +236,7 @@ class Operator:
     ) -> Sequence[Any]:
         if self._backward is None:
             raise RuntimeError(
-                f"{self._operator.name()} has no backward; give one to cl.to_torch, or call it "
+                f"{self.target.name()} has no backward; give one to cl.to_torch, or call it "
                 "under torch.no_grad()"
             )
         recipe = self._recipe(args)

@@ -24,7 +24,7 @@ from ..runtime import devices, torch_api
 from ..runtime.devices import Device
 from ..runtime.request import Request, Token, as_aligned
 from ..runtime.shim import native
-from ..tracing.results import map_tensors
+from ..tracing.results import made_dense, map_tensors
 from ..tracing.tracer import record, scope_without
 from . import sources, torch_schema
 from .recipe import Recipe
@@ -53,6 +53,10 @@ class Plans:
     def digest(self) -> str:
         """Of the first plan."""
         return store.digest(next(iter(self._recipes)).encode())
+
+    def dense_entry(self) -> Any:
+        """An entry whose `node` form runs on results that the caller owns."""
+        return self.entry
 
     def recipe_for(self, flat: Sequence[Any], ordinal: int) -> Recipe:
         """For the flat arguments of a call, with plain sizes."""
@@ -94,8 +98,11 @@ def fact_of(name: str, ordinal: int) -> int:
 
 
 class TracedPlans(Plans):
-    def __init__(self, function: Function, example: Any, writes: Any) -> None:
+    def __init__(
+        self, function: Function, example: Any, writes: Any, *, is_dense: bool = False
+    ) -> None:
         super().__init__()
+        self._function, self._writes, self._is_dense = function, writes, is_dense
         self.wrapper = function._wrapper
         self.name, names = describe(self.wrapper)
         self.parameters, values = torch_schema.from_example(example, names)
@@ -111,6 +118,13 @@ class TracedPlans(Plans):
         )
         flat = torch_schema.with_plain_sizes(torch_schema.flatten(values))
         self.recipe_for(flat, device_ordinal(values))
+        self.example = torch_schema.map_tensors_in(values, torch_schema.spec_of)
+
+    def dense_entry(self) -> Any:
+        keywords = {p.keyword: v for p, v in zip(self.parameters, self.example, strict=True)}
+        args = [v for p, v in zip(self.parameters, self.example, strict=True) if not p.keyword]
+        example = (*args, {key: value for key, value in keywords.items() if key})
+        return TracedPlans(self._function, example, self._writes, is_dense=True).entry
 
     def wrapper_arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         if len(values) != len(self.parameters):
@@ -135,7 +149,8 @@ class TracedPlans(Plans):
                 map_tensors(torch.clone, value) if position in copies else value
                 for position, value in enumerate(values)
             )
-            return self._call_wrapper(*copied, **unknown)
+            result = self._call_wrapper(*copied, **unknown)
+            return made_dense(result) if self._is_dense else result
 
         call.__wrapped__ = self.wrapper  # type: ignore[attr-defined]
         recording = record(call, request, scope_without(request, *_MODES))
@@ -193,7 +208,7 @@ class TracedPlans(Plans):
 class ExportedPlans(Plans):
     def __init__(self, export: Export, writes: Any) -> None:
         super().__init__()
-        self._export, self.name = export, export.__name__
+        self._export, self.name, self.overloads = export, export.__name__, export._overloads
         types = {"tensor": "Tensor", "int": "SymInt", "float": "float"}
         forms = {
             (tuple(p["kind"] for p in overload["parameters"]), len(overload["result_tensors"]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,6 +89,21 @@ def flatten(args: Sequence[Any]) -> list[Any]:
         if isinstance(value, (list, tuple)):
             flat.extend(value)
     return flat
+
+
+def map_tensors_in(args: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
+    """Whatever is not a plain value or a list counts as a tensor."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [*map(visit, value)]
+        return value if value is None or value.__class__ in _SCALAR_TYPES else function(value)
+
+    return [*map(visit, args)]
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec([*map(torch_api.hint, tensor.shape)], tensor.dtype)
 
 
 def owners(tokens: Sequence[Token]) -> list[int]:

@@ -20,6 +20,9 @@ from .overload import Overload
 
 MULTIPROCESSORS = expr.fact("multiprocessors")
 
+# The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
+FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
+
 _TYPICAL_SIZE = 1024
 _TYPICAL_NUMBERS: dict[str, Number] = {"int": 64, "float": 0.5}
 # Every tensor may lie anywhere in this window, which shows each alignment and each order of two.

@@ -22,7 +22,6 @@ from ..plan.plan import Variant
 from ..plan.scope import Guard, Scope
 from ..plan.search import Point
 from ..plan.symbolic import Int, expr_of, peek
-from ..runtime import torch_api
 from ..runtime.devices import Device
 from ..runtime.request import Request
 from ..tracing.device_hooks import StandIn
@@ -30,12 +29,9 @@ from ..tracing.results import made_dense
 from ..tracing.tracer import record, scope_without
 from . import aliasing, records
 from .budget import Budget
-from .calls import MULTIPROCESSORS, DeclaredCalls
+from .calls import FIXED_FACTS, MULTIPROCESSORS, DeclaredCalls
 from .records import Tuned
 from .refusals import Refusals
-
-# A library's caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
-_FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
 
 # Code that depends on their number is built for each GPU only if that makes few kinds of it.
 _MAX_CODES_BY_MULTIPROCESSORS = 8
@@ -99,7 +95,7 @@ class Coverage:
 
     def _serve_plan(self, is_dense: bool, point: Point) -> Iterable[Guard]:
         request = self.calls.request(point)
-        scope = scope_without(request, *_FIXED_FACTS)
+        scope = scope_without(request, *FIXED_FACTS)
         for found in self.plans:
             guards = found.recording.plan.guards
             if found.is_dense == is_dense and all(guard.holds(scope.values) for guard in guards):
@@ -122,7 +118,7 @@ class Coverage:
         return scope.guards
 
     def _trace_eager(self, request: Request) -> Recording:
-        scope = scope_without(request, *_FIXED_FACTS)
+        scope = scope_without(request, *FIXED_FACTS)
         return record(self.calls.overload, request, scope, self._stand_in)
 
     def _cover_step(

@@ -53,10 +53,19 @@ def real_device(ordinal: int) -> Device:
 
 def capability_of(arch: object, function: str) -> int:
     """Of a named architecture, or of the current GPU for None."""
-    if arch is not None:
-        return parse_arch(arch, f"{function}.compile")
+    return _current().capability if arch is None else parse_arch(arch, f"{function}.compile")
+
+
+def _current() -> Device:
     ordinal = torch.cuda.current_device() if torch_api.has_cuda() else native().current_device()
-    return real_device(ordinal).capability
+    return real_device(ordinal)
+
+
+def current_or_stand_in() -> Device:
+    try:
+        return _current()
+    except DriverError:
+        return stand_in(90)
 
 
 def device_for_example(ordinal: int) -> Device:

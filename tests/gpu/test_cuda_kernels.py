@@ -185,7 +185,7 @@ def test_launches_again_after_the_device_was_reset(run_python):
             assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0) == 0
             assert cuda.cuCtxSetCurrent(handle) == cuda.cuMemAlloc_v2(ctypes.byref(handle), 4) == 0
             int32 = dtypes.BY_NAME["int32"].packed
-            x = native().ffi.example_tensor((1,), (1,), int32, handle.value)
+            x = native().ffi.tensor_at((1,), (1,), int32, handle.value, 0)
             store[1, 1](x, value)
             assert cuda.cuMemcpyDtoH_v2(ctypes.byref(stored := ctypes.c_int()), handle, 4) == 0
             assert stored.value == value

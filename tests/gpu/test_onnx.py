@@ -6,9 +6,10 @@ import kernels
 import numpy as np
 import pytest
 import torch
+from kernels import sigmoid
 from libraries import build_in_this_process, workers_in_this_process
 from liger_kernel.ops.rms_norm import rms_norm_forward
-from onnx_models import export, graph_of, make_library, needs_onnxruntime, sigmoid
+from onnx_models import export, graph_of, make_library, needs_onnxruntime
 
 import cubin_launcher as cl
 

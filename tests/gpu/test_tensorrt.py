@@ -1,7 +1,7 @@
 """The plugin library computes right results under a host that does what TensorRT would."""
 
-import pytest
 import torch
+from lean_tensorrt import import_tensorrt, needs_builder
 from libraries import build_in_this_process, workers_in_this_process
 from liger_kernel.ops.rms_norm import rms_norm_forward
 from onnx_models import export, make_library, needs_onnxruntime, several
@@ -45,14 +45,11 @@ def test_enqueue_matches_eager(tmp_path):
             assert (x.tolist(), y.tolist()) == ([1] * size, [2] * size)
 
 
+@needs_builder
 @needs_onnxruntime
 def test_exported_model_inside_an_engine(tmp_path):
-    trt = pytest.importorskip("tensorrt", reason="needs TensorRT's builder")
-    logger = trt.Logger()
-    try:
-        builder = trt.Builder(logger)
-    except TypeError:  # How the bindings say that the library gave them none.
-        pytest.skip("this TensorRT has no builder")
+    trt = import_tensorrt()
+    builder = trt.Builder(logger := trt.Logger())
     with workers_in_this_process():
         model, folder = export(normed_and_gated, tmp_path, None, tensorrt=True)
     assert builder.get_plugin_registry().load_library(str(folder / "libops_tensorrt.so"))
