@@ -25,7 +25,8 @@ class ITensor:
     """An input of the network. A size is a number, or (min, opt, max)."""
 
     def __init__(self, shape, dtype=torch.float32):
-        self.shape, self.dtype = tuple(shape), dtype
+        self.sizes, self.dtype = tuple(shape), import_tensorrt().DataType(_DTYPES[dtype])
+        self.shape = tuple(n if isinstance(n, int) else -1 for n in shape)
 
 
 class Size:
@@ -52,7 +53,8 @@ class Expressions:
 def stand_in_for_builder(monkeypatch):
     """For the two classes of which only a builder can make objects."""
     trt = import_tensorrt()
-    monkeypatch.setattr(trt, "ITensor", ITensor)
+    for module in (trt, sys.modules["tensorrt"]):
+        monkeypatch.setattr(module, "ITensor", ITensor)
     monkeypatch.setattr(trt, "IDimensionExpr", Size)
     monkeypatch.setattr(trt.plugin.SymInt32.__base__, "_exprBuilder", None)
     if utilities := sys.modules.get("torch_tensorrt.dynamo.conversion.converter_utils"):
@@ -67,7 +69,7 @@ class Layer:
         trt = self._trt = import_tensorrt()
         request = {None: "UNKNOWN", True: "STRICT_AOT", False: "STRICT_JIT"}[aot]
         self.inputs, _, self.plugin = create(getattr(trt.QuickPluginCreationRequest, request))
-        types = [trt.DataType(_DTYPES[x.dtype]) for x in self.inputs]
+        types = [x.dtype for x in self.inputs]
         found = self.plugin.get_output_data_types(types, [len(x.shape) for x in self.inputs])
         self.dtypes = [next(d for d, n in _DTYPES.items() if n == int(kind)) for kind in found]
 
@@ -83,7 +85,7 @@ class Layer:
         trt.plugin.SymInt32.__base__._exprBuilder = None
 
     def get_output(self, index):
-        shapes = [[n if isinstance(n, int) else n[1] for n in x.shape] for x in self.inputs]
+        shapes = [[n if isinstance(n, int) else n[1] for n in x.sizes] for x in self.inputs]
         return ITensor(self.output_shapes(shapes)[index], self.dtypes[index])
 
     def output_shapes(self, shapes):
@@ -126,16 +128,16 @@ class Layer:
     def _describe(self, index, kind):
         sizes = [
             Size(lambda shapes, axis=axis: shapes[index][axis], n if isinstance(n, int) else None)
-            for axis, n in enumerate(self.inputs[index].shape)
+            for axis, n in enumerate(self.inputs[index].sizes)
         ]
         return self._trt.plugin.from_shape_expr(tuple(sizes), kind)
 
     def _profile(self, x):
         trt = self._trt
         profile = trt.DynamicPluginTensorDesc()
-        profile.desc.dims = trt.Dims([n if isinstance(n, int) else -1 for n in x.shape])
+        profile.desc.dims = trt.Dims(x.shape)
         profile.min, profile.opt, profile.max = (
-            trt.Dims([n if isinstance(n, int) else n[corner] for n in x.shape])
+            trt.Dims([n if isinstance(n, int) else n[corner] for n in x.sizes])
             for corner in range(3)
         )
         return profile

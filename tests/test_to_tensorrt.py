@@ -28,6 +28,9 @@ SOURCE = """
 __global__ void add(const float* x, const float* y, int n, float* z) {}
 __global__ void scale(const float* x, float factor, unsigned seed, int n, float* y) {}
 __global__ void size_last(const float* x, float* y, int n) {}
+__global__ void tiled(const float* x, float* y) {
+  __shared__ volatile float a[8192]; *y = a[*(int*)x];
+}
 __global__ void wide(const float* x, long long n, float* y) {}
 """
 numbers = itertools.count()
@@ -111,7 +114,10 @@ def test_grid_may_use_the_number_of_multiprocessors():
         (launching("add", lambda x, y: (x, torch.empty_like(x), 1, y)), "needs a temporary"),
         (lambda x: sigmoid(x[1:]), "each input, then numbers, then"),
         (like_sigmoid(lambda x: (2, 32), cluster=2), "needs a cluster"),
-        (like_sigmoid(lambda x: (1, 32, 50_000)), "over 49152 bytes of shared memory"),
+        (
+            launching("tiled", lambda x, y: (x, y), lambda x: (1, 32, 20_000)),
+            "over 49152 bytes of shared memory",
+        ),
         (like_sigmoid(lambda x: (math.ceil(len(x) / 3), 32)), "TensorRT has only sums"),
         (like_sigmoid(lambda x: (1, 64 if len(x) == 777 else 32)), "input0_size0 = 777, "),
         (lambda x: scaled(x) if len(x) > 1000 else sigmoid(x), "= 1001, .* a Triton kernel"),
@@ -147,6 +153,25 @@ def test_check_between_two_inputs_is_left_to_impl_or_proven_for_the_profile():
     assert Layer(forced(ITensor((5, 3)), ITensor((5, 3)))).launch([(5, 3)] * 2)[3] == [15]
     with pytest.raises(ValueError, match="every shape of the engine's profile, .*aot=False"):
         Layer(forced(ITensor((ROWS, 32)), ITensor((ROWS, 32))))
+
+
+def test_profile_may_start_at_zero():
+    layer = Layer(plugin_of(sigmoid, MATRIX)(ITensor(((0, 8, 64), 32))), aot=True)
+    assert layer.launch([(9, 32)])[0] == (2, 1, 1)
+
+
+def test_each_layer_is_traced_at_sizes_that_suit_it():
+    def split(x, weight, bias, heads):
+        assert x.shape[-1] == len(weight) and len(bias) in (1, len(x))
+        return scaled(x.view(len(x), heads, -1))
+
+    plugin = plugin_of(split, MATRIX, VECTOR, vector(1), 8)
+    layers = {
+        (5, 3, 11): plugin(ITensor((ROWS, ROWS)), ITensor((33,)), ITensor((ROWS,)), 3),
+        (5, 7, 2): plugin(ITensor((ROWS, 2, 7)), ITensor((7,)), ITensor((1,)), 7),
+    }
+    for (shape, create), x in zip(layers.items(), [(5, 33), (5, 2, 7)], strict=True):
+        assert Layer(create).output_shapes([x, x[-1:], (1,)]) == [shape]
 
 
 def test_profile_in_which_an_argument_overflows_stops_the_build():
@@ -226,8 +251,8 @@ def test_export_of_a_library_goes_through_impl(driver, build_here):
     assert launch.params[2] == struct.pack("f", 3)
     with pytest.raises(ValueError, match="must have n from 1 to 64"):
         layer.enqueue([torch.ones(65, 4).half()])
-    with pytest.raises(ValueError, match=r"got float16\[8, 5\], which fit 0"):
-        Layer(plugin(ITensor((8, 5), torch.float16), 3))
+    with pytest.raises(ValueError, match=r"got float16\[65, 4\], 3.0, which fit 0"):
+        plugin(ITensor((65, 4), torch.float16), 3)
 
 
 @pytest.mark.parametrize(
@@ -250,10 +275,12 @@ def test_export_of_a_library_goes_through_impl(driver, build_here):
             "'factor' must be float",
         ),
         (lambda: plugin_of(scaled, MATRIX, 1.0)(ITensor((1,))), TypeError, r"takes \(x, factor\)"),
+        (lambda: plugin_of(sigmoid, MATRIX)(ITensor((1,)), 3), TypeError, "got 2 arguments"),
+        (lambda: plugin_of(sigmoid, MATRIX)(torch.ones(1)), TypeError, "must be an ITensor"),
         (
-            lambda: Layer(plugin_of(sigmoid, MATRIX)(ITensor((1,)))),
+            lambda: plugin_of(add, MATRIX, MATRIX)(ITensor((1,)), ITensor((2,))),
             ValueError,
-            "must have the ranks",
+            r"AssertionError.* for shapes \(\(1,\), \(2,",
         ),
     ],
 )
@@ -268,14 +295,16 @@ def test_name_cannot_be_given_to_another_operator():
         cl.to_tensorrt(cl.to_torch(scaled, "plugins::twice", example=(MATRIX,)))
 
 
-def convert(function, *inputs):
+def convert(function, *inputs, is_dynamic=True):
     """Runs Torch-TensorRT's converter on the one operator of an exported model."""
     from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS
 
     model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
-    shapes = [{0: torch.export.Dim("rows", max=4096)}]
+    shapes = [{0: torch.export.Dim("rows", max=4096)}] if is_dynamic else None
     program = torch.export.export(model, inputs, dynamic_shapes=shapes).run_decompositions({})
     (node,) = [n for n in program.graph.nodes if getattr(n.target, "namespace", "") == "plugins"]
+    if node not in DYNAMO_CONVERTERS:
+        return None
     context = SimpleNamespace(net=network(), current_node=node)
     args = torch.fx.node.map_arg(node.args, lambda n: ITensor((ROWS, *n.meta["val"].shape[1:])))
     outputs = DYNAMO_CONVERTERS[node][0](context, node.target, args, {}, node.name)
@@ -287,7 +316,7 @@ def test_torch_tensorrt_puts_the_plugin_in_place_of_the_node_at_any_rank():
     op = cl.to_torch(sigmoid, "plugins::converted", example=(MATRIX,))
     cl.to_tensorrt(op)
     output, layer = convert(lambda x: op(x + 1), torch.ones(8, 3, 5))
-    assert output.shape == (8, 3, 5)
+    assert output.sizes == (8, 3, 5)
     assert layer.launch([(100, 3, 5)]) == ((6, 1, 1), (256, 1, 1), 0, [1500])
 
 
@@ -302,11 +331,19 @@ def test_torch_tensorrt_skips_the_copy_of_a_result_that_its_graph_makes_as_a_vie
 
 
 @needs_torch_tensorrt
-def test_torch_tensorrt_is_refused_a_buffer_of_which_the_result_is_a_slice():
-    op = cl.to_torch(lambda x: scaled(x)[:, 1:], "plugins::sliced", example=(MATRIX,))
+@pytest.mark.parametrize(
+    ("wrapper", "is_dynamic", "reason"),
+    [
+        (lambda x, n: (scaled(x)[:, 1:],), False, "result 0 is a slice of a larger tensor"),
+        (lambda x, n: ((y := scaled(x)).t(), y.view(-1)[1::5]), False, "has a strided view"),
+        (lambda x, n: (scaled(x),), True, "a number that varies"),
+    ],
+)
+def test_torch_tensorrt_keeps_out_a_node_that_it_would_get_wrong(wrapper, is_dynamic, reason):
+    op = cl.to_torch(wrapper, f"plugins::op{next(numbers)}", example=(MATRIX, 8))
     cl.to_tensorrt(op)
-    with pytest.raises(ValueError, match="result 0 of <lambda>.. must be all of its tensor"):
-        convert(op, torch.ones(8, 32))
+    with pytest.warns(UserWarning, match=f"stays outside the engine: .*{reason}"):
+        assert not convert(lambda x: op(x, x.shape[0]), torch.ones(8, 32), is_dynamic=is_dynamic)
 
 
 def test_example_registers_its_plugin(run_python):

@@ -5,7 +5,7 @@ Each question has the operator's arguments, with an Operand in place of each ten
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from ..runtime import devices
 from ..specs import Dim, TensorSpec
 from .tensorrt_lowering import Lowering, PtxLaunch, Result, Unfit
 
+Shapes = tuple[tuple[int, ...], ...]
+
+_PLAIN_SIZE = 16
 _MAX_SIZE = 2**31 - 1
 _MAX_ELEMENT_BITS = 48  # Of a tensor that stands for any; far more than a GPU holds.
 
@@ -47,26 +50,32 @@ def check_type(function: str, dtype: str, rank: int) -> None:
 
 
 class TracedAnswers:
+    """A trace needs sizes that the wrapper accepts, and TensorRT asks before it knows them all. So
+    they are guessed from examples: the operator's, and one for each layer."""
+
     def __init__(self, plans: TracedPlans) -> None:
         self._plans = plans
-        self._examples: dict[tuple[int, ...], list[Any]] = {}
-        self.add_example(plans.example)
         self.example = map_tensors_in(plans.example, lambda spec: Operand(spec.dtype, spec.shape))
+        self._examples: list[Shapes] = []
+        self._results: dict[str, list[Result]] = {}
+        self.add_example(self.example)
 
     def add_example(self, values: Sequence[Any]) -> None:
-        """Sizes that the wrapper accepts, for inputs of these ranks."""
-        shapes = [value.shape for value in flatten(values) if isinstance(value, TensorSpec)]
-        self._examples[tuple(map(len, shapes))] = shapes
+        self._examples.insert(0, self._first_accepted(values, _fixed)[0])
 
     def example_results(self) -> list[Result]:
         return self.types(self.example)
 
     def types(self, values: Sequence[Any]) -> list[Result]:
         """For operands of which only the dtype and the rank are known."""
-        return self._lowering(values, lambda operand, axis, seen: Range(seen, seen, seen)).results()
+        return self._first_accepted(values, _fixed)[1].results()
 
     def results(self, values: Sequence[Any]) -> list[Result]:
-        return self._lowering(values, _known_or_any).results()
+        """Kept, so that a proof is of the formulas that TensorRT was given."""
+        key = repr(map_tensors_in(values, lambda operand: (operand.dtype, operand.sizes)))
+        if key not in self._results:
+            self._results[key] = self._first_accepted(values, _open_if_unknown)[1].results()
+        return self._results[key]
 
     def parameters(self, values: Sequence[Any]) -> Sequence[Any]:
         """What the numbers in a formula count."""
@@ -74,41 +83,49 @@ class TracedAnswers:
 
     def check_fit(self, *, at_any_size: bool) -> None:
         """Raises Unfit, for the example's dtypes and numbers."""
-        unknown = map_tensors_in(
-            self._plans.example, lambda spec: Operand(spec.dtype, (None,) * len(spec.shape))
-        )
         if not at_any_size:
-            self._lowering(self.example, _known_or_any).launch()
+            self._first_accepted(self.example, _fixed)[1].launch()
             return
+        unknown = map_tensors_in(self.example, lambda o: Operand(o.dtype, (None,) * len(o.sizes)))
+        lowering = self._first_accepted(unknown, _open_if_unknown)[1]
         try:
-            lowering = self._lowering(unknown, _known_or_any)
             results = lowering.results()
-        except Exception as error:  # Such as for an axis of 1 that must stay so.
-            raise Unfit(f"with every size left open, {error!r}") from error
+        except ValueError as error:
+            raise Unfit(f"with every size left open, {error}") from error
         lowering.prove(lowering.launch(), results, is_profile=False)
 
     def launch(self, values: Sequence[Any]) -> PtxLaunch:
         """For operands with a profile. Raises Unfit."""
-        lowering = self._lowering(values, lambda operand, axis, seen: operand.profile[axis])
+        lowering = self._lowering(values, [operand.profile for operand in operands_in(values)])
         lowering.prove(launch := lowering.launch(), self.results(values), is_profile=True)
         return launch
 
-    def _lowering(
+    def _first_accepted(
         self, values: Sequence[Any], range_of: Callable[[Operand, int, int], Range]
-    ) -> Lowering:
-        ranks = tuple(len(operand.sizes) for operand in operands_in(values))
-        if ranks not in self._examples:
-            raise ValueError(
-                f"{self._plans.name}(): the plugin's inputs must have the ranks of the operator's "
-                f"example, {next(iter(self._examples))}, got {ranks}; reshape them, or register "
-                "another operator"
-            )
-        shapes, typical = enumerate(self._examples[ranks]), {}
+    ) -> tuple[Shapes, Lowering]:
+        operands, errors = operands_in(values), {}
+        for shapes in dict.fromkeys(_guesses(operands, self._examples)):
+            ranges = [
+                [range_of(operand, axis, size) for axis, size in enumerate(shape)]
+                for operand, shape in zip(operands, shapes, strict=True)
+            ]
+            try:
+                return shapes, self._lowering(values, ranges)
+            except Exception as error:  # Whatever the wrapper raises.
+                errors[shapes] = error
+        shapes, cause = next(iter(errors.items()))
+        raise ValueError(
+            f"{self._plans.name}(): the wrapper must accept the layer's inputs, got {cause!r} for "
+            f"shapes {shapes}; sizes that vary are guessed from the operator's example, so give "
+            "one that is like the layer"
+        ) from cause
+
+    def _lowering(self, values: Sequence[Any], ranges: Sequence[Sequence[Range]]) -> Lowering:
+        remaining, typical = enumerate(ranges), {}
 
         def declare(operand: Operand) -> TensorSpec:
-            (index, seen), dims = next(shapes), []
-            for axis, size in enumerate(seen):
-                low, middle, high = range_of(operand, axis, size)
+            (index, own), dims = next(remaining), []
+            for axis, (low, middle, high) in enumerate(own):
                 dims.append(dim := Dim(f"input{index}_size{axis}", min=low, max=high))
                 typical[dim] = middle
             return TensorSpec(dims, operand.dtype)
@@ -117,12 +134,31 @@ class TracedAnswers:
         return Lowering(self._plans, declared, typical, devices.current_or_stand_in())
 
 
-def _known_or_any(operand: Operand, axis: int, seen: int) -> Range:
-    if (size := operand.sizes[axis]) is not None:
+def _guesses(operands: Sequence[Operand], examples: Sequence[Shapes]) -> Iterator[Shapes]:
+    """Sizes that are equal in an example stay so. 0 and 1 come last: wrappers treat them apart."""
+    known = [operand.sizes for operand in operands]
+    plain = tuple((_PLAIN_SIZE,) * len(sizes) for sizes in known)
+    for example in (*examples, plain):
+        if [*map(len, example)] != [*map(len, known)]:
+            continue
+        pairs = [[*zip(*both, strict=True)] for both in zip(example, known, strict=True)]
+        now = {seen: size for axes in pairs for seen, size in axes if size is not None}
+        for least in (2, 0):
+            yield tuple(
+                tuple(max(now.get(seen, seen), least) if n is None else n for seen, n in axes)
+                for axes in pairs
+            )
+
+
+def _fixed(operand: Operand, axis: int, size: int) -> Range:
+    return Range(size, size, size)
+
+
+def _open_if_unknown(operand: Operand, axis: int, size: int) -> Range:
+    if operand.sizes[axis] is not None:
         return Range(size, size, size)
-    typical = max(seen, 2)  # Wrappers treat 0 and 1 apart.
     largest = min(2 ** (_MAX_ELEMENT_BITS // len(operand.sizes)), _MAX_SIZE)
-    return Range(1, typical, max(largest, 2 * typical))
+    return Range(min(size, 1), size, max(largest, 2 * size))
 
 
 class ExportedAnswers:
@@ -134,7 +170,7 @@ class ExportedAnswers:
         ]
 
     def add_example(self, values: Sequence[Any]) -> None:
-        """The manifest has every rank already."""
+        self.types(values)  # The manifest needs none, but a layer that cannot work is refused now.
 
     def example_results(self) -> list[Result]:
         return self._results_of(self._overloads[0])
@@ -152,19 +188,12 @@ class ExportedAnswers:
         raise Unfit("it is of a built library, which holds CUBINs, and aot_impl takes PTX")
 
     def _agreed(self, values: Sequence[Any], key: Callable[[list[Result]], Any]) -> list[Result]:
-        def fits(parameter: Any, value: Any) -> bool:
-            if "shape" not in parameter:
-                return True
-            pairs = zip(parameter["shape"], value.sizes, strict=False)
-            return (parameter["dtype"], len(parameter["shape"])) == (
-                value.dtype,
-                len(value.sizes),
-            ) and all(isinstance(ours, str) or theirs in (None, ours) for ours, theirs in pairs)
-
-        fitting = [o for o in self._overloads if all(map(fits, o["parameters"], values))]
+        fitting = [overload for overload in self._overloads if _fits(overload, values)]
         found = [self._results_of(overload) for overload in fitting]
         if not found or any(key(other) != key(found[0]) for other in found):
-            given = ", ".join(f"{o.dtype}{list(o.sizes)}" for o in operands_in(values))
+            given = ", ".join(
+                f"{v.dtype}{list(v.sizes)}" if isinstance(v, Operand) else str(v) for v in values
+            )
             raise ValueError(
                 f"{self._name}(): the plugin's inputs must fit overloads that agree on their "
                 f"results, got {given}, which fit {len(found)}. The library accepts:\n  "
@@ -180,3 +209,19 @@ class ExportedAnswers:
                 f"for its shape, got {overload['signature']}; narrow the Dims"
             )
         return [Result(t["dtypes"][0], t["shape"], t["optional"]) for t in tensors]
+
+
+def _fits(overload: Any, values: Sequence[Any]) -> bool:
+    def allows(declared: Any, size: int | None) -> bool:
+        if size is None or declared is None or isinstance(declared, int):
+            return size is None or declared in (None, size)
+        dim = overload["dims"][declared]
+        return size in range(dim["min"], dim["max"] + 1, dim["multiple_of"])
+
+    def accepts(parameter: Any, value: Any) -> bool:
+        if "shape" not in parameter:
+            return allows(parameter.get("dim"), value)
+        is_alike = (parameter["dtype"], len(parameter["shape"])) == (value.dtype, len(value.sizes))
+        return is_alike and all(map(allows, parameter["shape"], value.sizes))
+
+    return all(map(accepts, overload["parameters"], values))

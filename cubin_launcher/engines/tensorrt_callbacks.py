@@ -54,6 +54,16 @@ class Callbacks:
             trtp.impl(self._name)(self._signed(self._run, trtp.Tensor, ("outputs", "stream"), None))
 
     def layer(self, tensors: Sequence[Any], arguments: bytes) -> Any:
+        if others := [type(x).__name__ for x in tensors if not isinstance(x, trt.ITensor)]:
+            raise TypeError(
+                f"{self._name}: each tensor must be an ITensor, got a {others[0]}; add it to the "
+                "network as an input or a constant"
+            )
+        operands = [
+            Operand(self._dtype_name(x), tuple(None if size < 0 else size for size in x.shape))
+            for x in tensors
+        ]
+        self._answers.add_example(decode(arguments, operands)[0])
         namespace, name = self._name.split("::")
         attributes = {"arguments": arguments} if self._has_attribute else {}
         return getattr(getattr(trtp.op, namespace), name)(*tensors, **attributes)
@@ -98,7 +108,8 @@ class Callbacks:
         except Unfit as reason:
             raise ValueError(
                 f"{self._name} must fit aot_impl at every shape of the engine's profile, but "
-                f"{reason}; narrow the profile, or register it with cl.to_tensorrt(op, aot=False)"
+                f"{reason}; change the profile, or register the operator with aot=False in the "
+                "first place"
             ) from None
         numbers = [*map(trtp.SymInt32, self._evaluate(launch.numbers, descs, arguments))]
         extra = trtp.SymIntExprs.from_tuple(tuple(numbers[7:]))
@@ -118,8 +129,7 @@ class Callbacks:
             self._run_node(*values, (unused, *map(borrow, outputs)))
 
     def _dtype_name(self, tensor: Any) -> str:
-        name = _DTYPE_NAMES.get(int(tensor.dtype), str(tensor.dtype))
-        check_type(self._name, name, tensor.ndim)
+        check_type(self._name, name := _DTYPE_NAMES.get(int(tensor.dtype), str(tensor.dtype)), 0)
         return name
 
     def _operand(self, desc: Any, profile: tuple[Range, ...] = ()) -> Operand:

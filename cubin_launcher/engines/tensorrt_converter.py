@@ -4,41 +4,79 @@ from __future__ import annotations
 
 import itertools
 import operator as operators
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..frameworks.torch_operator import Operator
-from ..frameworks.torch_schema import map_tensors_in, spec_of
+from ..frameworks.torch_schema import flatten, map_tensors_in, spec_of
 
 
 def add_converter(operator: Operator, add_layer: Callable[[Any, Any, Any, int], Any]) -> None:
     """`add_layer` takes the network, the arguments, an example of them, and the unused outputs."""
-    from torch_tensorrt.dynamo.conversion import dynamo_tensorrt_converter
-    from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor
+    try:
+        from torch_tensorrt.dynamo import conversion
+
+        conversion.ConversionContext.current_node  # noqa: B018  New in 2.13.
+    except Exception as error:  # Its import needs a GPU, and raises whatever torch does.
+        warnings.warn(
+            f"to_tensorrt(): {operator.name} is not registered with Torch-TensorRT, which must be "
+            f"2.13 or later and see a GPU, got {error!r}",
+            stacklevel=4,
+        )
+        return
+
+    def can_convert(node: Any, settings: Any = None) -> bool:
+        if obstacle := _obstacle(operator, node):
+            warnings.warn(f"{operator.name} stays outside the engine: {obstacle}", stacklevel=1)
+        return not obstacle
 
     def convert(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
         node, numbers = ctx.current_node, itertools.count()
-        fakes = operator.positional(*torch.fx.node.map_arg((node.args, node.kwargs), _value_of))
-        if partial := operator.partial_outputs(fakes):
-            raise ValueError(
-                f"for Torch-TensorRT, result {partial[0]} of {operator.plans.name}() must be all "
-                "of its tensor, got a slice; return a .clone() of it"
-            )
 
         def as_input(value: Any) -> Any:  # A weight arrives as torch's tensor.
-            return get_trt_tensor(ctx, value, f"{name}_input{next(numbers)}", min_rank=0)
+            label = f"{name}_input{next(numbers)}"
+            return conversion.converter_utils.get_trt_tensor(ctx, value, label, min_rank=0)
 
         values = map_tensors_in(operator.positional(args, kwargs), as_input)
-        outputs = range(operator.plans.output_count)
-        used = [user.args[1] for user in node.users if user.target is operators.getitem]
-        unused = sum(1 << index for index in outputs if len(outputs) > 1 and index not in used)
-        layer = add_layer(ctx.net, values, map_tensors_in(fakes, spec_of), unused)
+        outputs, used = range(operator.plans.output_count), _used_outputs(operator, node)
+        unused = sum(1 << index for index in outputs if index not in used)
+        example = map_tensors_in(_example_of(operator, node), spec_of)
+        layer = add_layer(ctx.net, values, example, unused)
         layer.name = f"[{target}]-[{name}]"
         return layer.get_output(0) if len(outputs) == 1 else tuple(map(layer.get_output, outputs))
 
-    dynamo_tensorrt_converter(operator.target, supports_dynamic_shapes=True)(convert)
+    conversion.dynamo_tensorrt_converter(
+        operator.target, capability_validator=can_convert, supports_dynamic_shapes=True
+    )(convert)
+
+
+def _obstacle(operator: Operator, node: Any) -> str | None:
+    example = _example_of(operator, node)
+    if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in flatten(example)):
+        return "it is given a number that varies; compute that inside the wrapper"
+    if any(n.op == "get_attr" and _value_of(n).dtype == torch.uint8 for n in node.all_input_nodes):
+        return "Torch-TensorRT takes no uint8 weight; store it as int8"
+    if partial := operator.partial_outputs(example):
+        return f"result {partial[0]} is a slice of a larger tensor; return a .clone() of it"
+    for index, output in _used_outputs(operator, node).items():
+        # Its as_strided takes every tensor to be row-major.
+        is_restrided = any(u.target is torch.ops.aten.as_strided.default for u in output.users)
+        if is_restrided and not output.meta["val"].is_contiguous():
+            return f"result {index} is not contiguous and has a strided view; return a .clone()"
+    return None
+
+
+def _used_outputs(operator: Operator, node: Any) -> dict[int, Any]:
+    if operator.plans.output_count == 1:
+        return {0: node}
+    return {user.args[1]: user for user in node.users if user.target is operators.getitem}
+
+
+def _example_of(operator: Operator, node: Any) -> tuple[Any, ...]:
+    return operator.positional(*torch.fx.node.map_arg((node.args, node.kwargs), _value_of))
 
 
 def _value_of(node: Any) -> Any:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from ..frameworks.torch_plans import TracedPlans
+from ..kernels import elf
 from ..kernels.cubin import Cubin
 from ..launches.cuda_call import CudaCall
 from ..launches.dispatcher import recording_in_turn
@@ -98,7 +99,7 @@ class Lowering:
                 cubin, numbers = self._lower(self._typical)
             if (found := _formulas(numbers)) is None:
                 odd = self._show(next(n for n in numbers if formulas.formula_of(n) is None))
-                raise Unfit(f"its launch needs {odd},, and TensorRT has only {_FORMULAS}")
+                raise Unfit(f"its launch needs {odd}, and TensorRT has only {_FORMULAS}")
             return PtxLaunch(cubin, found)
 
         return _apart(lower)
@@ -108,8 +109,7 @@ class Lowering:
 
         Only a profile must also keep the launch within the limits of its grid and parameters.
         """
-        claimed = [*launch.numbers, *(size for result in results for size in result.shape)]
-        ranks, points = [len(result.shape) for result in results], []
+        points = []
 
         def serve(point: Point) -> Iterable[Guard]:
             points.append(point)
@@ -123,12 +123,7 @@ class Lowering:
             scope = self._scope_below(recording)
             try:
                 with scope.entered():
-                    cubin, numbers = self._lower(recording)
-                    shapes = [tensor.layout.shape for tensor in recording.plan.result_tensors]
-                    numbers += [size for shape in shapes for size in shape]
-                    if (cubin.digest, [*map(len, shapes)]) != (launch.cubin.digest, ranks):
-                        raise Unfit("it launches another kernel, or has results of other ranks")
-                    self._compare(claimed, numbers, point)
+                    self._check_call(recording, point, launch, results)
             except Unfit as reason:
                 if is_profile or not isinstance(reason, _OutOfRange):
                     raise Unfit(f"{where}{reason}") from None
@@ -179,6 +174,22 @@ class Lowering:
         between = [*map(_signed, _between_pointers(launch, recording.plan))]
         return launch.cubin, [*launch.grid, *launch.block, launch.shared_bytes, *between]
 
+    def _check_call(
+        self, recording: Recording, point: Point, launch: PtxLaunch, results: Sequence[Result]
+    ) -> None:
+        tensors = recording.plan.result_tensors
+        actual = [(tensor.layout.dtype.name, len(tensor.layout.shape)) for tensor in tensors]
+        if actual != [(result.dtype, len(result.shape)) for result in results]:
+            raise Unfit("its results have other dtypes or ranks")
+        for result, tensor in zip(results, tensors, strict=True):
+            self._compare(result.shape, tensor.layout.shape, point)
+        if all(0 in map(number, tensor.layout.shape) for tensor in tensors):
+            return  # There is nothing to compute.
+        cubin, numbers = self._lower(recording)
+        if cubin.digest != launch.cubin.digest:
+            raise Unfit("it launches another kernel")
+        self._compare(launch.numbers, numbers, point)
+
     def _compare(self, claimed: Sequence[Formula], actual: Sequence[Expr], point: Point) -> None:
         """Symbolically, so that the search goes on to wherever the two might differ."""
         declared = self._calls.request(point).declared or ()
@@ -208,7 +219,8 @@ def _check_attributes(launch: Launch) -> None:
         raise Unfit(f"{cubin.name} was loaded as a CUBIN, and aot_impl takes PTX")
     if launch.cluster or cubin.layout.cluster or launch.cooperative:
         raise Unfit(f"{cubin.name} needs a cluster or a cooperative launch, which aot_impl lacks")
-    if number(launch.shared_bytes) > _MAX_SHARED_BYTES:
+    static = elf.resources(cubin.data, cubin.symbol).static_shared_bytes
+    if number(launch.shared_bytes) + static > _MAX_SHARED_BYTES:
         raise Unfit(f"{cubin.name} needs over {_MAX_SHARED_BYTES} bytes of shared memory")
 
 

@@ -12,7 +12,7 @@ from ..frameworks.torch_operator import Operator, operator_behind
 from ..frameworks.torch_plans import TracedPlans
 from ..frameworks.torch_schema import flatten, map_tensors_in
 from ..runtime.objects import plain_scalar
-from .tensorrt_answers import ExportedAnswers, TracedAnswers, check_type, operands_in
+from .tensorrt_answers import ExportedAnswers, Operand, TracedAnswers, check_type, operands_in
 from .tensorrt_arguments import A_TENSOR, encode
 from .tensorrt_converter import add_converter
 from .tensorrt_lowering import Unfit
@@ -110,7 +110,7 @@ class Plugin:
         return True, "it is one launch of PTX that takes each input, then numbers, then each output"
 
     def _add_layer(self, network: Any, values: Sequence[Any], example: Any, unused: int) -> Any:
-        self._answers.add_example(example)
+        self._answers.add_example(map_tensors_in(example, _operand_of))
         return network.add_plugin(self._layer(values, unused), aot=self.aot)
 
     def _layer(self, values: Sequence[Any], unused: int) -> Any:
@@ -134,3 +134,7 @@ class Plugin:
                 f"example, got {len(tensors)}; register another operator for this call"
             )
         return self._callbacks.layer(tensors, encode(accepted, unused))
+
+
+def _operand_of(spec: Any) -> Operand:
+    return Operand(spec.dtype, spec.shape)

@@ -122,7 +122,7 @@ class Operator:
 
     def positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]
-        if sorted(kwargs) != sorted(rest):
+        if len(args) > len(self._names) or sorted(kwargs) != sorted(rest):
             raise TypeError(
                 f"{self.plans.name}(): the operator takes ({', '.join(self._names)}), got "
                 f"{len(args)} arguments and the keywords {list(kwargs)}; pass just those"
