@@ -14,10 +14,23 @@ T As(const ffi::Any& any) {
   return *std::move(value);
 }
 
+// tvm-ffi's parser recurses without a limit.
+void CheckNesting(std::string_view text) {
+  constexpr int kMaxNesting = 1000;
+  int nesting = 0;
+  bool is_quoted = false;
+  for (size_t i = 0; i < text.size(); i += 1 + (text[i] == '\\')) {
+    is_quoted ^= text[i] == '"';
+    if (is_quoted) continue;
+    nesting += (text[i] == '[' || text[i] == '{') - (text[i] == ']' || text[i] == '}');
+    if (nesting > kMaxNesting) ThrowDamaged("it is nested too deeply");
+  }
+}
+
 }  // namespace
 
 void ThrowDamaged(std::string_view what) {
-  Throw("ValueError", "the plan or manifest is damaged: ", what);
+  Throw("ValueError", "the library or plan is damaged: ", what, "; build or copy it again");
 }
 
 Json::Json(const ffi::Any& value) : value_(value) {}
@@ -25,7 +38,11 @@ Json::Json(const Json&) = default;
 Json::~Json() = default;
 
 Json Json::Parse(std::string_view text) {
-  return Json(ffi::json::Parse(ffi::String(text.data(), text.size())));
+  CheckNesting(text);
+  ffi::String problem;
+  const ffi::Any value = ffi::json::Parse(ffi::String(text.data(), text.size()), &problem);
+  if (!problem.empty()) ThrowDamaged({problem.data(), problem.size()});
+  return Json(value);
 }
 
 Json Json::operator[](const char* key) const {

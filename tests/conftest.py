@@ -16,9 +16,16 @@ import cubin_launcher as cl
 ROOT = Path(__file__).parent.parent
 GPU_TESTS = ROOT / "tests" / "gpu"
 
+# `make sanitize` preloads a sanitizer, which scripts need too, and compilers do not.
+PRELOADED = (
+    {"LD_PRELOAD": os.environ.pop("LD_PRELOAD")} if "-fsanitize" in os.getenv("CXX", "") else {}
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu, on the real driver")
+    parser.addoption("--mutations", type=int, default=300, help="for each reader of files")
+    parser.addoption("--mutation-seed", type=int, default=0)
 
 
 def pytest_configure(config):
@@ -80,7 +87,7 @@ def run_python(tmp_path):
         search = [*(str(ROOT / part) for part in ("", "tests", "benchmarks")), *sys.path]
         done = subprocess.run(
             [sys.executable, path],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search), **environment},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search), **PRELOADED, **environment},
             cwd=tmp_path,
             capture_output=True,
             text=True,

@@ -14,6 +14,7 @@ from ..kernels import source_scan
 from ..kernels.cubin import Cubin
 from ..launches.cuda_call import CudaCall, CudaDefinition
 from ..launches.sites import read_dimensions
+from ..limits import read_file
 from ..runtime.devices import capability_of
 from .launcher import Launchable, make_entry
 
@@ -125,7 +126,7 @@ def load_kernel(
         raise TypeError(
             f"load_kernel(): 'signature' must be text, such as 'float*, int', got {signature!r}"
         )
-    data = Path(image).read_bytes() if isinstance(image, (str, os.PathLike)) else bytes(image)
+    data = read_file(Path(image)) if isinstance(image, (str, os.PathLike)) else bytes(image)
     prebuilt = Prebuilt(data, name, signature)
     definition = _define("load_kernel", name, prebuilt.compile, strided, cluster, cooperative)
     return CudaKernel(definition, prebuilt.parameter_names)
@@ -185,7 +186,7 @@ def _read_source(source: object) -> tuple[str, Path | None]:
     if isinstance(source, os.PathLike):
         path = Path(source).absolute()
         try:
-            return path.read_text(encoding="utf-8-sig"), path
+            return _clean(read_file(path).decode()), path
         except UnicodeDecodeError as error:
             raise ValueError(
                 f"cuda_kernel(): {path} must be UTF-8, got another encoding ({error}); save it as "

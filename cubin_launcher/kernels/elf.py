@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import Symbol
 
@@ -52,7 +51,9 @@ def read(data: bytes) -> Contents:
     """Raises ValueError if `data` is not a whole CUBIN."""
     try:
         return _read(ELFFile(io.BytesIO(data)), data)
-    except (ELFError, struct.error, OverflowError, AttributeError, AssertionError) as error:
+    except ValueError:
+        raise
+    except Exception as error:  # pyelftools raises all kinds.
         raise ValueError(f"the CUBIN is damaged ({error})") from error
 
 

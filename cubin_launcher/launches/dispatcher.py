@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .. import limits
+from ..errors import TraceError
 from ..plan import encoding
 from ..plan.expr import Fault, Values
 from ..plan.plan import Variant, expressions_in
@@ -152,6 +154,12 @@ class Dispatcher:
 
     def _add_recording(self, request: Request, mismatches: list[_Mismatch]) -> Recording:
         closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
+        if closest and len(self.recordings) >= limits.MAX_PLANS:
+            raise TraceError(
+                f"{self._name}(): a function may have at most {limits.MAX_PLANS:,} plans, and this "
+                f"call needs another, because {closest.text}; pad or round what varies, or keep "
+                "the wrapper from needing its value"
+            )
         if self._traces:
             _log.info("tracing %s: %s", self._name, closest.text if closest else "first call")
         recording = self._record(request)

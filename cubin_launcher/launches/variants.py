@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import limits
 from ..plan import expr
 from ..plan.expr import Values
 from ..plan.layout import View
@@ -59,10 +60,16 @@ class _Chooser:
         for site, variants in zip(self._recording.sites, self._recording.plan.steps, strict=True):
             variant = next(filter(self._applies, variants), None)
             if variant is None:
+                if len(variants) >= limits.MAX_PLANS:
+                    raise ValueError(
+                        f"{site.candidates[0].calls[-1].name}(): a launch may have at most "
+                        f"{limits.MAX_PLANS:,} variants, and this call needs another; round its "
+                        "constexprs and autotune keys, or make them ordinary arguments"
+                    )
                 variant = self._make(site)
+                self._recording.revision += 1  # First, in case Ctrl-C lands here.
                 variants.append(variant)
                 variants.sort(key=lambda other: _WHILE_CAPTURING in other.conditions)
-                self._recording.revision += 1
             for item in expressions_in(variant.launches):
                 self._values[item]
             self._chosen.append(variant)

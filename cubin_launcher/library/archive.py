@@ -1,6 +1,6 @@
 """The section of a library that holds its manifest, plans and CUBINs.
 
-One line of JSON, {"format": 1, "sha256": ..., "parts": {name: size}}, and then the parts in that
+One line of JSON, {"format": 1, "adler32": ..., "parts": {name: size}}, and then the parts in that
 order. "manifest" is one; each of the others is named by its SHA-256.
 """
 
@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import io
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from .. import store
+from .. import limits
 from ..errors import Error
 
 FORMAT = 1
 SECTION = ".cubin_launcher"
+
+_ROOM_FOR_CODE = 2**25  # So that whatever is built can be read.
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class Archive:
 
 def pack(parts: Mapping[str, bytes]) -> bytes:
     body = b"".join(parts.values())
+    limits.check_size("a library", len(body) + _ROOM_FOR_CODE)
     sizes = {name: len(part) for name, part in parts.items()}
-    table = {"format": FORMAT, "sha256": store.digest(body), "parts": sizes}
+    table = {"format": FORMAT, "adler32": zlib.adler32(body), "parts": sizes}
     return json.dumps(table).encode() + b"\n" + body
 
 
@@ -44,7 +47,7 @@ def read_archive(path: Path) -> Archive:
         path = own
     elif path.is_dir() and len(found := list(path.glob("lib*.so"))) == 1:
         path = found[0]
-    contents = path.read_bytes()
+    contents = limits.read_file(path)
     try:
         section = ELFFile(io.BytesIO(contents)).get_section_by_name(SECTION)
         if section is None:
@@ -57,12 +60,14 @@ def read_archive(path: Path) -> Archive:
                 f"{path} has library format {table['format']!r}, and this release reads {FORMAT}; "
                 "upgrade cubin_launcher"
             )
-        if store.digest(body) != table["sha256"]:
+        if zlib.adler32(body) != table["adler32"] or sum(table["parts"].values()) != len(body):
             raise ValueError("its checksum is wrong")
         stream = io.BytesIO(body)
         parts = {name: stream.read(size) for name, size in table["parts"].items()}
         return Archive(path, data, parts, json.loads(parts["manifest"]))
-    except (ELFError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+    except Error:
+        raise
+    except Exception as error:  # pyelftools raises all kinds.
         raise ValueError(
             f"{path} must be a whole library that Library.build wrote, but {error}; build or copy "
             "it again"

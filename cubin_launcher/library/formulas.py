@@ -10,12 +10,14 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..plan.expr import Expr
+from ..plan.expr import Expr, nodes_of
 from ..plan.plan import Plan
 from ..plan.scope import Guard
 from ..plan.search import Space
 
 Formula = int | list[Any]
+
+_MAX_LENGTH = 256
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
@@ -25,13 +27,19 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def formula_of(item: Expr) -> Formula | None:
-    """None if it takes more than OPERATIONS, sizes and integer parameters."""
-    if item.is_constant:
-        return int(item.constant)
-    if item.op in ("size", "scalar"):
-        return [item.op, *item.literals]
-    operands = [formula_of(operand) for operand in item.operands if item.op in OPERATIONS]
-    return [item.op, *operands] if operands and None not in operands else None
+    """None if it takes more than OPERATIONS, sizes and integer parameters, or is very long."""
+    found: dict[Expr, tuple[Any, int]] = {}  # Each with its length, which sharing can double.
+    for part in nodes_of(item):
+        operands = [found[operand] for operand in part.operands]
+        length = 1 + sum(count for _, count in operands)
+        if part.is_constant and not part.is_float:
+            found[part] = int(part.constant), length
+        elif part.op in ("size", "scalar", *OPERATIONS) and length <= _MAX_LENGTH:
+            found[part] = [part.op, *(formula for formula, _ in operands), *part.literals], length
+        else:
+            return None
+    formula: Formula = found[item][0]
+    return formula
 
 
 def evaluate(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import store
+from .. import limits, store
 from ..errors import Error
 from ..launches.sites import Candidate, Site
 
@@ -27,13 +27,14 @@ def read_record(path: Path) -> list[Tuned]:
     """Empty if there is no such file."""
     if not path.exists():
         return []
+    contents = limits.read_file(path)
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(contents)
         version = record["format"]
         entries = [Tuned(**entry) for entry in record["tuned"]] if version == FORMAT else []
         if any([*map(type, entry)] != [str, str, list, dict, str] for entry in entries):
             raise TypeError("a field has the wrong type")
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise Error(
             f"the tuning record {path} is damaged ({error!r}); restore it, or delete it and tune "
             "again on a GPU"

@@ -36,7 +36,7 @@ class Expr:
     `high` and is a multiple of `multiple` in every call."""
 
     __slots__ = (
-        *("__weakref__", "high", "is_float", "literals", "low"),
+        *("__weakref__", "depth", "high", "is_float", "literals", "low"),
         *("multiple", "op", "operands", "order", "sources"),
     )
     op: str
@@ -46,6 +46,7 @@ class Expr:
     low: Number
     high: Number
     multiple: int
+    depth: int
     sources: frozenset[str]  # The kinds of leaf below it.
     order: tuple[Any, ...]  # Sorts the same way in every process.
 
@@ -83,6 +84,7 @@ def node(
         made = Expr()
         made.op, made.operands, made.literals, made.is_float = op, operands, literals, is_float
         (made.low, made.high), made.multiple = bounds, multiple
+        made.depth = max((operand.depth + 1 for operand in operands), default=0)
         if operands:
             made.sources = frozenset().union(*(operand.sources for operand in operands))
             shape = repr((op, [operand.order for operand in operands], literals))

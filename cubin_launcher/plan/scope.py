@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .. import limits
 from ..blame import user_line
 from ..errors import TraceError
 from .expr import COMPARISONS, Expr, Fault, Number, Values
@@ -49,6 +50,12 @@ class Scope:
             raise refuse(
                 "the address of a tensor that the wrapper allocates is not known in time",
                 "only its alignment, up to `data_ptr() % 256`, can be tested",
+            )
+        if len(self.guards) == limits.MAX_GUARDS:
+            raise refuse(
+                f"a plan may have at most {limits.MAX_GUARDS:,} guards, and each comparison of a "
+                "size adds one",
+                "compute the answer without a loop",
             )
         self.guards[guard] = user_line()
 

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from .. import limits
 from .algebra import build
 from .expr import COMPARISONS, INT_MAX, INT_MIN, OPERATIONS, Expr, Fault, bits_of, const
 from .scope import Guard, Scope, active_scope, refuse
@@ -196,6 +197,11 @@ def apply(
         except Fault:
             pass
         else:
+            if result.depth > limits.MAX_EXPRESSION_DEPTH:
+                raise refuse(
+                    f"a number may be at most {limits.MAX_EXPRESSION_DEPTH:,} operations deep",
+                    "compute it without a loop, or pass it as an argument",
+                )
             if op in _PARTIAL and not (op == "rshift" and exprs[1].low >= 0):
                 scope.assume(Guard("defined", result, result, True))
             return number(result)

@@ -85,7 +85,7 @@ def _record_tuned_launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             launch(config)
         candidates.append(Candidate(calls, config))
     arguments = {k: _recorded(v) for k, v in (named | kwargs).items() if k in tuner.arg_names}
-    trace.sites.append(Site(candidates, tuner, key, arguments))
+    trace.add_site(Site(candidates, tuner, key, arguments))
     return _NotCompiledYet()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import limits
 from ..dtypes import DType
 from ..launches.sites import Candidate, KernelCall, Site
 from ..overrides import override
@@ -63,9 +64,17 @@ class Trace:
             self._peak_bytes, self.eager_peak = total, live.keys()
         return lifetime
 
+    def add_site(self, site: Site) -> None:
+        if len(self.sites) == limits.MAX_STEPS:
+            raise refuse(
+                f"a plan may have at most {limits.MAX_STEPS:,} steps",
+                "jit the body of the loop, and keep the loop in Python",
+            )
+        self.sites.append(site)
+
     def add_call(self, call: KernelCall) -> None:
         if self._candidate_calls is None:
-            self.sites.append(Site([Candidate([call])]))
+            self.add_site(Site([Candidate([call])]))
         else:
             self._candidate_calls.append(call)
 

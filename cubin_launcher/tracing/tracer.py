@@ -24,6 +24,7 @@ from ..runtime.request import REQUIRES_GRAD, Request
 from ..runtime.shim import native
 from . import device_hooks, kernel_hooks, python_hooks, torch_hooks
 from .device_hooks import StandIn
+from .interrupts import whole_contexts
 from .results import Results, UnsupportedResult, outline
 from .tensor import Gradient, make_tensor
 from .trace import Trace, activated
@@ -48,7 +49,12 @@ def record(
         tensor = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
         return trace.inputs.setdefault(view.storage, tensor)
 
-    with _callers_state(request, scope), scope.entered(), _hooked(trace, stand_in):
+    with (
+        whole_contexts(),
+        _callers_state(request, scope),
+        scope.entered(),
+        _hooked(trace, stand_in),
+    ):
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
         try:

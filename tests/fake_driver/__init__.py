@@ -5,6 +5,7 @@ import ctypes
 import functools
 import json
 import os
+import shlex
 import struct
 import subprocess
 import tempfile
@@ -20,11 +21,12 @@ HERE = Path(__file__).parent
 
 def build_library(name, sources, *flags):
     """Compiles test-only C++ into the build directory."""
-    entry = store.Entry("tests", name, [[path.read_text() for path in sources], flags])
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    entry = store.Entry("tests", name, [[path.read_text() for path in sources], flags, compiler])
     if entry.read() is None:
         with tempfile.TemporaryDirectory() as folder:
             command = [
-                os.environ.get("CXX", "c++"),
+                *compiler,
                 "-std=c++20",
                 "-O1",
                 "-shared",
