@@ -17,7 +17,7 @@ UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/triton_square.py
@@ -36,6 +36,30 @@ lint: $(SETUP)
 	printf '#include "%s"\n' $(filter-out $(UNCHECKED),$(wildcard csrc/*.cc csrc/*/*.cc)) \
 		benchmarks/unchecked_shim.cc | \
 		$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
+
+# Each has a shim of its own, since the compiler's command is in the key.
+RUNTIME_TESTS = $(addprefix tests/test_,$(addsuffix .py,runtime cuda_launch triton_launch \
+	expressions graphs library_calls formats mutations))
+sanitized = LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	CXX="$(CXX) -fsanitize=$(1) -fno-sanitize-recover=all -g1" \
+	$(PYTHON) -m pytest -q --capture=sys -p no:cacheprovider -k 'not allocates_nothing'
+
+sanitize: $(SETUP)
+	$(MAKE) -j2 --output-sync sanitize-address sanitize-thread
+
+# Python and torch free little at exit. The tests count what the driver holds instead.
+sanitize-address: $(SETUP)
+	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 \
+		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS)
+
+sanitize-thread: $(SETUP)
+	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+		$(call sanitized,thread,libtsan.so) $(filter-out %mutations.py,$(RUNTIME_TESTS))
+
+# With torch's cache off, each tensor is an allocation whose bounds the sanitizer knows.
+sanitize-gpu: $(SETUP)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		$(PYTHON) -m pytest -q -n $(JOBS) --gpu -m memcheck
 
 benchmark: $(SETUP)
 	$(if $(SETUP),.venv/bin/pip install --quiet --editable '.[benchmark]')

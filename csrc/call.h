@@ -33,8 +33,8 @@ inline constexpr std::string_view kKindNames[] = {"none",   "bool",     "int",  
                                                   "float",  "text",     "bytes", "dtype",
                                                   "tensor", "constant", "group"};
 
-// Group tags below kFirstConstant are fixed; Python numbers its own container types from there.
-enum GroupTag : int32_t { kTuple, kList, kDict, kKeywords, kFirstConstant };
+// Python numbers its own container types after these.
+enum GroupTag : int32_t { kTuple, kList, kDict, kKeywords };
 
 enum TensorFlag : int32_t {
   kRequiresGrad = 1,
@@ -51,6 +51,8 @@ struct Argument {
   DLTensor tensor = {};
   void* owner = nullptr;  // The host's own object for a tensor.
 };
+
+inline constexpr DLDataType kByte = {kDLUInt, 8, 1};
 
 inline int64_t PackDType(DLDataType dtype) { return std::bit_cast<uint32_t>(dtype); }
 

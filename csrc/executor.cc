@@ -14,7 +14,6 @@ constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 62;
 constexpr uint64_t kMaxBytesToClearDirectly = 1024;
 // A graph needs all its memory at once. Calls that need more keep the GPU too busy to gain.
 constexpr int64_t kWorkspaceAllowedForGraphs = 16 << 20;
-constexpr DLDataType kByte = {kDLUInt, 8, 1};
 
 // A plain pointer, so that reading it needs no check that it was constructed.
 thread_local Frame* idle_frames = nullptr;
@@ -189,9 +188,9 @@ class Runner {
 
   uint64_t Allocate(size_t index, const Layout& layout) {
     const uint64_t address = call_.host->Allocate(static_cast<int>(index), layout);
-    if (address % kBufferAlignment != 0) {
+    if (address & (plan_.buffer_alignment - 1)) {
       Throw("ValueError", plan_.name, "(): the allocator must return memory aligned to ",
-            kBufferAlignment, " bytes, got address ", address, "; use another allocator");
+            plan_.buffer_alignment, " bytes, got address ", address, "; use another allocator");
     }
     return address;
   }
@@ -202,11 +201,12 @@ class Runner {
 
   // The kernels' scratch memory follows the temporaries.
   uint64_t AllocateWorkspace(int64_t temporary_bytes) {
-    const int64_t bytes = temporary_bytes + frame_.scratch_bytes;
+    const int64_t bytes =
+        temporary_bytes + frame_.scratch_bytes + (frame_.scratch_bytes ? kMaxAlignment : 0);
     if (bytes == 0) return 0;
     const int64_t stride = 1;
     const uint64_t workspace = Allocate(plan_.buffers.size(), {kByte, {&bytes, 1}, {&stride, 1}});
-    scratch_ = workspace + temporary_bytes;
+    scratch_ = Aligned(workspace + temporary_bytes);
     return workspace;
   }
 
@@ -324,6 +324,7 @@ FrameLease::FrameLease() : idle_(idle_frames), frame_(idle_ ? idle_ : NewFrame()
 
 FrameLease::~FrameLease() {
   frame_->call.arguments.clear();
+  frame_->call.host = nullptr;
   frame_->call.uses_graphs = false;
   frame_->choices.StartCall();
   frame_->plan_owner.reset();

@@ -10,7 +10,7 @@
 
 namespace cubin_launcher {
 
-constexpr int64_t kBufferAlignment = 16;
+inline uint64_t Aligned(uint64_t address) { return (address + kMaxAlignment - 1) & -kMaxAlignment; }
 
 // The working memory of one call. Frames are reused, so that a warm call allocates nothing.
 struct Frame {

@@ -6,7 +6,6 @@
 #define CUBIN_LAUNCHER_GRAPHS_H_
 
 #include <span>
-#include <vector>
 
 #include "plan.h"
 

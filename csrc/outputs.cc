@@ -6,8 +6,6 @@
 namespace cubin_launcher {
 namespace {
 
-constexpr int64_t kWorkspaceAlignment = 256;
-
 const Variant kNothingToDo;
 
 bool Overlap(uint64_t start, uint64_t bytes, const Argument& other) {
@@ -31,9 +29,8 @@ class Outputs {
       frame_.addresses[plan_.result_tensors[i].storage] = AddressOf(outputs_[i].tensor);
     }
     CheckWorkspace(results);
-    const uint64_t workspace = AddressOf(outputs_[results].tensor) + kWorkspaceAlignment - 1;
     frame_.call.host = nullptr;
-    RunOn(plan_, frame_, workspace - workspace % kWorkspaceAlignment);
+    RunOn(plan_, frame_, Aligned(AddressOf(outputs_[results].tensor)));
   }
 
  private:
@@ -59,9 +56,9 @@ class Outputs {
       Refuse(index, "be ", ToText(layout.dtype), ToText(layout.shape), ", got ", ToText(given),
              "; ask ", plan_.name, "_resolve for the shapes");
     }
-    if (const uint64_t skew = AddressOf(given.tensor) % kBufferAlignment;
+    if (const uint64_t skew = AddressOf(given.tensor) & (plan_.buffer_alignment - 1);
         skew && !IsEmpty(given.tensor)) {
-      Refuse(index, "be aligned to ", kBufferAlignment, " bytes, got an address ", skew,
+      Refuse(index, "be aligned to ", plan_.buffer_alignment, " bytes, got an address ", skew,
              " bytes past that; give it an allocation of its own");
     }
     CheckMemory(index);
@@ -120,7 +117,7 @@ int64_t WorkspaceBytes(const Plan& plan, const Frame& frame) {
 }
 
 int64_t WorkspaceBytes(int64_t used_bytes) {
-  return used_bytes == 0 ? 0 : used_bytes + kWorkspaceAlignment;
+  return used_bytes == 0 ? 0 : used_bytes + kMaxAlignment;
 }
 
 void RunInto(const Plan& plan, Frame& frame) { Outputs(plan, frame).Run(); }

@@ -43,6 +43,8 @@ class PlanReader {
     outer_ = ReadInstructions(json["program"], 0);
     plan_.program = MakeProgram(0, outer_, {});
     plan_.slot_count = plan_.program.end_slot();
+    plan_.buffer_alignment = json["buffer_alignment"].Below(kMaxAlignment + 1);
+    if (!std::has_single_bit<uint32_t>(plan_.buffer_alignment)) ThrowDamaged("an alignment is odd");
     plan_.workspace_bytes = ReadSlot(json["workspace_bytes"]);
     plan_.workspace_budget = ReadSlot(json["workspace_budget"]);
     const std::vector<Json> steps = json["steps"].Items();

@@ -18,6 +18,7 @@ namespace cubin_launcher {
 
 constexpr int kPlanFormat = 1;
 constexpr int kMaxTensorMapRank = 5;
+constexpr int64_t kMaxAlignment = 256;  // That a buffer, or a kernel's scratch memory, can need.
 
 // What an argument must be for the plan to apply. Its fields mirror those of Argument.
 struct Input {
@@ -29,7 +30,7 @@ struct Input {
   int32_t rank = 0;
 };
 
-// Storages are numbered: the arguments, then the buffers, then the workspace.
+// Storages are numbered: the arguments, then the buffers.
 struct Pointer {
   int32_t storage;
   int32_t byte_offset;
@@ -123,6 +124,7 @@ struct Plan {
   std::vector<Input> inputs;
   Program program;  // Checks the guards, then computes the sizes of buffers and results.
   std::vector<Buffer> buffers;
+  int32_t buffer_alignment;  // A power of two.
   // The temporaries share one allocation of `workspace_bytes` unless that exceeds the budget.
   int32_t workspace_bytes;
   int32_t workspace_budget;

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
+from .errors import TraceError
+
 _LIBRARIES = {"cubin_launcher", "torch", "triton", "numpy", "einops", *sys.stdlib_module_names}
 
 
@@ -17,3 +19,7 @@ def user_line() -> str:
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
+
+
+def refusal(what: str, remedy: str) -> TraceError:
+    return TraceError(f"{user_line()}: {what}; {remedy}")

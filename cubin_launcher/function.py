@@ -88,7 +88,9 @@ def jit(wrapper: Any = ..., *, graphs: bool = False) -> Any:
     if wrapper is ...:
         return functools.partial(jit, graphs=graphs)
     check_wrapper("jit", wrapper)
-    return Function(wrapper._wrapper if isinstance(wrapper, Function) else wrapper, graphs)
+    if isinstance(wrapper, Function):
+        return Function(wrapper._wrapper, graphs or wrapper._graphs)
+    return Function(wrapper, graphs)
 
 
 def check_wrapper(function: str, wrapper: Any) -> None:

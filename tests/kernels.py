@@ -43,6 +43,19 @@ def scaled(x, factor=2.0):
     return y
 
 
+def uncompiled_wrapper():
+    """sigmoid(factor * x), by kernels that no other test has used."""
+    first, second = triton.jit(scale.fn), cl.cuda_kernel(SIGMOID, "sigmoid")
+
+    def wrapper(x, factor):
+        y, z, blocks = torch.empty_like(x), torch.empty_like(x), triton.cdiv(len(x), 256)
+        first[(blocks,)](x, y, factor, len(x), BLOCK=256)
+        second[blocks, 256](y, len(x), z)
+        return z
+
+    return wrapper
+
+
 @triton.jit
 def increment(x, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

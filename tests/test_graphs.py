@@ -256,6 +256,13 @@ def test_every_way_to_call_uses_graphs(driver, tmp_path):
             assert bool(driver.launches[-1].graph) == has_graph, call
 
 
+def test_jitting_again_keeps_the_option(driver):
+    jitted, x = cl.jit(cl.jit(scaled, graphs=True)), empty(8)
+    for _ in range(100):
+        jitted(x)
+    assert driver.launches[-1].graph
+
+
 def test_option_must_be_a_bool():
     with pytest.raises(TypeError, match=r"jit\(\): 'graphs' must be True or False, got 8"):
         cl.jit(twice, graphs=8)

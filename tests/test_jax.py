@@ -209,3 +209,15 @@ def test_static_dtype_is_translated_and_a_mutable_object_refused(driver):
         assert launches_of(lambda x, d=dtype: function(x, d), jnp.ones(4))[0].dtype == dtype
     with pytest.raises(TypeError, match="got Settings, which could change unnoticed"):
         launches_of(lambda x: function(x, type("Settings", (), {})()), jnp.ones(4))
+
+
+def test_copy_that_one_function_declines_is_still_made_for_another(driver):
+    def bump_and_return(x):
+        bumped(x)
+        return x
+
+    functions = (
+        cl.to_jax(bump_and_return, writes=()),
+        cl.to_jax(bump_and_return, lambda inputs, results, grads: grads, writes=()),
+    )
+    assert [len(launches_of(f, jnp.ones(8))[1]) for f in functions] == [1, 2]

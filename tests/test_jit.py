@@ -270,6 +270,33 @@ def test_torchs_settings_are_guarded_once_read(driver):
         torch.set_default_dtype(torch.float32)
 
 
+def test_promotion_of_integers_follows_the_default_dtype(driver):
+    jitted, x = cl.jit(lambda x: (x * 0.5, x / 2)), empty(1, dtype=torch.int32)
+    try:
+        for dtype in (torch.float32, torch.float64):
+            torch.set_default_dtype(dtype)
+            assert [y.dtype for y in jitted(x)] == [dtype] * 2
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_autocasts_dtype_is_guarded(driver):
+    jitted = cl.jit(lambda x: torch.get_autocast_dtype("cuda"))
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        for dtype in (torch.bfloat16, torch.float16):
+            torch.set_autocast_dtype("cuda", dtype)
+            assert jitted(empty(1)) == dtype
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_equal_constexprs_of_other_bits_or_types_are_told_apart(driver):
+    jitted = cl.jit(lambda constant: repr(constant.value))
+    for value in (0.0, -0.0, (1,), (True,)):
+        assert jitted(triton.language.constexpr(value)) == repr(value)
+
+
 def test_64_bit_seed_is_split_with_no_new_trace(driver):
     def split(seed):
         return seed & 0xFFFFFFFF, seed >> 32, seed % 1024

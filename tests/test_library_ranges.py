@@ -94,6 +94,29 @@ def test_one_tensor_given_twice_is_refused_only_where_the_wrapper_asks(build_her
     assert len(driver.launches) == 2
 
 
+def test_one_tensor_given_twice_is_refused_where_two_ranges_only_overlap(build_here, driver):
+    def wrapper(x, out):
+        scale[(1,)](x, out, 3.0 if out is x else 2.0, 16, 16)
+
+    specs = vector(cl.Dim("n", max=512)), vector(cl.Dim("m", max=4096))
+    with pytest.raises(ValueError, match="'x' and 'out' must be two tensors"):
+        build_here(library_of(wrapper, *specs)).f(x := empty(16), x)
+
+
+def test_result_must_be_as_aligned_as_the_wrapper_was_told(build_here, driver):
+    def wrapper(x):
+        y = torch.empty_like(x)
+        scale[(1,)](x, y, 3.0 if y.data_ptr() % 128 else 2.0, 16, 16)
+        return y
+
+    into, memory = build_here(library_of(wrapper, vector(16))).f_into, empty(256)
+    aligned = memory[-memory.data_ptr() % 256 // 4 :]
+    with pytest.raises(ValueError, match="aligned to 256 bytes, got an address 16 bytes past"):
+        into(empty(16), aligned[4:20], None)
+    into(empty(16), aligned[:16], None)
+    assert [launch.unpack("QQfiQQ")[2] for launch in driver.launches] == [2.0]
+
+
 def test_overloads_that_into_could_confuse_are_refused(build_here):
     library = library_of(lambda x: (scaled(x), scaled(x)), vector(16))
     library.add("f", lambda x, residual: x + residual, vector(16), vector(16))

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import logging
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,10 @@ from unittest import mock
 import fake_driver
 import pytest
 import torch
+import triton
 from fake_driver.tensors import Foreign, empty
-from kernels import SAXPY, increment, scaled
+from kernels import SAXPY, increment, scaled, uncompiled_wrapper
+from triton.backends.compiler import GPUTarget
 
 import cubin_launcher as cl
 from cubin_launcher.runtime import hooks, torch_api
@@ -172,18 +175,36 @@ def test_nothing_is_launched_or_leaked_when_a_later_kernel_cannot_load(driver):
     assert driver.allocated_bytes == before
 
 
-def test_threads_share_a_cold_function(driver):
-    jitted = cl.jit(scaled)
+def test_sixteen_threads_share_a_cold_function_while_another_compiles_triton(
+    driver, build_dir, caplog
+):
+    jitted, start = cl.jit(uncompiled_wrapper()), threading.Barrier(17)
 
-    def work(number):
-        x = empty(number)
-        return [(x.data_ptr(), jitted(x).data_ptr(), number) for _ in range(30)]
+    def work(stream):
+        x = empty(100 + 16 * stream)
+        start.wait()
+        with cl.stream(stream):
+            return [(stream, x.data_ptr(), jitted(x, 2.0).data_ptr(), len(x)) for _ in range(30)]
 
-    with ThreadPoolExecutor(8) as pool:
-        expected = sorted(itertools.chain(*pool.map(work, range(10, 18))))
-    sent = [launch.unpack("QQfiQQ") for launch in driver.launches]
-    assert sorted((x, y, n) for x, y, _, n, *_ in sent) == expected
+    def compile_plainly():
+        types = {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}
+        start.wait()
+        sources = (triton.compiler.ASTSource(increment, types, {"BLOCK": n}) for n in (32, 64, 128))
+        return [triton.compile(source, GPUTarget("cuda", 90, 32)).name for source in sources]
+
+    with caplog.at_level(logging.DEBUG, "cubin_launcher"), ThreadPoolExecutor(17) as pool:
+        bystander = pool.submit(compile_plainly)
+        expected = sorted(itertools.chain(*pool.map(work, range(10, 26))))
+    by_stream = sorted(driver.launches, key=lambda launch: launch.stream)
+    sent = [
+        (first.stream, first.integers[0], second.integers[2], second.integers[1])
+        for first, second in zip(by_stream[::2], by_stream[1::2], strict=True)
+    ]
+    assert sorted(sent) == expected
+    assert bystander.result() == ["increment"] * 3
     assert jitted.trace_count == 1
+    compiled = [message for message in caplog.messages if message.startswith("compiling")]
+    assert compiled == ["compiling scale for sm_90", "compiling sigmoid for sm_90"]
 
 
 def test_ffi_function_outlives_its_owner_and_holds_no_tensor(driver):

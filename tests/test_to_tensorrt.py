@@ -207,6 +207,7 @@ def test_every_kind_of_argument_survives_the_engine(driver):
     seen = []
 
     def wrapper(tensors, absent, sizes, mode, dtype, flag, *, eps):
+        assert isinstance(sizes, tuple)
         seen.append((absent, tuple(map(int, map(str, sizes))), mode, dtype, flag, repr(eps)))
         return scaled(tensors[1])
 

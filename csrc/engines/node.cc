@@ -86,7 +86,7 @@ class NodeRun {
       }
     }
     const int64_t bytes = WorkspaceBytes(plan, frame_);
-    AddTensor(results, memory_.Scratch(bytes), {kDLUInt, 8, 1}, {&bytes, 1});
+    AddTensor(results, memory_.Scratch(bytes), kByte, {&bytes, 1});
   }
 
   void GrowGeometries(size_t count) {
@@ -145,7 +145,6 @@ void RunNode(const NodeType& type, std::span<const Argument> arguments, int ordi
   frame.call.arguments.assign(arguments.begin(), arguments.end());
   frame.call.device = &GetDevice(ordinal, type.name);
   frame.call.stream = stream;
-  frame.call.host = nullptr;
   NodeRun(type, frame, memory).Run();
 }
 

@@ -9,6 +9,8 @@ namespace cubin_launcher::engines {
 
 // The overloads of one export that have the same dtypes. cubin_launcher/library/engines.py writes
 // it.
+inline constexpr char kDigestField[] = "library_digest";
+
 struct NodeType {
   struct Tensor {
     DLDataType dtype;

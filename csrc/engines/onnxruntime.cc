@@ -150,7 +150,7 @@ class Node {
   void CheckLibrary(const OrtKernelInfo* info) const {
     char digest[128];
     size_t size = sizeof(digest);
-    if (Succeeds(ort->KernelInfoGetAttribute_string(info, "library_digest", digest, &size))) {
+    if (Succeeds(ort->KernelInfoGetAttribute_string(info, kDigestField, digest, &size))) {
       CheckDigest(type_, digest);
     }
   }

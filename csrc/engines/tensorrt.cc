@@ -12,7 +12,6 @@ namespace {
 
 namespace trt = nvinfer1;
 
-constexpr char kDigestField[] = "library_digest";
 constexpr char kUnusedField[] = "unused_outputs";  // A bit for each of the first 31.
 
 std::atomic<trt::ILoggerFinder*> logger_finder{nullptr};

@@ -20,7 +20,6 @@ Library::Library(std::string_view archive) : archive_(archive) {
   frame.call.uses_graphs = uses_graphs;
   ReadFfiArguments(called.name(), arguments, frame.call);
   PlaceFfiCall(called.name(), frame.call);
-  frame.call.host = nullptr;  // It would be asked only about flags, which tvm-ffi does not carry.
   RunInto(called.SelectInto(frame), frame);
 }
 

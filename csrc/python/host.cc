@@ -61,7 +61,7 @@ Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
     if (buffer >= 0 && is_first) return Ref::Borrow(static_cast<PyObject*>(frame_.owned[buffer]));
     const int64_t size = 0, stride = 1;
     uint64_t address;
-    return NewTensor({{kDLUInt, 8, 1}, {&size, 1}, {&stride, 1}}, false, address);
+    return NewTensor({kByte, {&size, 1}, {&stride, 1}}, false, address);
   };
   return count == 0   ? Ref::Borrow(Py_None)
          : count == 1 ? next_output(0)
@@ -98,7 +98,7 @@ Ref PythonHost::ExecuteAsNode(const Plan& plan, std::span<const Argument> result
   int64_t bytes = WorkspaceBytes(plan, frame_);
   if (bytes == 0) return call.Add(Kind::kNone), ExecuteInto(plan);
   const int64_t stride = 1;
-  const Layout layout{{kDLUInt, 8, 1}, {&bytes, 1}, {&stride, 1}};
+  const Layout layout{kByte, {&bytes, 1}, {&stride, 1}};
   auto* data = reinterpret_cast<void*>(Allocate(plan.buffers.size(), layout));
   const DLDevice device{kDLCUDA, call.device->ordinal};
   call.AddTensor(nullptr).tensor = {data, device, 1, layout.dtype, &bytes, nullptr, 0};

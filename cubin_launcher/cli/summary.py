@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..library.archive import Archive
+from ..library.archive import Archive, reading
 from ..library.interfaces import python_type
 
 
 def summarize(archive: Archive) -> str:
+    with reading(archive.path):
+        return _summarize(archive)
+
+
+def _summarize(archive: Archive) -> str:
     manifest = archive.manifest
     versions = ", ".join(f"{name} {version}" for name, version in manifest["built_with"].items())
     lines = [

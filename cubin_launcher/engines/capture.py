@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..blame import refusal
 from ..frameworks.torch_operator import Operator, operator_of
 from ..frameworks.torch_plans import TracedPlans
 from ..function import Function
@@ -15,7 +16,7 @@ from ..native_callable import NativeCallable
 from ..overrides import override
 from ..plan.plan import Plan
 from ..runtime import torch_api
-from .sites import Site, refusal, tensors_in
+from .node_call import NodeCall, tensors_in
 
 
 class Outputs(NamedTuple):
@@ -24,7 +25,9 @@ class Outputs(NamedTuple):
     written: dict[int, Any]  # The new value of each input that may be written, by its index.
 
 
-def capture(model: Any, inputs: Any, dynamic_shapes: Any, serve: Callable[[Site], Outputs]) -> Any:
+def capture(
+    model: Any, inputs: Any, dynamic_shapes: Any, serve: Callable[[NodeCall], Outputs]
+) -> Any:
     """The ExportedProgram."""
     calls = _Calls(model, serve)
 
@@ -54,7 +57,7 @@ def _count_sharing(tensor: Any, others: Sequence[Any]) -> int:
 
 
 class _Calls(torch.overrides.TorchFunctionMode):
-    def __init__(self, model: Any, serve: Callable[[Site], Outputs]) -> None:
+    def __init__(self, model: Any, serve: Callable[[NodeCall], Outputs]) -> None:
         super().__init__()
         self._model, self._serve = model, serve
         # By storage: the function whose result in eager shares that memory with other tensors,
@@ -73,7 +76,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
         """A node's outputs are tensors of their own, so a write to one reaches no other."""
         for tensor in tensors_in(value) if self._shared else ():
             name, others = self._shared.get(tensor.untyped_storage(), ("", []))
-            if any(other._version != version for other, version in others):
+            if any(torch_api.version_of(other) != version for other, version in others):
                 raise refusal(
                     f"a result of {name}() is a view, and the model changes it or its base in "
                     "place and then uses the other",
@@ -83,57 +86,58 @@ class _Calls(torch.overrides.TorchFunctionMode):
     def of_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(function, Function):
             raise _refuse_export(function.__name__)
-        site = Site(function._wrapper, args, kwargs)
-        outputs = self._call(site, site.tensors)
-        return site.result(outputs.plan, outputs.tensors)
+        call = NodeCall(function._wrapper, args, kwargs)
+        outputs = self._call(call, call.tensors)
+        return call.result(outputs.plan, outputs.tensors)
 
     def of_operator(self, operator: Operator, values: Any) -> Any:
-        site, outputs = self._call_operator(operator, values)
-        return site.result(outputs.plan, outputs.tensors)
+        call, outputs = self._call_operator(operator, values)
+        return call.result(outputs.plan, outputs.tensors)
 
     def _of_raw_operator(self, operator: Operator, values: Any) -> Any:
-        site, (plan, tensors, _) = self._call_operator(operator, values)
+        call, (plan, tensors, _) = self._call_operator(operator, values)
         own = {t.storage for t in plan.result_tensors if t.whole and t.storage.argument is None}
         if len(own) != len(tensors):
             raise refusal(
-                f"the operator of {site.name}() returns buffers, of which its result has views",
+                f"the operator of {call.name}() returns buffers, of which its result has views",
                 "call what cl.to_torch returned",
             )
         return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
-    def _call_operator(self, operator: Operator, values: Any) -> tuple[Site, Outputs]:
+    def _call_operator(self, operator: Operator, values: Any) -> tuple[NodeCall, Outputs]:
         if not isinstance(plans := operator.plans, TracedPlans):
             raise _refuse_export(plans.name)
-        site = Site(plans.wrapper, *plans.wrapper_arguments(values))
-        return site, self._call(site, tensors_in([values[i] for i in plans.written]))
+        call = NodeCall(plans.wrapper, *plans.wrapper_arguments(values))
+        return call, self._call(call, tensors_in([values[i] for i in plans.written]))
 
-    def _call(self, site: Site, writable: Sequence[Any]) -> Outputs:
-        self.check_reads(site.tensors)
-        outputs = self._serve(site)
+    def _call(self, call: NodeCall, writable: Sequence[Any]) -> Outputs:
+        self.check_reads(call.tensors)
+        outputs = self._serve(call)
         for index, value in outputs.written.items():
-            tensor = site.tensors[index]
-            if _count_sharing(tensor, site.tensors) > 1:
+            tensor = call.tensors[index]
+            if _count_sharing(tensor, call.tensors) > 1:
                 raise refusal(
-                    f"{site.name}() writes a tensor whose memory another argument shares",
+                    f"{call.name}() writes a tensor whose memory another argument shares",
                     "pass a .clone()",
                 )
             if not any(tensor is other for other in writable):
                 continue
             if _count_sharing(tensor, [*self._model.parameters(), *self._model.buffers()]):
                 raise refusal(
-                    f"{site.name}() may write a parameter or buffer, and a graph keeps no state",
+                    f"{call.name}() may write a parameter or buffer, and a graph keeps no state",
                     "make it an input and an output of the model, or pass a .clone()",
                 )
             tensor.copy_(value)
-        self._note_shared(site, outputs)
+        self._note_shared(call, outputs)
         return outputs
 
-    def _note_shared(self, site: Site, outputs: Outputs) -> None:
-        plan: Any = outputs.plan
-        storages = [plan.result_tensors[n.value].storage for n in plan.result if n.kind == "tensor"]
+    def _note_shared(self, call: NodeCall, outputs: Outputs) -> None:
+        storages = [tensor.storage for tensor in outputs.plan.outputs()]
         for storage in set(storages):
             group = [t for t, own in zip(outputs.tensors, storages, strict=True) if own is storage]
-            group += [] if storage.argument is None else [site.tensors[storage.argument]]
+            group += [] if storage.argument is None else [call.tensors[storage.argument]]
             for tensor in group if len(group) > 1 else ():
-                others = self._shared.setdefault(tensor.untyped_storage(), (site.name, []))[1]
-                others += [(other, other._version) for other in group if other is not tensor]
+                others = self._shared.setdefault(tensor.untyped_storage(), (call.name, []))[1]
+                others += [
+                    (other, torch_api.version_of(other)) for other in group if other is not tensor
+                ]

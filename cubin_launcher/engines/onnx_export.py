@@ -15,15 +15,16 @@ from typing import Any
 import torch
 
 from .. import store
+from ..blame import refusal
 from ..library import engines, formulas
-from ..library.archive import Archive, read_archive
+from ..library.archive import Archive, read_archive, written_parameters
 from ..library.library import Library, read_archs
 from ..library.output import TVM_FFI_FILE
 from ..plan.plan import Plan
 from ..runtime import torch_api
 from .capture import Outputs, capture
+from .node_call import NodeCall
 from .onnx_session import MODEL_FILE
-from .sites import Site, refusal
 
 _SYMBOLIC = {**formulas.OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
@@ -54,7 +55,7 @@ def export_onnx(
     for engine in engines.ENGINES:
         if options.get(engine.name):
             engine.find_headers(options[engine.name])  # Before the slow part.
-    nodes = _Nodes(Library(name), read_archs(arch)[0])
+    nodes = _Nodes(name, read_archs(arch)[0])
     capture(model, inputs, dynamic_shapes, nodes.declare)
     if not nodes.known:
         raise ValueError(
@@ -66,7 +67,7 @@ def export_onnx(
     with tempfile.TemporaryDirectory(prefix=".export", dir=folder) as private:
         built = nodes.library.build(private, arch, **options)
         archive = read_archive(built)
-        program = capture(model, inputs, dynamic_shapes, lambda site: nodes.emit(site, archive))
+        program = capture(model, inputs, dynamic_shapes, lambda call: nodes.emit(call, archive))
         exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, verbose=False)
         _drop_unused_outputs(exported.model.graph, engines.domain_of(name))
         exported.save(built.with_name(MODEL_FILE))
@@ -78,63 +79,65 @@ def export_onnx(
 
 
 class _Nodes:
-    def __init__(self, library: Library, capability: int) -> None:
-        self.library, self._capability = library, capability
-        self.known: list[tuple[Site, str, Plan]] = []  # With its export's name and a typical plan.
+    def __init__(self, name: str, capability: int) -> None:
+        self.library, self._name, self._capability = Library(name), name, capability
+        self.known: list[
+            tuple[NodeCall, str, Plan]
+        ] = []  # With its export's name and a typical plan.
 
-    def declare(self, site: Site) -> Outputs:
-        if (found := self._find(site)) is None:
-            label = store.readable(site.name).lstrip("_0123456789")[:80] or "call"
+    def declare(self, call: NodeCall) -> Outputs:
+        if (found := self._find(call)) is None:
+            label = store.readable(call.name).lstrip("_0123456789")[:80] or "call"
             name = f"{label}_{len(self.known)}"
-            self.library.add(name, site.body(), *site.args, **site.kwargs)
-            self.known.append((site, name, site.typical_plan(self._capability)))
+            self.library.add(name, call.body(), *call.args, **call.kwargs)
+            self.known.append((call, name, call.typical_plan(self._capability)))
             found = self.known[-1][1:]
-        plan: Any = found[1]
-        layouts = [plan.result_tensors[n.value].layout for n in plan.result if n.kind == "tensor"]
+        plan = found[1]
+        layouts = [tensor.layout for tensor in plan.outputs()]
         tensors = [
-            site.tensors[0].new_empty(
-                _shape(site, [formulas.formula_of(size) for size in layout.shape]),
+            call.tensors[0].new_empty(
+                _shape(call, [formulas.formula_of(size) for size in layout.shape]),
                 dtype=torch_api.DTYPES[layout.dtype],
             )
             for layout in layouts
         ]
         return Outputs(plan, tensors, {})
 
-    def emit(self, site: Site, archive: Archive) -> Outputs:
-        if (found := self._find(site)) is None:
+    def emit(self, call: NodeCall, archive: Archive) -> Outputs:
+        if (found := self._find(call)) is None:
             raise refusal(
-                f"{site.name}() was given other arguments when the model was exported again",
+                f"{call.name}() was given other arguments when the model was exported again",
                 "make the model's forward free of side effects",
             )
         name, plan = found
         overloads = archive.manifest["exports"][name]["overloads"]
-        results, written = overloads[0]["result_tensors"], engines.written_parameters(overloads)
-        inputs = [site.tensors[index] for index in written]
+        results, written = overloads[0]["result_tensors"], written_parameters(overloads)
+        inputs = [call.tensors[index] for index in written]
         outputs = torch.onnx.ops.symbolic_multi_out(
-            f"{engines.domain_of(self.library.name)}::{name}",
-            site.tensors,
-            {"library_digest": store.digest(archive.data), "plugin_namespace": self.library.name},
+            f"{engines.domain_of(self._name)}::{name}",
+            call.tensors,
+            {"library_digest": store.digest(archive.data), "plugin_namespace": self._name},
             dtypes=[getattr(torch, r["dtypes"][0]) for r in results] + [x.dtype for x in inputs],
-            shapes=[_shape(site, r["shape"]) for r in results] + [x.shape for x in inputs],
+            shapes=[_shape(call, r["shape"]) for r in results] + [x.shape for x in inputs],
             version=1,
         )
         count = len(results)
         return Outputs(plan, outputs[:count], dict(zip(written, outputs[count:], strict=True)))
 
-    def _find(self, site: Site) -> tuple[str, Plan] | None:
-        if not site.tensors:
-            raise refusal(f"{site.name}() takes no tensor, as a node must", "pass one")
-        return next(((name, plan) for known, name, plan in self.known if known.serves(site)), None)
+    def _find(self, call: NodeCall) -> tuple[str, Plan] | None:
+        if not call.tensors:
+            raise refusal(f"{call.name}() takes no tensor, as a node must", "pass one")
+        return next(((name, plan) for known, name, plan in self.known if known.serves(call)), None)
 
 
-def _shape(site: Site, sizes: Sequence[Any] | None) -> list[Any]:
+def _shape(call: NodeCall, sizes: Sequence[Any] | None) -> list[Any]:
     if sizes is None or None in sizes:
         raise refusal(
-            f"the shape of a result of {site.name}() is not one formula of sums, products and "
+            f"the shape of a result of {call.name}() is not one formula of sums, products and "
             "quotients of its inputs' sizes",
             "leave that result out, in a function around the wrapper, or narrow the Dims",
         )
-    return [formulas.evaluate(size, site.tensors, _SYMBOLIC) for size in sizes]
+    return [formulas.evaluate(size, call.tensors, _SYMBOLIC) for size in sizes]
 
 
 def _drop_unused_outputs(graph: Any, domain: str) -> None:

@@ -6,10 +6,9 @@ every shape that an engine can be given.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..frameworks.torch_plans import TracedPlans
 from ..kernels import elf
@@ -19,7 +18,7 @@ from ..launches.dispatcher import recording_in_turn
 from ..launches.sites import check_grids
 from ..launches.variants import Recording
 from ..library import formulas
-from ..library.calls import FIXED_FACTS, MULTIPROCESSORS, DeclaredCalls
+from ..library.calls import MULTIPROCESSORS, DeclaredCalls
 from ..library.formulas import Formula
 from ..library.overload import Overload
 from ..plan.expr import Expr, const
@@ -29,10 +28,7 @@ from ..plan.search import Point
 from ..plan.symbolic import number, peek
 from ..runtime.devices import Device
 from ..specs import Dim
-from ..tracing.results import made_dense
-from ..tracing.tracer import record, scope_without
-
-T = TypeVar("T")
+from ..tracing.tracer import FIXED_FACTS, in_new_thread, record, scope_without
 
 _MAX_PLANS = 64
 _MAX_SHARED_BYTES = 48 * 1024  # More needs an attribute of the kernel, which aot_impl cannot set.
@@ -77,7 +73,7 @@ class Lowering:
             **self._space.typical,
             **{leaf: typical[dim] for leaf, dim in calls.dims.items()},
         }
-        self._typical = _apart(self._record, self._space.typical)
+        self._typical = in_new_thread(self._record, self._space.typical)
 
     def results(self) -> list[Result]:
         results = []
@@ -102,7 +98,7 @@ class Lowering:
                 raise Unfit(f"its launch needs {odd}, and TensorRT has only {_FORMULAS}")
             return PtxLaunch(cubin, found)
 
-        return _apart(lower)
+        return in_new_thread(lower)
 
     def prove(self, launch: PtxLaunch, results: Sequence[Result], *, is_profile: bool) -> None:
         """Raises Unfit unless the wrapper does just that in every call.
@@ -123,14 +119,14 @@ class Lowering:
             scope = self._scope_below(recording)
             try:
                 with scope.entered():
-                    self._check_call(recording, point, launch, results)
+                    self._check_call(recording, launch, results)
             except Unfit as reason:
                 if is_profile or not isinstance(reason, _OutOfRange):
                     raise Unfit(f"{where}{reason}") from None
             return [*recording.plan.guards, *scope.guards]
 
         space = self._space.fixing({})
-        _apart(space.cover, (), space.typical, serve)
+        in_new_thread(space.cover, (), space.typical, serve)
         if space.undecided:
             guard = self._calls.printer().guard(space.undecided[0])
             raise Unfit(f"it could not be proven that no shapes have {guard}")
@@ -142,13 +138,8 @@ class Lowering:
         overload, request = self._calls.overload, self._calls.request(point)
         scope = scope_without(request, *FIXED_FACTS)
         scope.pinned[MULTIPROCESSORS] = self._device.multiprocessors  # An engine is for one GPU.
-
-        def dense(*values: Any) -> Any:
-            return made_dense(overload(*values))
-
-        dense.__wrapped__ = overload  # type: ignore[attr-defined]
         with recording_in_turn:
-            return record(dense, request, scope)
+            return record(overload, request, scope, dense=True)
 
     @staticmethod
     def _scope_below(recording: Recording) -> Scope:
@@ -175,24 +166,24 @@ class Lowering:
         return launch.cubin, [*launch.grid, *launch.block, launch.shared_bytes, *between]
 
     def _check_call(
-        self, recording: Recording, point: Point, launch: PtxLaunch, results: Sequence[Result]
+        self, recording: Recording, launch: PtxLaunch, results: Sequence[Result]
     ) -> None:
         tensors = recording.plan.result_tensors
         actual = [(tensor.layout.dtype.name, len(tensor.layout.shape)) for tensor in tensors]
         if actual != [(result.dtype, len(result.shape)) for result in results]:
             raise Unfit("its results have other dtypes or ranks")
         for result, tensor in zip(results, tensors, strict=True):
-            self._compare(result.shape, tensor.layout.shape, point)
+            self._compare(result.shape, tensor.layout.shape)
         if all(0 in map(number, tensor.layout.shape) for tensor in tensors):
             return  # There is nothing to compute.
         cubin, numbers = self._lower(recording)
         if cubin.digest != launch.cubin.digest:
             raise Unfit("it launches another kernel")
-        self._compare(launch.numbers, numbers, point)
+        self._compare(launch.numbers, numbers)
 
-    def _compare(self, claimed: Sequence[Formula], actual: Sequence[Expr], point: Point) -> None:
+    def _compare(self, claimed: Sequence[Formula], actual: Sequence[Expr]) -> None:
         """Symbolically, so that the search goes on to wherever the two might differ."""
-        declared = self._calls.request(point).declared or ()
+        declared = map(self._calls.sizes_of, range(len(self._calls.addresses)))
         tensors = [SimpleNamespace(shape=[*map(number, sizes)]) for sizes in declared]
         for formula, item in zip(claimed, actual, strict=True):
             if (value := formulas.evaluate(formula, tensors)) != number(item):
@@ -200,12 +191,6 @@ class Lowering:
                     f"its launch or result has {self._show(item)} where the formula of other "
                     f"shapes gives {peek(value)}"
                 )
-
-
-def _apart(function: Callable[..., T], *args: Any) -> T:
-    """In a thread that is free of the modes which a compiler has set up."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
 
 
 def _formulas(items: Iterable[Expr]) -> list[Formula] | None:

@@ -78,7 +78,7 @@ class Plugin:
         results = self._answers.example_results()
         for dtype, shape, *_ in [*((o.dtype, o.sizes) for o in inputs), *results]:
             check_type(plans.name, dtype, len(shape))
-        self.aot, self.reason = self._choose(aot)
+        self._aot, self._reason = self._choose(aot)
 
         entry = None if self.aot else plans.dense_entry()
         if importlib.util.find_spec("torch_tensorrt"):
@@ -87,6 +87,14 @@ class Plugin:
         has_attribute = not has_only_tensors or any(result.is_copy for result in results)
         self._callbacks = Callbacks(operator.name, self._answers, len(inputs), has_attribute)
         self._callbacks.register(plans.output_count, entry)
+
+    @property
+    def aot(self) -> bool:
+        return self._aot
+
+    @property
+    def reason(self) -> str:
+        return self._reason
 
     def __repr__(self) -> str:
         route = "aot_impl" if self.aot else "impl"

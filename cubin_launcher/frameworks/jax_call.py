@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ..function import describe
-from ..library.engines import written_parameters
+from ..library.archive import written_parameters
 from ..library.loading import Export
 from ..runtime.objects import Category, category_of, plain_scalar
-from . import sources
+from . import contract
 from .jax_site import CallSite, Leaf, is_array, jax
 
 _MAX_CALL_SITES = 4096
@@ -29,7 +29,7 @@ def to_jax(
     """
     if backward is not None and not callable(backward):
         raise TypeError(f"to_jax(): 'backward' must be a function, got {type(backward).__name__}")
-    return JaxFunction(sources.as_function("to_jax", function), backward, writes, may_write=True)
+    return JaxFunction(contract.as_function("to_jax", function), backward, writes, may_write=True)
 
 
 class JaxFunction:
@@ -44,7 +44,7 @@ class JaxFunction:
             self.__name__, self._names = describe(function)
         self._is_explicit = writes is not None
         # The parameters whose new values are returned, by position, else by keyword.
-        self._returned = sources.read_writes("to_jax", writes, self._names)
+        self._returned = contract.read_writes("to_jax", writes, self._names)
         if isinstance(function, Export) and writes is None and may_write:
             self._returned = frozenset(written_parameters(function._overloads))
         self._check_backward()
@@ -100,7 +100,7 @@ class JaxFunction:
     def _check_backward(self) -> None:
         if self._backward and self._returned:
             written = sorted(map(self._label, self._returned))
-            raise sources.refuse_backward_with_writes("to_jax", self.__name__, written)
+            raise contract.refuse_backward_with_writes("to_jax", self.__name__, written)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
         for value in jax.tree_util.tree_leaves((args, kwargs)):
@@ -140,7 +140,7 @@ class JaxFunction:
             self._returned = frozenset(written)
         self._check_backward()
         if not self._is_explicit and (others := written - self._returned):
-            raise sources.refuse_new_write(
+            raise contract.refuse_new_write(
                 "to_jax", self.__name__, sorted(map(self._label, others))
             )
         owners = [leaf.owner for leaf in site.arrays]
@@ -161,12 +161,12 @@ class JaxFunction:
             arrays, outputs = saved
             args, kwargs = site.arguments(arrays)
             inputs = (*args, *(kwargs[keyword] for keyword in keywords))
-            results = sources.as_tuple(site.result(arrays, outputs))
-            grads = sources.as_tuple(site.gradients(cotangents))
+            results = contract.as_tuple(site.result(arrays, outputs))
+            grads = contract.as_tuple(site.gradients(cotangents))
             returned = self._backward(inputs, results, grads)
-            found = sources.read_gradients(self.__name__, returned, len(inputs))
+            found = contract.read_gradients(self.__name__, returned, len(inputs))
             by_keyword = dict(zip(keywords, found[len(args) :], strict=True))
-            return site.array_gradients(arrays, (tuple(found[: len(args)]), by_keyword))
+            return site.array_gradients((tuple(found[: len(args)]), by_keyword))
 
         differentiable = jax.custom_vjp(lambda *arrays: site.run(*arrays))
         differentiable.defvjp(forward, backward)

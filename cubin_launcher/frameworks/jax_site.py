@@ -17,17 +17,15 @@ from ..launches.dispatcher import Dispatcher
 from ..launches.variants import Recording, for_good
 from ..library.loading import Export
 from ..plan import encoding
-from ..plan.expr import bits_of
+from ..plan.expr import BUFFER_ALIGNMENT, bits_of
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
 from ..runtime.request import Request, Token, dense_token, example_address
 from ..runtime.shim import native
-from ..tracing.results import made_dense
-from ..tracing.tracer import record, scope_without
-from . import sources
-from .recipe import Recipe
-from .sources import Found
-from .torch_schema import ExampleTensor
+from ..tracing.tracer import FIXED_FACTS, record, scope_without
+from . import encoded
+from .encoded import EncodedPlan
+from .recipe import ExampleTensor, Recipe
 
 try:
     import jax
@@ -37,7 +35,7 @@ except ImportError as error:
 
 __all__ = ["CallSite", "Leaf", "is_array", "jax"]
 
-TARGET = "cubin_launcher"
+_TARGET = "cubin_launcher"
 
 
 class Leaf(NamedTuple):
@@ -51,7 +49,7 @@ def _register_target() -> None:
     """One for all functions, since jax-tvm-ffi has room for only 1024."""
     order = ["attrs.key", "ctx.stream", "args", "rets"]
     target = native().ffi.xla_target()
-    jax_tvm_ffi.register_ffi_target(TARGET, target, order, platform="gpu", allow_cuda_graph=True)
+    jax_tvm_ffi.register_ffi_target(_TARGET, target, order, platform="gpu", allow_cuda_graph=True)
 
 
 def is_array(value: Any) -> bool:
@@ -109,9 +107,9 @@ class CallSite:
             if is_wanted
         ]
         # From the contents, so that JAX's persistent cache finds the program again, and no other.
-        described = repr((found.json, tokens, device.multiprocessors)).encode()
+        described = repr((found.json, tokens, device.multiprocessors, wanted)).encode()
         self._key = int.from_bytes(hashlib.sha256(described).digest()[:8], "little", signed=True)
-        example = sources.ffi_example(tokens)
+        example = encoded.ffi_example(tokens)
         self._workspace_bytes = native().ffi.add_xla_call(
             self._key, found.json, found.images, device.multiprocessors, example, wanted
         )
@@ -164,14 +162,14 @@ class CallSite:
 
     def _from_library(
         self, export: Export, tokens: list[Token], device: Device
-    ) -> tuple[Found, list[Token]]:
+    ) -> tuple[EncodedPlan, list[Token]]:
         args, kwargs = self._structure.unflatten([0] * len(tokens))
         if kwargs or any(type(value) is not int for value in args):
             raise TypeError(
                 f"{self._name}(): takes arrays and numbers, got None, a container or an unknown "
                 f"keyword. The library accepts:\n  {export._overloads[0]['signature']}"
             )
-        found = sources.plan_of_export(export, tokens, device, dense=True)
+        found = encoded.plan_of_export(export, tokens, device, dense=True)
         kinds = (parameter["kind"] for parameter in found.signature["parameters"])  # type: ignore[index]
         return found, [
             Token("float", 0, bits_of(float(token.number())), None) if kind == "float" else token
@@ -180,16 +178,14 @@ class CallSite:
 
     def _from_trace(
         self, function: Function, tokens: list[Token], device: Device, arrays: Sequence[Any]
-    ) -> Found:
+    ) -> EncodedPlan:
         @functools.wraps(function._wrapper, (), ())
         def call(*tensors: Any) -> Any:
             args, kwargs = self.arguments(tensors, _for_torch)
-            return made_dense(function._wrapper(*args, **kwargs))
+            return function._wrapper(*args, **kwargs)
 
         def record_for_any_gpu(request: Request) -> Recording:
-            return record(
-                call, request, scope_without(request, *torch_api.FACTS, "capturing", "device")
-            )
+            return record(call, request, scope_without(request, *FIXED_FACTS), dense=True)
 
         # Outside jax.jit there is data, and so an autotuner can be run.
         has_data = all(_lies_on(array, device) for array in arrays)
@@ -199,12 +195,12 @@ class CallSite:
                 token._replace(payload=token.payload._replace(address=address))
                 for token, address in zip(tokens, addresses, strict=True)
             ]
-            has_data = all(token.payload.address % 256 == 0 for token in tokens)
+            has_data = all(token.payload.address % BUFFER_ALIGNMENT == 0 for token in tokens)
         labels = [leaf.label for leaf in self.arrays]
         dispatcher = Dispatcher(self._name, labels, record_for_any_gpu, traces=True)
         recording, variants = dispatcher.prepare_example(tokens, device, has_data=has_data)
         steps = [[for_good(variant)] for variant in variants]
-        return Found(*encoding.encode(replace(recording.plan, steps=steps)))
+        return EncodedPlan(*encoding.encode(replace(recording.plan, steps=steps)))
 
     def varying_alike(self, arrays: Sequence[Any]) -> list[Any]:
         """Inside shard_map: each marked as varying along every mesh axis that any does."""
@@ -223,7 +219,7 @@ class CallSite:
         first_alias = len(types) - len(aliased)
         like = jax.typeof(arrays[0]) if arrays else None
         outputs = jax.ffi.ffi_call(
-            TARGET,
+            _TARGET,
             [_typed_like(like, shape, dtype) for shape, dtype in types],
             input_output_aliases={p: first_alias + i for i, p in enumerate(self.written)},
             vmap_method="sequential",
@@ -257,7 +253,7 @@ class CallSite:
         computed = (None if c.dtype == jax.dtypes.float0 else c for c in cotangents)
         return self._recipe.hollow([next(computed) if s is None else None for s in self._reshapes])
 
-    def array_gradients(self, arrays: Sequence[Any], gradients: Any) -> tuple[Any, ...]:
+    def array_gradients(self, gradients: Any) -> tuple[Any, ...]:
         """From gradients in the shape of the arguments, where None may stand for a whole part."""
         places = self._structure.unflatten(range(len(self._statics)))
         found: dict[int, Any] = {}

@@ -57,6 +57,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+class ExampleTensor:
+    """A tensor's plain sizes and strides: those of a fake tensor's example."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> None:
+        self.shape, self.strides, self.dtype = tuple(shape), tuple(strides), dtype
+        self.ndim = len(shape)
+
+    def stride(self, dim: int) -> int:
+        return self.strides[dim]
+
+
 class Output(NamedTuple):
     """One tensor of the result."""
 

@@ -13,7 +13,7 @@ from ..function import Function
 from ..library.loading import Export
 from ..runtime import torch_api
 from ..tracing.trace import active_trace
-from . import sources, torch_autograd, torch_handoff, torch_schema
+from . import contract, torch_autograd, torch_handoff, torch_schema
 from .recipe import Recipe
 from .torch_plans import ExportedPlans, Plans, TracedPlans, device_of, device_ordinal, fact_of
 
@@ -35,7 +35,7 @@ def to_torch(
     `backward(inputs, results, grads)` gets three tuples and returns a gradient or None for each
     input. `writes` lists the parameters that may be changed; any other is copied if it is written.
     """
-    function = sources.as_function("to_torch", function)
+    function = contract.as_function("to_torch", function)
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise ValueError(f"to_torch(): 'name' must be like 'mylib::rms_norm', got {name!r}")
     if backward is not None and not callable(backward):
@@ -70,7 +70,7 @@ class Operator:
         self._written, self._copied = tuple(sorted(plans.written)), tuple(sorted(plans.copied))
         if backward and plans.written:
             written = [self._names[position] for position in self._written]
-            raise sources.refuse_backward_with_writes("to_torch", plans.name, written)
+            raise contract.refuse_backward_with_writes("to_torch", plans.name, written)
         # A gradient belongs to one result, so with a backward no two results may share a buffer.
         self._copies_views = backward is not None
         run = self._marking_writes(plans.entry.copied_outputs if backward else plans.entry.outputs)
@@ -81,9 +81,9 @@ class Operator:
             torch_api.destroy_library(replaced._library)
         _operators[name] = self
         library = self._library = torch.library.Library(namespace, "FRAGMENT")
-        schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
+        self._schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        library.define(short_name + schema, tags=tags)
+        library.define(short_name + self._schema, tags=tags)
         self.target = getattr(getattr(torch.ops, namespace), short_name).default
         library.impl(short_name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(name, self._fake, lib=library)
@@ -117,7 +117,7 @@ class Operator:
             return run(*args)
 
         call.__name__ = call.__qualname__ = self.plans.name
-        call.__doc__ = str(self.target._schema)
+        call.__doc__ = self.name + self._schema
         return call
 
     def positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -240,10 +240,10 @@ class Operator:
                 "under torch.no_grad()"
             )
         recipe = self._recipe(args)
-        results = sources.as_tuple(self._result(recipe, args, outputs))
+        results = contract.as_tuple(self._result(recipe, args, outputs))
         own = [
             g if x.is_floating_point() or x.is_complex() else None
             for x, g in zip(outputs, grads, strict=True)
         ]
-        returned = self._backward(tuple(args), results, sources.as_tuple(recipe.hollow(own)))
-        return sources.read_gradients(self.plans.name, returned, len(args))
+        returned = self._backward(tuple(args), results, contract.as_tuple(recipe.hollow(own)))
+        return contract.read_gradients(self.plans.name, returned, len(args))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +11,9 @@ import torch
 
 from .. import store
 from ..function import Function, describe
-from ..launches import tuning
 from ..launches.dispatcher import Dispatcher
 from ..launches.variants import Recording
-from ..library.engines import written_parameters
+from ..library.archive import written_parameters
 from ..library.loading import Export
 from ..plan import encoding
 from ..plan.expr import Values
@@ -24,11 +22,11 @@ from ..runtime import devices, torch_api
 from ..runtime.devices import Device
 from ..runtime.request import Request, Token, as_aligned
 from ..runtime.shim import native
-from ..tracing.results import made_dense, map_tensors
-from ..tracing.tracer import record, scope_without
-from . import sources, torch_schema
+from ..tracing.results import map_tensors
+from ..tracing.tracer import in_new_thread, record, scope_without
+from . import contract, encoded, torch_schema
+from .encoded import EncodedPlan
 from .recipe import Recipe
-from .sources import Found
 from .torch_schema import Parameter
 
 # A compiled graph runs an operator with these modes off, so its plans are made that way.
@@ -68,17 +66,15 @@ class Plans:
             if recipe.serves(flat, fact):
                 return recipe
         tokens = torch_schema.tokens_of(torch_schema.with_plain_sizes(flat), ordinal)
-        # A new thread is free of the fake tensors and the modes that a compiler has set up.
-        with ThreadPoolExecutor(1, initializer=tuning.expect_later_tuning) as thread:
-            found = thread.submit(self._find, tokens, devices.device_for_example(ordinal)).result()
+        found = in_new_thread(self._find, tokens, devices.device_for_example(ordinal))
         return self._recipes.setdefault(found.json, Recipe(json.loads(found.json), found.signature))
 
-    def _find(self, tokens: list[Token], device: Device) -> Found:
+    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
         raise NotImplementedError
 
     def _positions(self, writes: Any) -> frozenset[int] | None:
         names = [parameter.name for parameter in self.parameters]
-        chosen = sources.read_writes("to_torch", writes, names)
+        chosen = contract.read_writes("to_torch", writes, names)
         tensors = {i for i, p in enumerate(self.parameters) if p.type.startswith("Tensor")}
         if chosen is not None and not chosen <= tensors:
             raise ValueError(
@@ -121,10 +117,8 @@ class TracedPlans(Plans):
         self.example = torch_schema.map_tensors_in(values, torch_schema.spec_of)
 
     def dense_entry(self) -> Any:
-        keywords = {p.keyword: v for p, v in zip(self.parameters, self.example, strict=True)}
-        args = [v for p, v in zip(self.parameters, self.example, strict=True) if not p.keyword]
-        example = (*args, {key: value for key, value in keywords.items() if key})
-        return TracedPlans(self._function, example, self._writes, is_dense=True).entry
+        args, kwargs = self.wrapper_arguments(self.example)
+        return TracedPlans(self._function, (*args, kwargs), self._writes, is_dense=True).entry
 
     def wrapper_arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         if len(values) != len(self.parameters):
@@ -149,11 +143,10 @@ class TracedPlans(Plans):
                 map_tensors(torch.clone, value) if position in copies else value
                 for position, value in enumerate(values)
             )
-            result = self._call_wrapper(*copied, **unknown)
-            return made_dense(result) if self._is_dense else result
+            return self._call_wrapper(*copied, **unknown)
 
         call.__wrapped__ = self.wrapper  # type: ignore[attr-defined]
-        recording = record(call, request, scope_without(request, *_MODES))
+        recording = record(call, request, scope_without(request, *_MODES), dense=self._is_dense)
         self._copies[id(recording)] = copies
         self.observed_modes |= recording.observed & {*_MODES, "requires_grad"}
         return recording
@@ -163,7 +156,7 @@ class TracedPlans(Plans):
         # A tensor that is given twice may be written through either of its parameters.
         tensors = [(t.value, owners[i]) for i, t in enumerate(request.tokens) if t.kind == "tensor"]
         holders = [{p for first, p in tensors if first == index} for index in plan.written_inputs()]
-        count = sum(node.kind == "tensor" for node in plan.result)
+        count = len(plan.outputs())
         if not self._is_fixed:
             self.written = self.written if self._is_explicit else frozenset().union(*holders)
             self.output_count, self._is_fixed = count, True
@@ -178,7 +171,7 @@ class TracedPlans(Plans):
             return None
         if not self._is_explicit:
             labels = [self.parameters[position].name for position in sorted(others)]
-            raise sources.refuse_new_write("to_torch", self.name, labels)
+            raise contract.refuse_new_write("to_torch", self.name, labels)
         return self._record(request, self._copies[id(recording)] | others)
 
     def _check_alignment_is_harmless(self, plan: Plan, request: Request) -> None:
@@ -201,8 +194,10 @@ class TracedPlans(Plans):
                 "tensors, got others than for aligned ones; pass a .clone()"
             )
 
-    def _find(self, tokens: list[Token], device: Device) -> Found:
-        return Found(*encoding.encode(self._dispatcher.prepare_example(tokens, device)[0].plan))
+    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
+        return EncodedPlan(
+            *encoding.encode(self._dispatcher.prepare_example(tokens, device)[0].plan)
+        )
 
 
 class ExportedPlans(Plans):
@@ -237,8 +232,8 @@ class ExportedPlans(Plans):
     def digest(self) -> str:
         return store.digest(self._export._archive.data)
 
-    def _find(self, tokens: list[Token], device: Device) -> Found:
-        return sources.plan_of_export(self._export, tokens, device, dense=False)
+    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
+        return encoded.plan_of_export(self._export, tokens, device, dense=False)
 
 
 def device_of(values: Sequence[Any]) -> Any:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..library.names import parameter_name
+from ..library.names import labels_for, parameter_name
 from ..plan.expr import bits_of
 from ..runtime import objects, torch_api
-from ..runtime.request import TensorInfo, Token, example_address
+from ..runtime.request import CUDA, TensorInfo, Token, example_address
 from ..specs import TensorSpec
+from .recipe import ExampleTensor
 
 _SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 _SCALAR_TYPES[torch.SymInt] = "SymInt"
@@ -55,7 +56,7 @@ def from_example(example: Any, names: Sequence[str]) -> tuple[list[Parameter], l
         )
     args = list(example)
     kwargs = args.pop() if args and type(args[-1]) is dict else {}
-    labels = [*names, *(f"argument{i}" for i in range(len(names), len(args)))]
+    labels = labels_for(names, len(args))
     given = [(label, None, value) for label, value in zip(labels, args, strict=False)]
     parameters: list[Parameter] = []
     values = []
@@ -116,17 +117,6 @@ def owners(tokens: Sequence[Token]) -> list[int]:
     return positions
 
 
-class ExampleTensor:
-    """A tensor's plain sizes and strides: those of a fake tensor's example."""
-
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> None:
-        self.shape, self.strides, self.dtype = tuple(shape), tuple(strides), dtype
-        self.ndim = len(shape)
-
-    def stride(self, dim: int) -> int:
-        return self.strides[dim]
-
-
 def with_plain_sizes(flat: Sequence[Any]) -> list[Any]:
     made: dict[int, ExampleTensor] = {}
 
@@ -149,7 +139,9 @@ def tokens_of(flat: Sequence[Any], ordinal: int) -> list[Token]:
         if isinstance(value, ExampleTensor):
             first = next(i for i, other in enumerate(flat) if other is value)
             dtype = torch_api.dtype_of(value.dtype).packed
-            info = TensorInfo(dtype, value.shape, value.strides, example_address(first), 2, ordinal)
+            info = TensorInfo(
+                dtype, value.shape, value.strides, example_address(first), CUDA, ordinal
+            )
             tokens.append(Token("tensor", 0, first, info))
         elif isinstance(value, (list, tuple)):
             tokens.append(Token("group", objects.LIST, len(value), None))

@@ -1,4 +1,8 @@
-"""Every private name of Triton that the package uses. Holds for Triton 3.6 to 3.9."""
+"""The private names of Triton's compiler and JIT that the package uses, for Triton 3.6 to 3.9.
+
+An upgrade also concerns triton_writes.py, which walks its IR, and whatever reads an Autotuner's
+attributes: launches/tuning.py, launches/variants.py, tracing/kernel_hooks.py, direct/autotune.py.
+"""
 
 from __future__ import annotations
 

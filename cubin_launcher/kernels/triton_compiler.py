@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from pathlib import Path
+
+from .. import store
 from ..errors import CompileError
 from . import elf, triton_api
 from .cubin import Compiled, Cubin, obtain
@@ -41,7 +46,13 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
                 details["written"] = written_parameters(module, kernel.name, count)
         return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
 
-    return obtain(name, specialization.capability, specialization.cache_key(), build)
+    return obtain(name, specialization.capability, [specialization.cache_key(), _own_key()], build)
+
+
+@functools.cache
+def _own_key() -> str:
+    """An entry holds what triton_writes.py found, so a change to that must reach warm caches."""
+    return store.digest(Path(inspect.getfile(written_parameters)).read_bytes())
 
 
 def _log_of(error: BaseException) -> str:

@@ -6,7 +6,7 @@ A library's plans are traced with distinct tensors, so it must refuse one tensor
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,21 +14,46 @@ from ..launches.triton_call import map_leaves
 from ..launches.variants import Recording
 from ..plan.expr import Expr
 from ..plan.layout import Storage, View
+from ..plan.scope import Guard
+from ..plan.search import GaveUp, Point
 from ..plan.symbolic import peek
 from ..runtime.request import Request
+from .calls import DeclaredCalls
 
 
 def sensitive_pairs(
-    request: Request, recording: Recording, trace: Callable[[Request], Recording]
-) -> list[tuple[int, int]]:
-    """`recording` is of `request`, whose tensors are distinct."""
+    calls: DeclaredCalls, point: Point, recording: Recording, trace: Callable[[Request], Recording]
+) -> set[tuple[int, int]]:
+    """Among the calls that `recording`, which was traced at `point`, serves."""
+    request, found = calls.request(point), set()
     tensors = [i for i, token in enumerate(request.tokens) if token.kind == "tensor"]
-    pairs = [
-        (first, second)
-        for first, second in itertools.combinations(tensors, 2)
-        if request.tokens[first].payload[:2] == request.tokens[second].payload[:2]
-    ]
+    by_point: dict[Any, list[tuple[int, int]]] = {}
+    for pair in itertools.combinations(tensors, 2):
+        ours, theirs = (request.tokens[index].payload for index in pair)
+        if (ours.dtype, len(ours.shape)) != (theirs.dtype, len(theirs.shape)):
+            continue
+        sizes = zip(*(calls.sizes_of(index) for index in pair), strict=True)
+        alike = [Guard("eq", a, b, True) for a, b in sizes]
+        try:
+            is_here = ours.shape == theirs.shape
+            at = point if is_here else calls.space.find([*recording.plan.guards, *alike])
+        except GaveUp:
+            found.add(pair)
+        else:
+            if at is not None:
+                by_point.setdefault(tuple(at.items()), []).append(pair)
+    for items, pairs in by_point.items():
+        there = calls.request(at := dict(items))
+        found.update(_told_apart(there, recording if at == point else trace(there), pairs, trace))
+    return found
 
+
+def _told_apart(
+    request: Request,
+    recording: Recording,
+    pairs: Sequence[tuple[int, int]],
+    trace: Callable[[Request], Recording],
+) -> list[tuple[int, int]]:
     def differs(firsts: Mapping[int, int]) -> bool:
         tokens = [t._replace(value=firsts.get(i, t.value)) for i, t in enumerate(request.tokens)]
         try:
@@ -38,7 +63,7 @@ def sensitive_pairs(
         return _outline(aliased, firsts) != _outline(recording, firsts)
 
     # All at once first, since few wrappers ask.
-    if not pairs or not differs({second: first for first, second in reversed(pairs)}):
+    if not differs({second: first for first, second in reversed(pairs)}):
         return []
     return [(first, second) for first, second in pairs if differs({second: first})]
 
@@ -60,5 +85,5 @@ def _outline(recording: Recording, firsts: Mapping[int, int]) -> Any:
         calls = [call for site in recording.sites for call in site.candidates[0].calls]
         launches = [(call.name, repr([*map(plain, call.leaves())])) for call in calls]
     numbers = [values[node.value] for node in plan.result if isinstance(node.value, Expr)]
-    results = [plan.result_tensors[n.value].storage for n in plan.result if n.kind == "tensor"]  # type: ignore[index]
+    results = [tensor.storage for tensor in plan.outputs()]
     return launches, numbers, [node.kind for node in plan.result], [*map(name, results)]

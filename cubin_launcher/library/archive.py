@@ -6,10 +6,11 @@ order. "manifest" is one; each of the others is named by its SHA-256.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def read_archive(path: Path) -> Archive:
     elif path.is_dir() and len(found := list(path.glob("lib*.so"))) == 1:
         path = found[0]
     contents = limits.read_file(path)
-    try:
+    with reading(path):
         section = ELFFile(io.BytesIO(contents)).get_section_by_name(SECTION)
         if section is None:
             raise ValueError(f"it has no {SECTION} section")
@@ -65,10 +66,30 @@ def read_archive(path: Path) -> Archive:
         stream = io.BytesIO(body)
         parts = {name: stream.read(size) for name, size in table["parts"].items()}
         return Archive(path, data, parts, json.loads(parts["manifest"]))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for whatever goes wrong. pyelftools alone raises all kinds of error."""
+    try:
+        yield
     except Error:
         raise
-    except Exception as error:  # pyelftools raises all kinds.
+    except Exception as error:
         raise ValueError(
-            f"{path} must be a whole library that Library.build wrote, but {error}; build or copy "
-            "it again"
+            f"{path} must be a whole library that Library.build wrote, but reading it gave "
+            f"{error!r}; build or copy it again"
         ) from error
+
+
+def written_parameters(overloads: Sequence[Any]) -> list[int]:
+    """The positions of those that any plan of an export writes."""
+    return sorted(
+        {
+            position
+            for overload in overloads
+            for position, parameter in enumerate(overload["parameters"])
+            for target in overload["targets"].values()
+            if parameter["name"] in target["writes"]
+        }
+    )

@@ -20,9 +20,6 @@ from .overload import Overload
 
 MULTIPROCESSORS = expr.fact("multiprocessors")
 
-# The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
-FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
-
 _TYPICAL_SIZE = 1024
 _TYPICAL_NUMBERS: dict[str, Number] = {"int": 64, "float": 0.5}
 # Every tensor may lie anywhere in this window, which shows each alignment and each order of two.
@@ -86,6 +83,9 @@ class DeclaredCalls:
         device = replace(self._device, multiprocessors=values[MULTIPROCESSORS])
         facts = [0] * len(torch_api.FACTS)
         return Request(self.overload.name, tokens, labels, device, 0, facts, self._declared)
+
+    def sizes_of(self, index: int) -> tuple[Expr, ...]:
+        return self._declared[index]
 
     def printer(self) -> Printer:
         labels = [parameter.name for parameter in self.overload.parameters]

@@ -25,11 +25,10 @@ from ..plan.symbolic import Int, expr_of, peek
 from ..runtime.devices import Device
 from ..runtime.request import Request
 from ..tracing.device_hooks import StandIn
-from ..tracing.results import made_dense
-from ..tracing.tracer import record, scope_without
+from ..tracing.tracer import FIXED_FACTS, record, scope_without
 from . import aliasing, records
 from .budget import Budget
-from .calls import FIXED_FACTS, MULTIPROCESSORS, DeclaredCalls
+from .calls import MULTIPROCESSORS, DeclaredCalls
 from .records import Tuned
 from .refusals import Refusals
 
@@ -101,17 +100,17 @@ class Coverage:
             if found.is_dense == is_dense and all(guard.holds(scope.values) for guard in guards):
                 return guards
 
-        overload = self.calls.overload
-        dense = functools.wraps(overload, (), ())(lambda *values: made_dense(overload(*values)))
         try:
-            recording = record(dense if is_dense else overload, request, scope, self._stand_in)
+            recording = record(self.calls.overload, request, scope, self._stand_in, dense=is_dense)
         except Exception as error:
             if isinstance(error, LookupError):  # By a number that was made up.
                 self._check_pins(scope, point)
             return self.refusals.judge(error, scope, point, is_promised=False)
         self._check_pins(scope, point)
         if not is_dense:
-            self.distinct.update(aliasing.sensitive_pairs(request, recording, self._trace_eager))
+            self.distinct |= aliasing.sensitive_pairs(
+                self.calls, point, recording, self._trace_eager
+            )
         self.plans.append(Found(recording, point, is_dense))
         count = sum(found.is_dense == is_dense for found in self.plans)
         self._budget.spend(scope, point, plans=count)

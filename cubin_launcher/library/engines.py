@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import CompileError
+from .archive import written_parameters
 
 
 @dataclass(frozen=True)
@@ -83,19 +84,6 @@ ENGINES = (ONNXRUNTIME, TENSORRT)
 
 def domain_of(library: str) -> str:
     return f"cubin_launcher.{library}"
-
-
-def written_parameters(overloads: Sequence[Any]) -> list[int]:
-    """The positions of those that any plan of an export writes."""
-    return sorted(
-        {
-            position
-            for overload in overloads
-            for position, parameter in enumerate(overload["parameters"])
-            for target in overload["targets"].values()
-            if parameter["name"] in target["writes"]
-        }
-    )
 
 
 def describe_nodes(engine: Engine, manifest: Mapping[str, Any], digest: str) -> bytes:

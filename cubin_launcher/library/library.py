@@ -36,10 +36,6 @@ class Library:
         self._overloads: list[Overload] = []
         self._file: str | None = None  # Set if each worker is to run this FILE.py[:object] itself.
 
-    @property
-    def name(self) -> str:
-        return self._name
-
     def add(self, name: str, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Exports `wrapper(*args, **kwargs)`. Adding a name again adds an overload.
 

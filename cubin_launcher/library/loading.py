@@ -11,7 +11,7 @@ from ..native_callable import NativeCallable, check_graphs
 from ..plan.scope import refuse
 from ..runtime.ffi import tvm_ffi
 from ..runtime.shim import native
-from .archive import Archive, read_archive
+from .archive import Archive, read_archive, reading
 from .interfaces import typed
 from .names import FORMS
 
@@ -77,7 +77,10 @@ def load(path: str | os.PathLike[str], *, graphs: bool = False) -> Any:
     `graphs` is as for cl.jit.
     """
     check_graphs("load", graphs)
-    return LoadedLibrary(read_archive(Path(path).expanduser()), graphs)
+    archive = read_archive(Path(path).expanduser())
+    native()
+    with reading(archive.path):
+        return LoadedLibrary(archive, graphs)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import keyword
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 # The suffix of each form of an export, in the order of Form in csrc/library/library.h.
 FORMS = ("", "_into", "_resolve")
@@ -52,6 +52,11 @@ def check_library_name(name: object) -> str:
             f"{name!r}; choose another"
         )
     return checked
+
+
+def labels_for(names: Sequence[str], count: int) -> list[str]:
+    """For `count` positional arguments, of which the first have `names`."""
+    return [*names, *(f"argument{i}" for i in range(len(names), count))]
 
 
 def parameter_name(label: str, taken: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from ..function import check_wrapper, describe
 from ..runtime import objects
 from ..specs import Dim, TensorSpec
 from ..tracing.results import group_of
-from .names import parameter_name
+from .names import labels_for, parameter_name
 
 
 class Parameter(NamedTuple):
@@ -44,8 +44,7 @@ class Overload:
         check_wrapper("Library.add", wrapper)
         self.name, self._wrapper = name, wrapper
         self.parameters: list[Parameter] = []
-        names = describe(wrapper)[1]
-        labels = [*names, *(f"argument{i}" for i in range(len(names), len(args)))]
+        labels = labels_for(describe(wrapper)[1], len(args))
         self._args = [self._mark(*pair) for pair in zip(labels, args, strict=False)]
         self._kwargs = {key: self._mark(key, value) for key, value in kwargs.items()}
         self.dims: dict[str, Dim] = {}

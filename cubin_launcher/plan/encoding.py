@@ -87,6 +87,7 @@ class _Encoder:
             "capability": plan.capability,
             "inputs": [_input(item) for item in plan.inputs],
             "kernels": [_kernel(cubin) for cubin in self.cubins.values()],
+            "buffer_alignment": plan.buffer_alignment(),
             "workspace_bytes": program.slot(plan.memory.workspace_bytes),
             "workspace_budget": program.slot(plan.memory.workspace_budget),
             "buffers": [

@@ -17,7 +17,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
-BUFFER_ALIGNMENT = 256
+BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT = 256, 16
 
 MATH_FUNCTIONS = (
     *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"),

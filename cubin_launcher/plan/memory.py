@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..dtypes import BYTE
-from .expr import const
+from .expr import Expr, const
 from .layout import Storage, View
 from .plan import Buffer, Layout, Memory, value_expr
-from .symbolic import Int, always_equal, cdiv, larger, peek
+from .symbolic import Int, cdiv, expr_of, larger, number, peek
 
 # The unit of torch's allocator, so that the budget counts as eager's peak does.
 _GRANULE = 512
@@ -18,7 +20,6 @@ _GRANULE = 512
 @dataclass
 class _Region:
     bytes: Int
-    busy_until: int
     members: list[Storage] = field(default_factory=list)
 
 
@@ -68,16 +69,26 @@ def _share(
 ) -> list[_Region]:
     """The example's sizes pick the regions; each is as large as its largest member in any call."""
     regions: list[_Region] = []
+    freed_after: dict[int, list[int]] = defaultdict(list)  # By step.
+    free: dict[Expr, list[int]] = defaultdict(list)  # Heaps, by size.
+    step = 0
     for storage in temporaries:
-        size = _rounded(storage)
-        free = [
-            (not always_equal(region.bytes, size), abs(peek(region.bytes) - peek(size)), i)
-            for i, region in enumerate(regions)
-            if region.busy_until < first[storage]
-        ]
-        if not free:
-            regions.append(_Region(size, 0))
-        region = regions[min(free)[-1] if free else -1]
-        region.bytes, region.busy_until = larger(region.bytes, size), last[storage]
-        region.members.append(storage)
+        for index in (i for done in range(step, first[storage]) for i in freed_after.pop(done, ())):
+            heapq.heappush(free[expr_of(regions[index].bytes)], index)
+        step, size = first[storage], _rounded(storage)
+        if free:
+            nearest = expr_of(size)
+            if nearest not in free:
+                nearest = min(
+                    free, key=lambda own: (abs(peek(number(own)) - peek(size)), free[own][0])
+                )
+            index = heapq.heappop(free[nearest])
+            if not free[nearest]:
+                del free[nearest]
+        else:
+            index = len(regions)
+            regions.append(_Region(size))
+        regions[index].bytes = larger(regions[index].bytes, size)
+        regions[index].members.append(storage)
+        freed_after[last[storage]].append(index)
     return regions

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..dtypes import DType
 from ..kernels.cubin import Cubin
-from .expr import Expr, const
+from .expr import BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT, Expr, const
 from .layout import Storage, View
-from .scope import Guard, refuse
+from .scope import ALIGNED_BUFFERS, Guard, refuse
 from .symbolic import Int, expr_of
 
 
@@ -181,6 +181,16 @@ class Plan:
 
     def launches(self) -> Iterator[Launch]:
         return (launch for step in self.steps for v in step for launch in v.launches)
+
+    def outputs(self) -> list[ResultTensor]:
+        """One for each place in the result that has a tensor."""
+        numbers: list[Any] = [node.value for node in self.result if node.kind == "tensor"]
+        return [self.result_tensors[number] for number in numbers]
+
+    def buffer_alignment(self) -> int:
+        conditions = (variant.conditions for step in self.steps for variant in step)
+        is_wide = any(ALIGNED_BUFFERS in guards for guards in (self.guards, *conditions))
+        return BUFFER_ALIGNMENT if is_wide else MIN_BUFFER_ALIGNMENT
 
     def written_inputs(self) -> list[int]:
         written = {p.storage for launch in self.launches() for p in launch.pointers() if p.written}

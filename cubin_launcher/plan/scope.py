@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import limits
-from ..blame import user_line
+from ..blame import refusal, user_line
 from ..errors import TraceError
-from .expr import COMPARISONS, Expr, Fault, Number, Values
+from .expr import BUFFER_ALIGNMENT, COMPARISONS, Expr, Fault, Number, Values, const
 
 
 class Guard(NamedTuple):
@@ -30,6 +30,11 @@ class Guard(NamedTuple):
 
     def negated(self) -> Guard:
         return self._replace(outcome=not self.outcome)
+
+
+# Always holds. It marks a plan that counts on more than MIN_BUFFER_ALIGNMENT, which the runtime
+# then demands of each buffer.
+ALIGNED_BUFFERS = Guard("defined", const(BUFFER_ALIGNMENT), const(BUFFER_ALIGNMENT), True)
 
 
 class Scope:
@@ -87,7 +92,7 @@ def outside_any_scope() -> contextlib.AbstractContextManager[None]:
 
 def refuse(what: str, way_out: str) -> TraceError:
     """The error to raise. It is remembered, so that a wrapper's `except` cannot hide it."""
-    error = TraceError(f"{user_line()}: {what}; {way_out}")
+    error = refusal(what, way_out)
     if (scope := active_scope()) and scope.refusal is None:
         scope.refusal = error
     return error

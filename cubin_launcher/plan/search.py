@@ -31,7 +31,7 @@ _SMALL_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 _RELATIONS = {"eq": {0}, "feq": {0}, "lt": {-1}, "flt": {-1}, "fle": {-1, 0}}
 
 
-class _GaveUp(Exception):
+class GaveUp(Exception):
     pass
 
 
@@ -82,11 +82,16 @@ class Space:
                     pending.append(({**region, opposite: None}, other))
                 region[guard] = None
 
+    def find(self, guards: Iterable[Guard]) -> Point | None:
+        """A call that meets them, or None if there is none. Raises GaveUp."""
+        found = _Search(self, list(guards)).run()
+        return None if found is None else {**self.typical, **found}
+
     def may_meet(self, guards: Iterable[Guard]) -> bool:
         """False only if no call does."""
         try:
-            return _Search(self, list(guards)).run() is not None
-        except _GaveUp:
+            return self.find(guards) is not None
+        except GaveUp:
             return True
 
     def _meeting(self, guard: Guard, region: Iterable[Guard], point: Point) -> Point | None:
@@ -97,7 +102,7 @@ class Space:
             if len(plain) < len(guards) and _Search(self, plain).run() is None:
                 return None
             found = _Search(self, guards).run()
-        except _GaveUp:
+        except GaveUp:
             self.undecided.append(guard)
             return None
         return None if found is None else {**point, **found}
@@ -208,7 +213,7 @@ class _Search:
             if self._holds_at(point):
                 return point
             pending += self._split(box, open_questions or list(box), point)
-        raise _GaveUp
+        raise GaveUp
 
     def _holds_at(self, point: Point) -> bool:
         # The limits come first, since they stand for many guards at once.

@@ -13,8 +13,18 @@ from typing import Any
 
 from .. import limits
 from .algebra import build
-from .expr import COMPARISONS, INT_MAX, INT_MIN, OPERATIONS, Expr, Fault, bits_of, const
-from .scope import Guard, Scope, active_scope, refuse
+from .expr import (
+    COMPARISONS,
+    INT_MAX,
+    INT_MIN,
+    MIN_BUFFER_ALIGNMENT,
+    OPERATIONS,
+    Expr,
+    Fault,
+    bits_of,
+    const,
+)
+from .scope import ALIGNED_BUFFERS, Guard, Scope, active_scope, refuse
 
 # A plain or a symbolic integer. To everything but this module the two are alike.
 Int = Any
@@ -202,7 +212,10 @@ def apply(
                     f"a number may be at most {limits.MAX_EXPRESSION_DEPTH:,} operations deep",
                     "compute it without a loop, or pass it as an argument",
                 )
-            if op in _PARTIAL and not (op == "rshift" and exprs[1].low >= 0):
+            if op in ("mod", "and") and "buffer_address" in exprs[0].sources - result.sources:
+                if peek(operands[1]) > MIN_BUFFER_ALIGNMENT:
+                    scope.assume(ALIGNED_BUFFERS)
+            elif op in _PARTIAL and not (op == "rshift" and exprs[1].low >= 0):
                 scope.assume(Guard("defined", result, result, True))
             return number(result)
     return (exact or OPERATIONS[op])(*map(pin, operands), *literals)

@@ -66,9 +66,9 @@ def constant(number: int) -> Any:
 
 def number_of(value: Any) -> int:
     """Equal values of one type share a number. OPAQUE if the value cannot be hashed."""
-    # A tl.constexpr's == gives a constexpr, and makes 1 equal to True.
+    # A tl.constexpr's == gives a constexpr, and makes 1 equal to True and 0.0 to -0.0.
     is_constexpr = type(value).__name__ == "constexpr"
-    key = (type(value), (type(value.value), value.value) if is_constexpr else value)
+    key = (type(value), (repr(value.value), value.value) if is_constexpr else value)
     try:
         return _numbers[key]
     except TypeError:

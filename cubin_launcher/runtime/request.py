@@ -20,7 +20,8 @@ from .shim import native
 # Mirror TensorFlag in csrc/call.h.
 REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE = 1, 2, 4, 8
 
-_CUDA_DEVICE_TYPES = (2, 13)
+CUDA = 2  # DLPack's number.
+GPU_DEVICE_TYPES = (CUDA, 13)  # And managed memory.
 _DEVICE_NAMES = {1: "cpu", 2: "cuda", 3: "pinned host memory", 13: "cuda"}
 _ALIGNED_ADDRESS = 2**40
 
@@ -118,7 +119,7 @@ def dense_token(index: int, dtype: str, shape: tuple[int, ...], address: int) ->
     """Argument `index`, as a row-major tensor on the first GPU."""
     sizes = [max(size, 1) for size in shape]
     strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, strides, address, 2, 0)
+    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, strides, address, CUDA, 0)
     return Token("tensor", 0, index, info)
 
 
@@ -127,7 +128,7 @@ def as_examples(tokens: list[Token]) -> list[Token]:
     examples = []
     for index, token in enumerate(tokens):
         if token.kind == "tensor":
-            token = token._replace(payload=token.payload._replace(device_type=2, ordinal=0))
+            token = token._replace(payload=token.payload._replace(device_type=CUDA, ordinal=0))
         elif token.kind == "constant" and isinstance(spec := plain_value(token), TensorSpec):
             shape = tuple(size for size in spec.shape if not isinstance(size, Dim))
             if shape != spec.shape:
@@ -222,7 +223,7 @@ def _check_constant(subject: str, token: Token) -> None:
 
 def _check_tensor(subject: str, token: Token) -> None:
     info = token.payload
-    if info.device_type not in _CUDA_DEVICE_TYPES:
+    if info.device_type not in GPU_DEVICE_TYPES:
         raise ValueError(f"{subject} must be on a CUDA device, got {info.device}; move it there")
     if info.dtype not in dtypes.BY_PACKED:
         raise TypeError(

@@ -25,7 +25,7 @@ def native() -> Any:
 
 
 def _load() -> Any:
-    from . import hooks
+    from . import hooks  # Which calls back into the shim.
 
     torch_api.check_tensor_layout()
     path = build.shim_path()

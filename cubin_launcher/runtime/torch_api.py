@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses, and its few uses of torch.cuda."""
+"""Every private name of torch that the package uses, and the calls that need torch's GPU."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ _eval_frame = torch._C._dynamo.eval_frame
 
 # Every autograd.Function's apply is this method, or calls it.
 AUTOGRAD_APPLY = torch._C._FunctionBase.apply
+
+# Names under which a TorchFunctionMode sees a change of grad mode, and the start of those of a
+# profiler's range.
+SET_GRAD_MODE, PROFILER_RANGE = "_set_grad_enabled", "_record_function"
 
 
 def dtype_of(torch_dtype: Any) -> DType:
@@ -235,6 +239,14 @@ def export_for_onnx(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+
+
+def expression_of(symbolic: Any) -> Any:
+    return symbolic.node.expr
+
+
+def version_of(tensor: Any) -> int:
+    return int(tensor._version)
 
 
 def operator_name(function: Any) -> str:

@@ -201,6 +201,10 @@ operation("cuda")(lambda x, device=None, non_blocking=False: _to(x, device=devic
 def _common_dtype(a: Any, b: Any) -> Any:
     """Torch's own promotion, asked with real tensors of the same kind."""
     facts = [(x.dtype, x.ndim) if isinstance(x, torch.Tensor) else peek(x) for x in (a, b)]
+    dtypes = [fact[0] for fact in facts if isinstance(fact, tuple)]
+    is_whole = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    if is_whole and any(isinstance(fact, float) for fact in facts):
+        return torch.get_default_dtype()  # Asked here, so that it is guarded.
     with suspended():
         examples = [
             torch.zeros((1,) * min(fact[1], 1), dtype=fact[0], device="cpu")
@@ -243,6 +247,8 @@ def _binary(function: Any, a: Any, b: Any, *, alpha: Any = 1, into: Any = None) 
 def _add(a: Any, b: Any, *, alpha: Any = 1, into: Any = None) -> Any:
     if isinstance(alpha, int) and always_equal(alpha, 1):
         return _binary(elementwise.add, a, b, into=into)
+    if not isinstance(a, torch.Tensor):
+        raise refuse("alpha= is given with a number first", "multiply the tensor by it instead")
     if isinstance(b, torch.Tensor):
         return _binary(elementwise.add_scaled, a, b, alpha=alpha, into=into)
     return _binary(elementwise.add, a, b * alpha, into=into)

@@ -30,7 +30,7 @@ from .tensor import (
 from .trace import Hook, active_trace, current_trace, suspended
 
 # They go through the mode, but touch no tensor's data.
-_HARMLESS = {"device", "_set_grad_enabled", "promote_types", "can_cast"}
+_HARMLESS = {"device", torch_api.SET_GRAD_MODE, "promote_types", "can_cast"}
 
 
 class TracingMode(TorchFunctionMode):
@@ -58,7 +58,7 @@ class TracingMode(TorchFunctionMode):
                 return OPERATIONS[name](*args, **kwargs)
             if operator := torch_api.python_operator(function):
                 return _call_operator(*operator, args, kwargs)
-            if name.startswith("_record_function"):  # A profiler range; the call has no Python.
+            if name.startswith(torch_api.PROFILER_RANGE):  # The call has no Python.
                 with suspended():
                     return function(*args, **kwargs)
         raise refuse_operation(function)
@@ -184,5 +184,7 @@ def redirects() -> dict[Any, Callable[..., Any]]:
         torch.is_grad_enabled: _observing("grad_enabled"),
         torch.is_inference_mode_enabled: _observing("inference_mode"),
         torch.is_autocast_enabled: _observing("autocast"),
+        torch.get_autocast_dtype: _observing("autocast"),
+        torch.get_autocast_gpu_dtype: _observing("autocast"),
         **dict.fromkeys(torch_api.SETTING_GETTERS, _observing("settings")),
     }

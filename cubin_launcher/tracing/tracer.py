@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
 from ..errors import TraceError
+from ..launches import tuning
 from ..launches.binding import Binding
 from ..launches.variants import Recording
 from ..operators import fusion
@@ -25,9 +27,14 @@ from ..runtime.shim import native
 from . import device_hooks, kernel_hooks, python_hooks, torch_hooks
 from .device_hooks import StandIn
 from .interrupts import whole_contexts
-from .results import Results, UnsupportedResult, outline
+from .results import Results, UnsupportedResult, made_dense, outline
 from .tensor import Gradient, make_tensor
 from .trace import Trace, activated
+
+# The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
+FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
+
+_T = TypeVar("_T")
 
 _depth = 0
 
@@ -37,10 +44,12 @@ def record(
     request: Request,
     scope: Scope | None = None,
     stand_in: StandIn | None = None,
+    *,
+    dense: bool = False,
 ) -> Recording:
     """One thread at a time. Raises TraceError, or whatever the wrapper itself raises.
 
-    A library's build brings its process's stand-in GPU.
+    `stand_in` is the GPU of a library's build, and `dense` is for a caller that owns the results.
     """
     scope = scope or Scope(Values(request.read))
     trace = Trace(request, scope)
@@ -58,7 +67,7 @@ def record(
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
         try:
-            results = _run(function, binding, trace)
+            results = _run(function, binding, trace, dense)
         except UnsupportedResult as error:
             raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
         # A library has a budget of CUBINs, and the copy of a dense result may be declined alone.
@@ -91,7 +100,13 @@ def scope_without(request: Request, *facts: str) -> Scope:
     return scope
 
 
-def _run(function: Callable[..., Any], binding: Binding, trace: Trace) -> Results:
+def in_new_thread(function: Callable[..., _T], *args: Any) -> _T:
+    """Which is free of the fake tensors and the modes that a compiler has set up."""
+    with ThreadPoolExecutor(1, initializer=tuning.expect_later_tuning) as thread:
+        return thread.submit(function, *args).result()
+
+
+def _run(function: Callable[..., Any], binding: Binding, trace: Trace, dense: bool) -> Results:
     arguments = (binding.args, binding.kwargs)
     before = list(outline(arguments))
     try:
@@ -105,7 +120,7 @@ def _run(function: Callable[..., Any], binding: Binding, trace: Trace) -> Result
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
         )
-    results = Results(returned, trace)
+    results = Results(made_dense(returned) if dense else returned, trace)
     if results.gradient is Gradient.RECORDED or (
         results.gradient and trace.observe("grad_enabled")
     ):

@@ -15,6 +15,7 @@ def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="cuda")
 
 
+@pytest.mark.memcheck
 def test_template_kernel_with_half_precision():
     source = """
     #include <cuda_fp16.h>
@@ -45,6 +46,7 @@ def test_scalars_get_the_bits_that_cpp_conversions_give(value):
     assert out[2, 0] != 0
 
 
+@pytest.mark.memcheck
 def test_structs_vectors_wide_integers_and_null():
     source = """
     struct Affine { char tag; double slope; };
@@ -61,6 +63,7 @@ def test_structs_vectors_wide_integers_and_null():
     assert out.tolist() == [1, 7, 9, 4, 2**40, 2**63 - 1, 1]
 
 
+@pytest.mark.memcheck
 def test_shared_memory_up_to_the_devices_maximum():
     source = """
     __global__ void last(int* out, int bytes) {
@@ -92,6 +95,7 @@ def test_grid_of_more_than_two_to_the_32_blocks():
     ("attribute", "cluster", "size"),
     [("__cluster_dims__(2, 1, 1)", None, 2), ("", 4, 4), ("", 16, 16)],
 )
+@pytest.mark.memcheck
 def test_cluster_launch(attribute, cluster, size):
     source = f"""
     __global__ void {attribute} ranks(int* out) {{
@@ -103,6 +107,7 @@ def test_cluster_launch(attribute, cluster, size):
     assert out.tolist() == [i % size for i in range(32)]
 
 
+@pytest.mark.memcheck
 def test_cooperative_launch_synchronises_the_grid():
     source = """
     #include <cooperative_groups.h>
@@ -120,6 +125,7 @@ def test_cooperative_launch_synchronises_the_grid():
 
 
 @pytest.mark.parametrize("suffix", [".cubin", ".ptx"])
+@pytest.mark.memcheck
 def test_loaded_kernel_computes(suffix):
     path = saxpy.compile().path.with_suffix(suffix)
     x, y = torch.randn(100, device="cuda"), zeros(100)

@@ -1,5 +1,7 @@
 import gc
+import logging
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import kernels
@@ -7,7 +9,7 @@ import pytest
 import torch
 import tvm_ffi
 from cxx_host import compile_host
-from kernels import SAXPY, scaled
+from kernels import SAXPY, scaled, uncompiled_wrapper
 
 import cubin_launcher as cl
 
@@ -19,6 +21,7 @@ def ones(n=1000):
     return torch.ones(n, device="cuda")
 
 
+@pytest.mark.memcheck
 def test_cuda_and_triton_kernels_with_nested_functions_and_float_arithmetic():
     inner = cl.jit(scaled)
 
@@ -108,6 +111,7 @@ def test_jax_array_is_read_but_never_written():
 
 
 @pytest.mark.parametrize("through_ffi", [False, True])
+@pytest.mark.memcheck
 def test_tvm_ffi_tensors_in_and_out(through_ffi):
     jitted = cl.jit(lambda x: (scaled(scaled(x)).view(10, -1).t(), x[5:], len(x)))
     x = torch.randn(100, device="cuda")
@@ -134,17 +138,35 @@ def test_first_call_inside_a_capture_replays_after_the_function_is_gone():
     assert (y == 9).all()
 
 
-def test_threads_share_one_cold_function():
-    jitted = cl.jit(lambda x, factor: scaled(scaled(x, factor)))
+def test_sixteen_threads_share_a_cold_function_while_another_runs_eager_triton(build_dir, caplog):
+    jitted = cl.jit(uncompiled_wrapper())
+    start, done = threading.Barrier(17), threading.Event()
 
     def work(number):
         with torch.cuda.stream(torch.cuda.Stream()):
-            x = ones(100 + number)
-            return all((jitted(x, float(i)) == 2 * i).all() for i in range(50))
+            x = torch.randn(100 + 16 * number, device="cuda")
+            start.wait()
+            for factor in map(float, range(50)):
+                torch.testing.assert_close(jitted(x, factor), torch.sigmoid(x * factor))
 
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(8)))
+    def run_eagerly():
+        x, calls = ones(1000), 0
+        start.wait()
+        while not done.is_set():
+            calls += 1
+            assert (scaled(x, float(calls)) == calls).all()
+        return calls
+
+    with caplog.at_level(logging.DEBUG, "cubin_launcher"), ThreadPoolExecutor(17) as pool:
+        eager = pool.submit(run_eagerly)
+        try:
+            list(pool.map(work, range(16)))
+        finally:
+            done.set()
+    assert eager.result() > 0
     assert jitted.trace_count == 1
+    compiled = [message.split()[1] for message in caplog.messages if "compiling" in message]
+    assert compiled == ["scale", "sigmoid"]
 
 
 def chain(x):

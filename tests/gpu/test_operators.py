@@ -37,6 +37,7 @@ def check(function, *args, exact=True):
 
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.memcheck
 def test_bits_and_strides_are_torchs_in_any_layout(name, layout):
     check(EXACT[name], *(LAYOUTS[layout](sample(torch.bfloat16)) for _ in "xy"))
 
@@ -68,6 +69,7 @@ def test_dtypes_that_are_only_moved():
     check(lambda x: (x.transpose(0, 2).contiguous(), torch.zeros_like(x)), x)
 
 
+@pytest.mark.memcheck
 def test_assignment_to_slices():
     def assign(x, y):
         out = torch.zeros_like(x)
@@ -80,6 +82,7 @@ def test_assignment_to_slices():
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "scalar"])
+@pytest.mark.memcheck
 def test_sums_over_any_dimensions(layout):
     def sums(x):
         return (
@@ -120,6 +123,7 @@ def test_mean_is_rounded_before_the_fused_step(dtype):
 
 @pytest.mark.parametrize("layout", ["dense", "permuted", "sliced", "broadcast"])
 @pytest.mark.parametrize("target", [torch.bool, torch.bfloat16], ids=str)
+@pytest.mark.memcheck
 def test_two_copies_in_one_launch(layout, target):
     def copies(x, y):
         return [t.to(target, copy=True, memory_format=torch.contiguous_format) for t in (x, y)]
@@ -131,6 +135,7 @@ def test_two_copies_in_one_launch(layout, target):
     assert "two_copies" in jitted.explain()
 
 
+@pytest.mark.memcheck
 def test_clearing_touches_nothing_beside_its_bytes():
     jitted = cl.jit(lambda x, start, count: x[start : start + count].zero_())
     for start, count in itertools.product([0, 3], [1, 7, 1024, 1025]):

@@ -33,6 +33,7 @@ def test_machine_code_is_the_jits(start, n):
     )
 
 
+@pytest.mark.memcheck
 def test_unaligned_and_odd_sizes_after_aligned_ones():
     x, direct, jitted = randn(4096), cl.triton_kernel(kernels.scale), cl.jit(kernels.scaled)
     for part in (x[:2048], x[1:2049], x[:17], x[:1], x[:5]):
@@ -59,6 +60,7 @@ def test_floats_arrive_as_triton_passes_them(launch, value):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.memcheck
 def test_tuples_and_constexprs_of_every_kind(launch):
     x, y = randn(64), torch.zeros(64, device="cuda")
     launch(kernels.featureful, (1,), (x, y), (1, (50,)), "double", tl.float16, kernels.negated)
@@ -78,6 +80,7 @@ def test_gluon_kernel(launch):
     assert torch.equal(y, x * 2)
 
 
+@pytest.mark.memcheck
 def test_host_descriptors_as_arguments(launch):
     for rows in (16, 5000):
         x, y = randn(rows, 32), randn(rows, 32)
@@ -89,6 +92,7 @@ def test_host_descriptors_as_arguments(launch):
 @pytest.mark.parametrize(
     "wrapper", [kernels.add_one_with_host_descriptors, kernels.add_one_with_device_descriptors]
 )
+@pytest.mark.memcheck
 def test_descriptors_on_two_streams_with_grids_of_1_and_1000(wrapper):
     jitted, inputs, results = cl.jit(wrapper), [randn(16, 32), randn(16000, 32)] * 10, []
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]

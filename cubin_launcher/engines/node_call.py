@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import torch
 
-from ..blame import user_line
-from ..errors import TraceError
+from ..blame import refusal
 from ..function import describe
 from ..launches.dispatcher import recording_in_turn
 from ..library import formulas
@@ -21,29 +19,25 @@ from ..plan.plan import Plan, ResultNode
 from ..runtime import devices, objects, torch_api
 from ..specs import Dim, TensorSpec
 from ..tracing.results import group_of
-from ..tracing.tracer import record
+from ..tracing.tracer import in_new_thread, record
 
 
-def refusal(what: str, remedy: str) -> TraceError:
-    return TraceError(f"{user_line()}: {what}; {remedy}")
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, torch.Size):
         value = tuple(value)
     if (group := group_of(value)) is None:
         return function(value)
-    return objects.make_group(group[0], [map_leaves(function, item) for item in group[1]])
+    return objects.make_group(group[0], [_map_values(function, item) for item in group[1]])
 
 
-def leaves_in(value: Any) -> list[Any]:
+def _values_in(value: Any) -> list[Any]:
     leaves: list[Any] = []
-    map_leaves(leaves.append, value)
+    _map_values(leaves.append, value)
     return leaves
 
 
 def tensors_in(value: Any) -> list[Any]:
-    return [leaf for leaf in leaves_in(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in _values_in(value) if isinstance(leaf, torch.Tensor)]
 
 
 class _FromSizes:
@@ -67,7 +61,7 @@ class _NodeBody:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in((args, kwargs))
-        args, kwargs = map_leaves(
+        args, kwargs = _map_values(
             lambda x: formulas.evaluate(x.formula, tensors) if type(x) is _FromSizes else x,
             (args, kwargs),
         )
@@ -99,7 +93,7 @@ for _name in (
     setattr(_Omitted, f"__{_name}__", _Omitted._refuse)
 
 
-class Site:
+class NodeCall:
     """Equal for calls that one export serves."""
 
     def __init__(self, wrapper: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -117,12 +111,12 @@ class Site:
                 )
             for axis, size in enumerate(tensor.shape):
                 self._add_size(size, index, axis)
-        self.args, self.kwargs = map_leaves(self._declare, (tuple(args), dict(kwargs)))
+        self.args, self.kwargs = _map_values(self._declare, (tuple(args), dict(kwargs)))
 
-    def serves(self, other: Site) -> bool:
-        def key(site: Site) -> Any:
-            declared = (site.args, site.kwargs)
-            return site.wrapper, repr(declared), leaves_in(declared)  # Only repr tells 1 from 1.0.
+    def serves(self, other: NodeCall) -> bool:
+        def key(call: NodeCall) -> Any:
+            declared = (call.args, call.kwargs)
+            return call.wrapper, repr(declared), _values_in(declared)  # Only repr tells 1 from 1.0.
 
         return bool(key(self) == key(other))
 
@@ -141,8 +135,7 @@ class Site:
             with recording_in_turn:
                 return record(overload, calls.request(calls.space.typical)).plan
 
-        with ThreadPoolExecutor(1) as thread:  # Which is free of the exporter's modes.
-            return thread.submit(trace).result()
+        return in_new_thread(trace)
 
     def result(self, plan: Plan, tensors: Sequence[Any]) -> Any:
         """What the wrapper returns, around one tensor for each place that has one."""
@@ -187,9 +180,9 @@ class Site:
             value._refuse()
         if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             return value
-        if not value.node.expr.free_symbols:
+        if not (expression := torch_api.expression_of(value)).free_symbols:
             return torch_api.hint(value)
-        return _FromSizes(self._formula(value.node.expr, isinstance(value, torch.SymInt)))
+        return _FromSizes(self._formula(expression, isinstance(value, torch.SymInt)))
 
     def _formula(self, expression: Any, is_integer: bool = True) -> Formula:
         if expression in self._places:
