@@ -14,10 +14,12 @@ INCLUDES += $(addprefix -isystem ,$(ONNXRUNTIME_INCLUDE_DIR) $(TENSORRT_INCLUDE_
 UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
 	$(if $(TENSORRT_INCLUDE_DIR),,csrc/engines/tensorrt.cc)
 
+tests = $(patsubst %,tests/test_%.py,$(1))
+
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
 
-.PHONY: demo test lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
+.PHONY: demo test test-oldest-triton lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/triton_square.py
@@ -27,6 +29,11 @@ test: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 	@if $(HAS_GPU); then $(PYTHON) -m pytest -q -n $(JOBS) --gpu; \
 	else echo "No GPU here, so tests/gpu was left out."; fi
+
+test-oldest-triton: $(SETUP)
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/triton-3.6 'triton==3.6.*'
+	PYTHONPATH=$(CURDIR)/build/triton-3.6:$$PYTHONPATH $(PYTHON) -m pytest -q -n $(JOBS) \
+		$(call tests,compile triton_launch autotune jit fusion corpus formats)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -38,8 +45,8 @@ lint: $(SETUP)
 		$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
 
 # Each has a shim of its own, since the compiler's command is in the key.
-RUNTIME_TESTS = $(addprefix tests/test_,$(addsuffix .py,runtime cuda_launch triton_launch \
-	expressions graphs library_calls formats mutations))
+RUNTIME_TESTS = $(call tests,runtime cuda_launch triton_launch expressions graphs library_calls \
+	formats mutations)
 sanitized = LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	CXX="$(CXX) -fsanitize=$(1) -fno-sanitize-recover=all -g1" \
 	$(PYTHON) -m pytest -q --capture=sys -p no:cacheprovider -k 'not allocates_nothing'

@@ -10,6 +10,7 @@ from functools import partial
 import corpus
 import torch
 from measure import Call, print_table
+from small_kernels import add_first
 
 import cubin_launcher as cl
 
@@ -48,6 +49,20 @@ def first_calls(name: str, jits: bool) -> tuple[float, ...]:
     return making + first, later
 
 
+def first_call_of_chain(count: int) -> float:
+    """Of a wrapper with that many launches, each into a new temporary."""
+
+    def chain(x: torch.Tensor) -> torch.Tensor:
+        total = x
+        for _ in range(count):
+            add_first[(1,)](x, total, total := torch.empty_like(x), 2)
+        return total
+
+    time_taken, total = seconds(partial(cl.jit(chain), torch.ones(1, device="cuda")))
+    assert total.item() == 1 + 3 * count
+    return time_taken
+
+
 def main() -> None:
     processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder:
@@ -57,8 +72,12 @@ def main() -> None:
         pools = [processes(1) for _ in jobs]  # Side by side: each uses about one core.
         futures = [pool.submit(first_calls, *job) for pool, job in zip(pools, jobs, strict=True)]
         times = dict(zip(jobs, (future.result() for future in futures), strict=True))
+        first_call_of_chain(2)  # Compiles the kernel.
+        chains = {n: min(first_call_of_chain(n) for _ in range(3)) for n in (100, 1000)}
     rows = [[name, *times[name, False], *times[name, True]] for name in NAMES]
     print_table(["Seconds", "Triton's first call", "`cl.jit`'s first call", "A later trace"], rows)
+    rows = [[count, time_taken, time_taken / chains[100]] for count, time_taken in chains.items()]
+    print_table(["Launches", "First call, seconds", "÷ that of 100"], rows)
     print(f"Building the shim: {shim:.1f} s")
 
 

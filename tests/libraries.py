@@ -61,14 +61,18 @@ def command_line(*arguments, **environment):
     )
 
 
+def cmake(*arguments):
+    program = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    subprocess.run([program, *arguments], check=True)
+
+
 def build_cpp_example(folder, *definitions):
     """As its CMakeLists.txt says. Returns the folder of the two programs, and the library."""
     example = ROOT / "examples" / "cpp_host"
     done = command_line("build", example / "ops.py", "--arch", "sm_90", "--out", folder)
     assert done.returncode == 0, done.stderr
-    cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     options = [f"-DCMAKE_PREFIX_PATH={folder / 'ops'}", f"-DCUDA_INCLUDE_DIR={CUDA_INCLUDE_DIR}"]
     options += ["-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror", *definitions]
-    subprocess.run([cmake, "-S", example, "-B", folder / "host", *options], check=True)
-    subprocess.run([cmake, "--build", folder / "host", "-j2"], check=True)
+    cmake("-S", example, "-B", folder / "host", *options)
+    cmake("--build", folder / "host", "-j2")
     return folder / "host", Path(done.stdout.strip())

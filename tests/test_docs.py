@@ -1,0 +1,100 @@
+"""The docs' snippets run, their links lead somewhere, and the reference matches the code."""
+
+import functools
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+from fake_driver.tensors import plain_tensors_on_gpu
+from libraries import ROOT, cmake, workers_in_this_process
+from snippets import DOCS, GIVEN, blocks_of, run_page
+
+import cubin_launcher as cl
+from cubin_launcher import limits
+from cubin_launcher.library import records
+
+PAGES = [*ROOT.glob("*.md"), *DOCS.glob("*.md")]
+
+
+def test_readme_example_launches(run_python):
+    assert "works" in run_python(
+        "import runpy; runpy.run_module('quick_start', run_name='__main__')"
+    )
+
+
+@pytest.mark.parametrize(
+    ("page", "launched"),
+    [
+        ("kernels", ["saxpy", "saxpy", "add_kernel"]),
+        ("jit", ["_rms_norm_forward_kernel"]),
+        ("calls", ["scale"]),
+        ("graphs", []),
+    ],
+)
+def test_page_runs(driver, monkeypatch, tmp_path, page, launched):
+    monkeypatch.chdir(tmp_path)
+    with plain_tensors_on_gpu(), workers_in_this_process():
+        run_page(page, "cpu")
+    assert [launch.symbol for launch in driver.launches] == launched
+
+
+HOST = """
+#include <tvm/ffi/extra/module.h>
+{includes}
+void Serve(int device, void* stream, DLTensor* x, DLTensor* weight, DLTensor* y, DLTensor* rstd,
+           DLTensor* workspace) {{
+{statements}
+}}
+int main() {{}}
+"""
+
+
+def test_page_on_libraries_builds_what_the_cpp_page_links(driver, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with plain_tensors_on_gpu():
+        assert run_page("libraries", "cpu").y.shape == (8, 4096)
+    includes, statements = "".join(blocks_of("cpp", "cpp")).split("\n", 1)
+    Path("server.cc").write_text(HOST.format(includes=includes, statements=statements))
+    start = (
+        "cmake_minimum_required(VERSION 3.18)\nproject(p CXX)\nadd_executable(server server.cc)\n"
+    )
+    Path("CMakeLists.txt").write_text(start + blocks_of("cpp", "cmake")[0])
+    cmake("-S", ".", "-B", "host", f"-DCMAKE_PREFIX_PATH={tmp_path}/build/ops")
+    cmake("--build", "host")
+
+
+def test_tuning_record_of_the_docs_is_one(tmp_path):
+    (path := tmp_path / "record.json").write_text(*blocks_of("formats", "json"))
+    assert records.read_record(path)[0].config["BLOCK"] == 1024
+
+
+def test_each_page_with_python_is_run():
+    assert {page.stem for page in DOCS.glob("*.md") if blocks_of(page.stem)} == set(GIVEN)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+def test_reference_has_each_public_name_with_its_signature():
+    listed = dict(re.findall(r"`cl\.([\w.]+)(\(.*?\))?`", (DOCS / "api.md").read_text()))
+    methods = {f"Library.{name}" for name in vars(cl.Library) if name[0] != "_"}
+    assert set(listed) == {*cl.__all__, *methods, "__version__"}
+    for name, text in listed.items():
+        if text:
+            signature = inspect.signature(functools.reduce(getattr, name.split("."), cl))
+            bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+            assert str(inspect.Signature(bare)).replace("Ellipsis", "...") == text
+
+
+def test_limits_are_stated():
+    stated = re.findall(r"^\| [^|]+ \| ([\d,]+)", (DOCS / "limits.md").read_text(), re.MULTILINE)
+    counts = limits.MAX_STEPS, limits.MAX_GUARDS, limits.MAX_EXPRESSION_DEPTH, limits.MAX_PLANS
+    assert stated[:6] == [f"{n:,}" for n in (*counts, counts[-1], limits.MAX_FILE_BYTES // 2**30)]
