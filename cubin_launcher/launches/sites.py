@@ -62,9 +62,10 @@ def check_grids(launches: Sequence[Launch]) -> None:
     for launch in launches:
         for axis, size, limit in zip("xyz", map(number, launch.grid), _MAX_GRID, strict=True):
             if not 0 <= size <= limit:
+                remedy = "check how it is computed" if size < 0 else "give each block more work"
                 raise ValueError(
                     f"{launch.cubin.name}(): grid axis {axis} must be from 0 to {limit}, got "
-                    f"{peek(size)}; give each block more work"
+                    f"{peek(size)}; {remedy}"
                 )
 
 
