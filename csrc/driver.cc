@@ -13,6 +13,8 @@ const char* RemedyFor(cu::Result result) {
       return "free GPU memory or use smaller inputs";
     case 3:  // NOT_INITIALIZED
       return "a process cannot use CUDA after a fork from one that did; start it with 'spawn'";
+    case 34:  // STUB_LIBRARY
+      return "this libcuda.so.1 is the toolkit's stub; take its folder off LD_LIBRARY_PATH";
     case 100:  // NO_DEVICE
     case 101:  // INVALID_DEVICE
       return "launching needs an NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES";
@@ -31,6 +33,10 @@ const char* RemedyFor(cu::Result result) {
       return "an earlier kernel faulted and the context is lost; find it with compute-sanitizer";
     case 720:  // COOPERATIVE_LAUNCH_TOO_LARGE
       return "all blocks of a cooperative launch must be resident at once; use a smaller grid";
+    case 803:  // SYSTEM_DRIVER_MISMATCH
+    case 804:  // COMPAT_NOT_SUPPORTED_ON_DEVICE
+      return "libcuda.so.1 does not match the kernel module; reboot after a driver update, or take "
+             "CUDA's compat folder off LD_LIBRARY_PATH";
     case 900:  // STREAM_CAPTURE_UNSUPPORTED
     case 901:  // STREAM_CAPTURE_INVALIDATED
       return "warm up with one call before capturing";
@@ -47,10 +53,10 @@ void* FindSymbol(void* library, const char* name) {
   return symbol;
 }
 
-[[gnu::noinline]] Driver OpenDriver() {
+[[gnu::noinline]] Driver OpenDriver(std::string_view subject) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    Throw("DriverError", "cannot open the NVIDIA driver (", dlerror(),
+    Throw("DriverError", "cannot open the NVIDIA driver for ", subject, " (", dlerror(),
           "); launching needs an NVIDIA GPU and its driver, while compile(arch) needs neither");
   }
   Driver driver;
@@ -59,18 +65,18 @@ void* FindSymbol(void* library, const char* name) {
   CUBIN_LAUNCHER_DRIVER_CALLS(CUBIN_LAUNCHER_FIND)
 #undef CUBIN_LAUNCHER_FIND
   if (cu::Result result = driver.cuInit(0)) {
-    ThrowDriverError(driver, "cuInit", result, "the driver");
+    ThrowDriverError(driver, "cuInit", result, subject);
   }
   if (cu::Result result = driver.cuDriverGetVersion(&driver.version)) {
-    ThrowDriverError(driver, "cuDriverGetVersion", result, "the driver");
+    ThrowDriverError(driver, "cuDriverGetVersion", result, subject);
   }
   return driver;
 }
 
 }  // namespace
 
-const Driver& GetDriver() {
-  static const Driver driver = OpenDriver();
+const Driver& GetDriver(std::string_view subject) {
+  static const Driver driver = OpenDriver(subject);
   return driver;
 }
 

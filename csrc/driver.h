@@ -129,7 +129,7 @@ struct Driver {
 };
 
 // Opens and initialises the driver. A failure throws DriverError, and the next call tries again.
-const Driver& GetDriver();
+const Driver& GetDriver(std::string_view subject = "the driver");
 
 [[noreturn]] void ThrowDriverError(const Driver& driver, const char* call, cu::Result result,
                                    std::string_view subject);
@@ -137,7 +137,7 @@ const Driver& GetDriver();
 // Makes a driver call on behalf of `subject`, the kernel or function that an error should name.
 #define CUBIN_LAUNCHER_CALL(subject, name, ...)                      \
   do {                                                               \
-    const Driver& driver_ = GetDriver();                             \
+    const Driver& driver_ = GetDriver(subject);                      \
     if (cu::Result result_ = driver_.name(__VA_ARGS__)) [[unlikely]] \
       ThrowDriverError(driver_, #name, result_, subject);            \
   } while (false)

@@ -76,6 +76,7 @@ class FfiHost final : public Host {
 
   ffi::Any Execute(const Plan& plan) {
     CheckResultCanBeCarried(plan);
+    name_ = plan.name;
     frame_.owned.resize(plan.buffers.size() + 1 + plan.result_tensors.size());
     Run(plan, frame_);
     const ResultNode* node = plan.result.data();
@@ -86,8 +87,9 @@ class FfiHost final : public Host {
     const Call& call = frame_.call;
     // The host's allocator orders memory on the host's stream, which cl.stream has replaced.
     const bool use_host = TVMFFIEnvGetDLPackManagedTensorAllocator() && !StreamOverride();
-    const ffi::Tensor tensor = use_host ? AllocateFromEnvironment(layout, *call.device)
-                                        : AllocateOnStream(layout, *call.device, call.stream);
+    const ffi::Tensor tensor = use_host
+                                   ? AllocateFromEnvironment(layout, *call.device)
+                                   : AllocateOnStream(layout, *call.device, call.stream, name_);
     Keep(index, tensor);
     return AddressOf(*tensor.GetDLTensorPtr());
   }
@@ -131,6 +133,7 @@ class FfiHost final : public Host {
   }
 
   Frame& frame_;
+  std::string_view name_;
 };
 
 }  // namespace

@@ -24,17 +24,16 @@ ffi::ShapeView AsShape(std::span<const int64_t> sizes) {
 }
 
 struct StreamAllocation {
-  static constexpr std::string_view kSubject = "a result or temporary";
-
   const Device* device;
   cu::Stream stream;
   size_t bytes;
+  std::string_view subject;  // Only for AllocData: the tensor may outlive the text.
 
   void AllocData(DLTensor* tensor) const {
     tensor->data = nullptr;
     if (bytes == 0) return;
-    ContextScope context(*device, kSubject);
-    CUBIN_LAUNCHER_CALL(kSubject, cuMemAllocAsync, &tensor->data, bytes, stream);
+    ContextScope context(*device, subject);
+    CUBIN_LAUNCHER_CALL(subject, cuMemAllocAsync, &tensor->data, bytes, stream);
     context.Leave();
   }
 
@@ -42,7 +41,7 @@ struct StreamAllocation {
   void FreeData(DLTensor* tensor) const noexcept {
     if (tensor->data == nullptr || freeing_stopped) return;
     try {
-      ContextScope context(*device, kSubject);
+      ContextScope context(*device, "a result");
       GetDriver().cuMemFreeAsync(tensor->data, stream);
     } catch (const ffi::Error&) {
     }
@@ -51,9 +50,10 @@ struct StreamAllocation {
 
 }  // namespace
 
-ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream) {
+ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream,
+                             std::string_view subject) {
   const size_t bytes = BytesOf(layout);
-  return ffi::Tensor::FromNDAllocStrided(StreamAllocation{&device, stream, bytes},
+  return ffi::Tensor::FromNDAllocStrided(StreamAllocation{&device, stream, bytes, subject},
                                          AsShape(layout.shape), AsShape(layout.strides),
                                          layout.dtype, {kDLCUDA, device.ordinal});
 }

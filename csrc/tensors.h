@@ -22,7 +22,8 @@ inline ffi::Tensor TensorFromHandle(TVMFFIObjectHandle handle) {
 }
 
 // Stream-ordered driver memory. It is freed on the same stream, which must outlive the tensor.
-ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream);
+ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream,
+                             std::string_view subject);
 
 // Memory from the allocator that the host gave to tvm-ffi.
 ffi::Tensor AllocateFromEnvironment(const Layout& layout, const Device& device);

@@ -15,9 +15,10 @@ Layout LayoutOf(const ffi::Shape& shape, const ffi::Shape& strides, int64_t dtyp
 }
 
 ffi::Tensor AllocateTensor(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int ordinal,
-                           int64_t stream) {
-  return AllocateOnStream(LayoutOf(shape, strides, dtype), GetDevice(ordinal, "the device"),
-                          reinterpret_cast<cu::Stream>(stream));
+                           int64_t stream, ffi::String function) {
+  const std::string_view subject(function.data(), function.size());
+  return AllocateOnStream(LayoutOf(shape, strides, dtype), GetDevice(ordinal, subject),
+                          reinterpret_cast<cu::Stream>(stream), subject);
 }
 
 ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, int64_t dtype,

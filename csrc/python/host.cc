@@ -136,10 +136,11 @@ uint64_t PythonHost::Allocate(int index, const Layout& layout) {
 Ref PythonHost::NewTensor(const Layout& layout, bool is_temporary, uint64_t& address) {
   if (beside_ != nullptr) return NewTorchTensor(beside_, layout, address);
   const Call& call = frame_.call;
-  const Ref answer = Invoke(
-      CUBIN_LAUNCHER_HOOK("allocate"), framework_ ? framework_ : Py_None, FromInts(layout.shape),
-      FromInts(layout.strides), FromInt(PackDType(layout.dtype)), FromInt(call.device->ordinal),
-      Ref(PyLong_FromVoidPtr(call.stream)), is_temporary ? Py_True : Py_False);
+  const Ref answer =
+      Invoke(CUBIN_LAUNCHER_HOOK("allocate"), framework_ ? framework_ : Py_None,
+             FromInts(layout.shape), FromInts(layout.strides), FromInt(PackDType(layout.dtype)),
+             FromInt(call.device->ordinal), Ref(PyLong_FromVoidPtr(call.stream)),
+             is_temporary ? Py_True : Py_False, Ref(PyUnicode_FromString(plan_->name.c_str())));
   address = AsInt(ItemsOf(answer)[1]);
   return Ref::Borrow(ItemsOf(answer)[0]);
 }

@@ -36,8 +36,9 @@ class TvmFfi:
         ordinal: int,
         stream: int,
         is_temporary: bool,
+        function: str,
     ) -> tuple[Any, int]:
-        tensor = native().ffi.allocate(shape, strides, dtype, ordinal, stream)
+        tensor = native().ffi.allocate(shape, strides, dtype, ordinal, stream, function)
         return tensor, tensor.data_ptr()
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
@@ -62,10 +63,11 @@ class Cupy:
         ordinal: int,
         stream: int,
         is_temporary: bool,
+        function: str,
     ) -> tuple[Any, int]:
         # The pool would hand a temporary out again while the graph still uses it at every replay.
         if is_temporary and native().is_capturing(ordinal, stream):
-            return TVM_FFI.allocate(shape, strides, dtype, ordinal, stream, is_temporary)
+            return TVM_FFI.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
         cuda, kind = self._cupy.cuda, _numpy_dtype(dtype)
         steps = [stride * kind.itemsize for stride in strides]
         size = (

@@ -53,9 +53,10 @@ def allocate(
     ordinal: int,
     stream: int,
     is_temporary: bool,
+    function: str,
 ) -> tuple[Any, int]:
     if framework is not None:
-        return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary)
+        return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
     # On the call's stream, or torch could hand the block out again while a kernel uses it.
     with torch_api.working_on(ordinal, stream):
         tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)
