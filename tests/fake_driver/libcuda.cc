@@ -119,6 +119,10 @@ void Record(const CUlaunchConfig& config, const CUkern_st& kernel, void** parame
 
 CUresult fake::Enter(std::string_view call) {
   std::lock_guard lock(state.mutex);
+  if (state.is_closed) {
+    std::fprintf(stderr, "%s was called during teardown\n", std::string(call).c_str());
+    std::_Exit(3);
+  }
   auto count = state.counts.find(call);
   if (count == state.counts.end()) count = state.counts.emplace(call, 0).first;
   ++count->second;
@@ -184,6 +188,8 @@ int fake_count(const char* call) {
 }
 
 void fake_fail_once(const char* call, CUresult result) { state.failures[call] = result; }
+// Any later call ends the process with status 3.
+void fake_close() { state.is_closed = true; }
 void fake_set_recording(bool on) { state.recording = on; }
 void fake_set_capturing(CUstream stream) { state.capturing = stream; }
 CUcontext fake_new_context(int device) { return new CUctx_st{device}; }

@@ -42,6 +42,7 @@ struct State {
   std::string launches;
   std::string report;
   bool recording = true;
+  bool is_closed = false;
   CUstream capturing = reinterpret_cast<CUstream>(-1);
 };
 
