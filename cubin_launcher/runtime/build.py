@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.resources
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import sysconfig
@@ -18,7 +20,8 @@ from pathlib import Path
 import torch
 
 from .. import store
-from ..errors import CompileError
+from ..errors import CompileError, Error
+from ..overrides import override
 from .ffi import tvm_ffi
 
 MODULE_NAME = "cubin_launcher_shim"
@@ -32,6 +35,7 @@ _APART = (
     *("library/archive.cc", "library/shapes.cc", "python/exports.cc", "python/xla.cc"),
 )
 _TORCH_LIBRARIES = ("c10", "torch_cpu", "torch_python")
+_SPARE_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _log = logging.getLogger("cubin_launcher")
 
 
@@ -173,14 +177,44 @@ def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes
 def _workshop(links: Mapping[str, Path]) -> Iterator[Path]:
     """tvm-ffi does not quote paths for ninja or the shell, so it sees only plain ones. Its own
     cache is not used: the key there covers neither headers nor its version."""
+    from tvm_ffi.cpp import extension
+
     check_compiler()
-    with tempfile.TemporaryDirectory(prefix="cubin_launcher_") as private, _ninja_on_path():
-        for name, target in {"csrc": source_dir(), **links}.items():
-            Path(private, name).symlink_to(target)
-        try:
+    parent = _plain_temporary_folder()
+    try:
+        with contextlib.ExitStack() as stack:
+            private = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="cubin_launcher_", dir=parent)
+            )
+            for name, target in {"csrc": source_dir(), **links}.items():
+                Path(private, name).symlink_to(target)
+            # Its own files are in the Python environment, whose path may be anything.
+            for finder in ("find_include_path", "find_dlpack_include_path", "find_libtvm_ffi"):
+                found = Path(getattr(tvm_ffi.libinfo, finder)())
+                Path(private, finder).symlink_to(found.parent)
+                plain = functools.partial(os.path.join, finder, found.name)
+                stack.enter_context(override(extension, finder).applied(plain))
+            stack.enter_context(_ninja_on_path())
             yield Path(private)
-        except RuntimeError as error:
-            raise CompileError(f"cannot build the shim with {compiler()}:\n{error}") from error
+    except RuntimeError as error:
+        raise CompileError(f"cannot build native code with {compiler()}:\n{error}") from error
+    except OSError as error:
+        raise Error(
+            f"cannot build native code in {parent}: {error}; make room there, or choose another "
+            "folder with TMPDIR"
+        ) from error
+
+
+def _plain_temporary_folder() -> str:
+    """A link to $TMPDIR would not do, because tvm-ffi resolves the paths of sources."""
+    preferred = os.path.realpath(tempfile.gettempdir())
+    for folder in map(os.path.realpath, (preferred, *_SPARE_TEMPORARY_FOLDERS)):
+        if re.fullmatch(r"[\w/.+-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
+            return folder
+    raise Error(
+        f"building native code needs a temporary folder with only letters, digits and _.+- in its "
+        f"path, got {preferred!r}; choose another with TMPDIR"
+    )
 
 
 @contextlib.contextmanager
