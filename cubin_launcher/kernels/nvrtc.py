@@ -132,6 +132,11 @@ def _build(source: Source, capability: int) -> Compiled:
     describe = f"decltype(cubin_launcher_probe::describe(&{source.kernel}))"
     expressions = [f"&{source.kernel}", f"&cubin_launcher_probe::signature<{describe}>"]
     output = _run(source, source.text + "\n" + _PROBE, capability, expressions)
+    if output.cubin == b"":
+        raise CompileError(
+            f"NVRTC made no machine code for {source.kernel} with the options "
+            f"{list(source.options)}; leave out any that asks for IR, such as -dlto"
+        )
     if output.cubin is None or output.lowered[0] not in elf.read(output.cubin).kernels:
         raise _explain_failure(source, capability, output.log)
     symbol, probe = output.lowered

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from pathlib import Path
 
 from .. import store
@@ -31,6 +32,11 @@ _LAUNCH_METADATA = (
 
 def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubin:
     """Raises CompileError, whose cause is Triton's own error."""
+    if not re.fullmatch(r"[\w$.-]+", name):  # Triton makes paths of it.
+        raise ValueError(
+            f"a Triton kernel's __name__ must have only letters, digits and _$.-, got {name!r}; "
+            "rename it"
+        )
 
     def build() -> Compiled:
         try:
@@ -38,8 +44,14 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
         except Exception as error:  # Triton's passes raise plain RuntimeErrors too.
             raise CompileError(f"Triton cannot compile {name}:\n{_log_of(error)}") from error
         details = {key: getattr(kernel.metadata, key, None) for key in _LAUNCH_METADATA}
-        count = len(elf.read(kernel.kernel).kernels[kernel.name].parameter_sizes)
-        count -= HIDDEN_PARAMETERS
+        try:
+            layout = elf.read(kernel.kernel).kernels[kernel.name]
+        except ValueError as error:  # Triton's own cache has no checksums.
+            raise CompileError(
+                f"Triton gave no whole CUBIN for {name}: {error}; delete Triton's cache, which is "
+                "$TRITON_CACHE_DIR or ~/.triton/cache"
+            ) from error
+        count = len(layout.parameter_sizes) - HIDDEN_PARAMETERS
         details["written"] = [True] * count
         if text := kernel.asm.get("ttir") or kernel.asm.get("ttgir"):
             with triton_api.parsed_ir(text, specialization.capability) as module:
