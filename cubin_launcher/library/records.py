@@ -50,8 +50,14 @@ def read_record(path: Path) -> list[Tuned]:
 def write_record(path: Path, entries: Sequence[Tuned]) -> None:
     """Sorted, one entry a line, so that changes read well in a review."""
     lines = ",\n".join(sorted(f"  {json.dumps(entry._asdict())}" for entry in entries))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    store.publish({path: f'{{"format": {FORMAT}, "tuned": [\n{lines}\n]}}\n'.encode()})
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        store.publish({path: f'{{"format": {FORMAT}, "tuned": [\n{lines}\n]}}\n'.encode()})
+    except OSError as error:
+        raise Error(
+            f"cannot write the tuning record {path}: {error.strerror}; make room there, or choose "
+            "another file with tuning="
+        ) from error
 
 
 def plain(value: Any) -> Any:
