@@ -102,7 +102,8 @@ def test_text_and_headers_as_saved_on_windows_give_the_same_code(tmp_path):
 
 
 def test_triton_file_as_saved_on_windows_gives_the_same_code(tmp_path, driver):
-    clean, odd = tmp_path / "clean.py", tmp_path / "é $x y.py"
+    clean, odd = tmp_path / "clean.py", tmp_path / "é $x y" / "odd.py"
+    odd.parent.mkdir()  # Triton 3.6 itself fails on an accent in the file's own name.
     clean.write_text(TRITON_FILE.format(comment="size"))
     odd.write_text(TRITON_FILE.format(comment="größe 核"), encoding="utf-8-sig", newline="\r\n")
     for path in (clean, odd):

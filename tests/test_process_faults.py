@@ -106,9 +106,8 @@ def test_cpp_host_exits_after_a_fault_with_no_driver_call(tmp_path, driver):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "cuLaunchKernelEx failed for take_tensors with CUDA_ERROR_ILLEGAL_ADDRESS" in done.stdout
-    assert [sent.device for sent in fake_driver.read_launches((tmp_path / "log").read_text())] == [
-        1
-    ]
+    (sent,) = fake_driver.read_launches((tmp_path / "log").read_text())
+    assert sent.device == 1
 
 
 def test_child_launches_what_its_parent_compiled_and_loaded(run_python):
