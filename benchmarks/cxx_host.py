@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,8 @@ CUDA_INCLUDE_DIR = package_dir("triton") / "backends/nvidia/include"
 
 def compile_host(source: Path, program: Path, *flags: object) -> Path:
     tvm_ffi = package_dir("tvm_ffi")
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror"]
+    command = shlex.split(os.environ.get("CXX", "c++"))
+    command += ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror"]
     command += ["-isystem", CUDA_INCLUDE_DIR, "-isystem", tvm_ffi / "include", source, *flags]
     command += [tvm_ffi / "lib/libtvm_ffi.so", f"-Wl,-rpath,{tvm_ffi / 'lib'}", "-o", program]
     subprocess.run([*command, "-l:libcuda.so.1", *_driver_folders()], check=True)

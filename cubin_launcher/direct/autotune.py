@@ -10,8 +10,8 @@ import torch
 
 from ..kernels import triton_api
 from ..launches import tuning
+from ..launches.containers import map_leaves
 from ..launches.rehearsal import Region
-from ..launches.triton_call import map_leaves
 from ..runtime import devices, foreign, torch_api
 from ..runtime.shim import native
 

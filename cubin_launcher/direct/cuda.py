@@ -12,10 +12,11 @@ from typing import Any
 
 from ..kernels import source_scan
 from ..kernels.cubin import Cubin
+from ..launches.checks import read_dimensions
 from ..launches.cuda_call import CudaCall, CudaDefinition
-from ..launches.sites import read_dimensions
 from ..limits import read_file
 from ..runtime.devices import capability_of
+from ..tracing.kernel_hooks import record_cuda_call
 from .launcher import Launchable, make_entry
 
 # Enough for "ns::scale<unsigned int, -4>", and for no statement, string or comment.
@@ -55,8 +56,6 @@ class CudaKernel(Launchable):
             return CudaCall(definition, config, args)
 
         def on_trace(config: Any, /, *args: Any, **kwargs: Any) -> None:
-            from ..tracing.kernel_hooks import record_cuda_call
-
             record_cuda_call(make_call(config, args, kwargs))
 
         entry = make_entry(definition.name, self._parameter_names, make_call, on_trace)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from ..frameworks.torch_plans import TracedPlans
 from ..kernels import elf
 from ..kernels.cubin import Cubin
+from ..launches.checks import check_grids
 from ..launches.cuda_call import CudaCall
 from ..launches.dispatcher import recording_in_turn
-from ..launches.sites import check_grids
 from ..launches.variants import Recording
 from ..library import formulas
 from ..library.calls import MULTIPROCESSORS, DeclaredCalls

@@ -14,6 +14,8 @@ from . import elf
 
 _log = logging.getLogger("cubin_launcher")
 
+_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # An entry stores them.
+
 
 @dataclass(frozen=True, eq=False)
 class Cubin:
@@ -42,7 +44,7 @@ class Compiled(NamedTuple):
 def obtain(name: str, capability: int, key_fields: object, build: Callable[[], Compiled]) -> Cubin:
     """From the build directory; `build` runs only if it has no whole entry for `key_fields`."""
     arch = f"sm_{capability}"
-    entry = store.Entry("kernels", f"{name}_{arch}", [name, arch, key_fields])
+    entry = store.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
     stored = entry.read()
     if stored is None:
         _log.debug("compiling %s for %s", name, arch)

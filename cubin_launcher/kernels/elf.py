@@ -14,7 +14,6 @@ from elftools.elf.sections import Symbol
 MAGIC = b"\x7fELF"
 
 _SIZED_RECORD = 4
-_MAX_BLOCK = 0x05
 _REQUIRED_BLOCK = 0x10
 _PARAMETER = 0x17
 _REGISTERS = 0x2F
@@ -27,10 +26,8 @@ _RESERVED_SHARED_BYTES = 1024  # From sm_90 on, a kernel's section also counts t
 
 @dataclass(frozen=True)
 class KernelLayout:
-    parameter_offsets: tuple[int, ...]
     parameter_sizes: tuple[int, ...]
     required_block: tuple[int, ...] | None
-    max_block: tuple[int, ...] | None
     cluster: tuple[int, ...] | None
 
 
@@ -123,16 +120,14 @@ def _layout(section: bytes) -> KernelLayout:
     triples = {}
     for attribute, payload in _sized_records(section):
         if attribute in (_PARAMETER, _LARGE_PARAMETER):
-            _, ordinal, offset, word = struct.unpack("<IHHI", payload)
+            _, ordinal, _, word = struct.unpack("<IHHI", payload)
             size = word >> 18 if attribute == _PARAMETER else word & 0xFFFF
-            parameters.append((ordinal, offset, size))
-        elif attribute in (_REQUIRED_BLOCK, _MAX_BLOCK, _CLUSTER):
+            parameters.append((ordinal, size))
+        elif attribute in (_REQUIRED_BLOCK, _CLUSTER):
             triples[attribute] = struct.unpack("<III", payload)
     parameters.sort()
     return KernelLayout(
-        parameter_offsets=tuple(offset for _, offset, _ in parameters),
-        parameter_sizes=tuple(size for _, _, size in parameters),
+        parameter_sizes=tuple(size for _, size in parameters),
         required_block=triples.get(_REQUIRED_BLOCK),
-        max_block=triples.get(_MAX_BLOCK),
         cluster=triples.get(_CLUSTER),
     )

@@ -13,8 +13,9 @@ from ..plan.layout import View
 from ..plan.plan import BytesArgument, Launch, Parameter, value_expr, value_exprs
 from ..plan.symbolic import Int, apply, peek, to_float
 from ..runtime.devices import Device
-from .sites import Loose, check_range, pointer_to, read_dimensions, type_name
-from .triton_call import leaves_in
+from .checks import check_range, pointer_to, read_dimensions, type_name
+from .containers import leaves_in
+from .sites import Loose
 
 _MAX_BLOCK = (1024, 1024, 64)
 

@@ -6,7 +6,6 @@ becomes the variant's conditions, so that every call runs the code that Triton's
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Hashable
@@ -34,37 +33,13 @@ from ..plan.plan import (
 from ..plan.symbolic import Int, always_equal, apply, peek, pin, to_float
 from ..runtime import torch_api
 from ..runtime.devices import Device
-from .sites import Loose, check_range, pointer_to, read_dimensions, type_name
+from .checks import check_range, pointer_to, read_dimensions, type_name
+from .containers import leaves_in, map_leaves
+from .sites import Loose
 
 _MAX_TENSOR_MEMORY_COLUMNS = 512
 _FLOAT16_OVERFLOW = 65520.0
 _NARROWING = {"fp16": "float16_bits", "bf16": "float32_bits", "fp32": "float32_bits"}
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Copies the containers that a Triton argument can be, which also takes a snapshot of them."""
-    if isinstance(value, (tuple, list)):
-        items = [map_leaves(function, item) for item in value]
-        return getattr(value, "_make", list if isinstance(value, list) else tuple)(items)
-    if isinstance(value, TensorWrapper):  # From triton.reinterpret.
-        wrapper = object.__new__(TensorWrapper)
-        wrapper.base, wrapper.dtype = function(value.base), value.dtype
-        return wrapper
-    if isinstance(value, tl.constexpr):
-        return tl.constexpr(map_leaves(function, value.value))
-    if triton_api.is_descriptor(value):
-        value = copy.copy(value)
-        value.base = map_leaves(function, value.base)
-        for name in ("shape", "strides", "block_shape"):
-            setattr(value, name, map_leaves(function, list(getattr(value, name))))
-        return value
-    return function(value)
-
-
-def leaves_in(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, value)
-    return leaves
 
 
 @dataclass(frozen=True)

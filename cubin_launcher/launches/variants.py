@@ -18,9 +18,10 @@ from ..runtime import torch_api
 from ..runtime.devices import Device
 from ..runtime.request import Request
 from . import tuning
+from .checks import check_shared_memory
+from .containers import map_leaves
 from .rehearsal import Rehearsal
-from .sites import Candidate, Site, check_shared_memory
-from .triton_call import map_leaves
+from .sites import Candidate, Site
 
 # The condition of a variant that was picked without tuning, so that a later call can still tune.
 _WHILE_CAPTURING = Guard("eq", expr.fact("capturing"), expr.const(1), True)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..launches.triton_call import map_leaves
+from ..launches.containers import map_leaves
 from ..launches.variants import Recording
 from ..plan.expr import Expr
 from ..plan.layout import Storage, View

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ..launches.triton_call import leaves_in
+from ..launches.containers import leaves_in
 from ..plan.algebra import build
 from ..plan.expr import Expr, leaves_of
 from ..plan.scope import Guard, Scope

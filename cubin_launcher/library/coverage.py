@@ -14,8 +14,9 @@ from typing import Any
 from ..errors import CompileError
 from ..kernels.cubin import Cubin
 from ..launches import tuning
-from ..launches.sites import Candidate, Loose, Site, check_grids, check_shared_memory
-from ..launches.triton_call import map_leaves
+from ..launches.checks import check_grids, check_shared_memory
+from ..launches.containers import map_leaves
+from ..launches.sites import Candidate, Loose, Site
 from ..launches.variants import Recording
 from ..plan.expr import Values, leaves_of
 from ..plan.plan import Variant

@@ -11,8 +11,8 @@ import torch
 
 from .. import dtypes
 from ..launches import tuning
+from ..launches.containers import map_leaves
 from ..launches.sites import Site
-from ..launches.triton_call import map_leaves
 from ..launches.variants import Recording, choose_variants
 from ..plan.expr import Values
 from ..plan.scope import Scope

@@ -14,11 +14,11 @@ import numpy
 from .. import dtypes
 from .ffi import tvm_ffi
 from .objects import Category, category_of
+from .request import GPU_DEVICE_TYPES
 from .shim import native
 
 Sizes = tuple[int, ...]
 
-_CUDA_DEVICE_TYPES = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for stream 0.
 
 
@@ -119,13 +119,13 @@ def framework_of(tensors: Sequence[Any]) -> TvmFfi | Cupy:
 
 def current_stream(tensors: Sequence[Any]) -> int:
     device_type, ordinal = tensors[0].__dlpack_device__()
-    return framework_of(tensors).stream_of(ordinal) if device_type in _CUDA_DEVICE_TYPES else 0
+    return framework_of(tensors).stream_of(ordinal) if device_type in GPU_DEVICE_TYPES else 0
 
 
 def import_tensor(tensor: Any, stream: int | None) -> Any:
     """A tvm_ffi.Tensor. The producer orders its pending work before `stream`, if one is given."""
     if isinstance(tensor, tvm_ffi.Tensor):
         return tensor
-    if stream is None or tensor.__dlpack_device__()[0] not in _CUDA_DEVICE_TYPES:
+    if stream is None or tensor.__dlpack_device__()[0] not in GPU_DEVICE_TYPES:
         return tvm_ffi.from_dlpack(tensor.__dlpack__())
     return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))

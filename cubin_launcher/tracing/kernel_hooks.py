@@ -10,9 +10,10 @@ import triton.language as tl
 
 from ..kernels import triton_api
 from ..launches import tuning
+from ..launches.containers import map_leaves
 from ..launches.cuda_call import CudaCall
 from ..launches.sites import Candidate, Site
-from ..launches.triton_call import TritonCall, bind_arguments, map_leaves
+from ..launches.triton_call import TritonCall, bind_arguments
 from ..plan.layout import NULL, View
 from ..plan.scope import refuse
 from ..plan.symbolic import peek, pin

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..launches.triton_call import map_leaves
+from ..launches.containers import map_leaves
 from ..plan.scope import refuse
 from ..plan.symbolic import Symbolic, pin
 from ..runtime import torch_api

@@ -1,4 +1,3 @@
-
 import pytest
 from example_runner import EXAMPLES, run_example
 
