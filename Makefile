@@ -44,10 +44,14 @@ lint: $(SETUP)
 		benchmarks/unchecked_shim.cc | \
 		$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
 
-# Each has a shim of its own, since the compiler's command is in the key.
+# Each has a shim of its own, since the compiler's command is in the key. A sanitizer's dlopen
+# ignores its caller's rpath, by which NVRTC finds its other half.
 RUNTIME_TESTS = $(call tests,runtime cuda_launch triton_launch expressions graphs library_calls \
-	formats mutations)
-sanitized = LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	argument_faults driver_faults formats)
+NVRTC = $(shell $(PYTHON) -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; \
+	print(load("nvrtc").abs_path)')
+sanitized = LD_LIBRARY_PATH=$(dir $(NVRTC)) \
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	CXX="$(CXX) -fsanitize=$(1) -fno-sanitize-recover=all -g1" \
 	$(PYTHON) -m pytest -q --capture=sys -p no:cacheprovider -k 'not allocates_nothing'
 
@@ -57,16 +61,16 @@ sanitize: $(SETUP)
 # Python and torch free little at exit. The tests count what the driver holds instead.
 sanitize-address: $(SETUP)
 	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 \
-		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS)
+		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS) tests/test_mutations.py
 
 sanitize-thread: $(SETUP)
 	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
-		$(call sanitized,thread,libtsan.so) $(filter-out %mutations.py,$(RUNTIME_TESTS))
+		$(call sanitized,thread,libtsan.so) $(RUNTIME_TESTS)
 
 # With torch's cache off, each tensor is an allocation whose bounds the sanitizer knows.
 sanitize-gpu: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-		$(PYTHON) -m pytest -q -n $(JOBS) --gpu -m memcheck
+		--target-processes all $(PYTHON) -m pytest -q -n $(JOBS) --gpu -m memcheck
 
 benchmark: $(SETUP)
 	$(if $(SETUP),.venv/bin/pip install --quiet --editable '.[benchmark]')

@@ -136,7 +136,7 @@ def test_scratch_is_sized_by_the_grid_and_freed(driver, monkeypatch):
     for blocks in (1, 1000):
         kernel[(blocks,)](x, x, 16)
         assert driver.launches[-1].integers[-2] != 0
-    assert sizes == [(256,), (256_000,)]
+    assert sizes == [(256 + 256,), (256_000 + 256,)]  # With room to align it.
     assert driver.allocated_bytes == before
 
 
