@@ -32,7 +32,9 @@ test: $(SETUP)
 
 test-oldest-triton: $(SETUP)
 	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/triton-3.6 'triton==3.6.*'
-	PYTHONPATH=$(CURDIR)/build/triton-3.6:$$PYTHONPATH $(PYTHON) -m pytest -q -n $(JOBS) \
+	export PYTHONPATH=$(CURDIR)/build/triton-3.6:$$PYTHONPATH && \
+		$(PYTHON) -c 'import triton; assert triton.__version__.startswith("3.6.")' && \
+		$(PYTHON) -m pytest -q -n $(JOBS) \
 		$(call tests,compile triton_launch autotune jit fusion corpus formats)
 
 lint: $(SETUP)

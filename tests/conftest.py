@@ -5,15 +5,14 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import fake_driver
 import pytest
 from cxx_host import package_dir
+from processes import ROOT, environment_with
 
 import cubin_launcher as cl
 
-ROOT = Path(__file__).parent.parent
 GPU_TESTS = ROOT / "tests" / "gpu"
 
 # `make sanitize` preloads a sanitizer, which scripts need too, and compilers do not.
@@ -84,10 +83,9 @@ def run_python(tmp_path):
     def run(script, **environment):
         path = tmp_path / "script.py"
         path.write_text(textwrap.dedent(script))
-        search = [*(str(ROOT / part) for part in ("", "tests", "benchmarks")), *sys.path]
         done = subprocess.run(
             [sys.executable, path],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search), **PRELOADED, **environment},
+            env=environment_with(**PRELOADED | environment),
             cwd=tmp_path,
             capture_output=True,
             text=True,

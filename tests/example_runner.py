@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from lean_tensorrt import needs_builder
 from onnx_models import needs_onnxruntime
+from processes import ROOT, environment_with
 
-ROOT = Path(__file__).parent.parent
 _NEEDS = {"onnx_model": needs_onnxruntime, "tensorrt_plugin": needs_builder}
 EXAMPLES = [
     pytest.param(path, marks=_NEEDS.get(path.stem, ()), id=path.stem)
@@ -21,11 +21,10 @@ def run_example(path, folder):
     """In `folder`, with only the shim already built. Returns what it printed."""
     (folder / "build").mkdir()
     (folder / "build" / "shim").symlink_to(Path(os.environ["CUBIN_LAUNCHER_BUILD_DIR"]) / "shim")
-    search = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [sys.executable, path],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": search},
+        env=environment_with(),
         capture_output=True,
         text=True,
     )

@@ -10,11 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 from cxx_host import CUDA_INCLUDE_DIR
+from processes import ROOT, environment_with
 
 import cubin_launcher as cl
 from cubin_launcher.library import worker, workers
-
-ROOT = Path(__file__).parent.parent
 
 
 def vector(size, dtype="float32"):
@@ -52,10 +51,9 @@ def target_in(folder, arch="sm_90"):
 
 
 def command_line(*arguments, **environment):
-    search = os.pathsep.join([str(ROOT), *sys.path])
     return subprocess.run(
         [sys.executable, "-m", "cubin_launcher", *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": search, **environment},
+        env=environment_with(**environment),
         capture_output=True,
         text=True,
     )

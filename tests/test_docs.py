@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 from fake_driver.tensors import plain_tensors_on_gpu
-from libraries import ROOT, cmake, workers_in_this_process
+from libraries import cmake, workers_in_this_process
+from processes import ROOT
 from snippets import DOCS, GIVEN, blocks_of, run_page
 
 import cubin_launcher as cl

@@ -1,5 +1,6 @@
 """Ctrl-C, wherever it lands, leaves the process and the build directory usable."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,7 +9,8 @@ import time
 
 import pytest
 from fake_driver.tensors import empty
-from libraries import ROOT, command_line
+from libraries import command_line
+from processes import environment_with
 
 import cubin_launcher as cl
 from cubin_launcher import store
@@ -68,6 +70,21 @@ def test_interrupt_at_any_call_of_a_first_call(run_python):
     assert float(run_python(script)) > 0.9  # Python drops one that lands in a finalizer.
 
 
+def test_interrupt_stops_a_wrapper_that_is_called_while_a_context_is_entered(driver):
+    reached = []
+
+    @contextlib.contextmanager
+    def warmed_up():
+        cl.jit(lambda x: (signal.raise_signal(signal.SIGINT), reached.append(x.ndim)))(empty(1))
+        yield
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), warmed_up():
+        pass
+    signal.signal(signal.SIGINT, previous)
+    assert not reached
+
+
 DEFINITIONS = """
 import os, pathlib, time
 import cubin_launcher as cl
@@ -87,10 +104,9 @@ library.add("slow", slow, cl.TensorSpec((16,), "float32"))
 def test_interrupted_build_ends_its_worker_and_the_next_one_succeeds(driver, tmp_path):
     (file := tmp_path / "ops.py").write_text(DEFINITIONS)
     arguments, marker = ["build", file, "--arch", "sm_90", "--out", tmp_path], tmp_path / "marker"
-    search = os.pathsep.join([str(ROOT), *sys.path])
     build = subprocess.Popen(
         [sys.executable, "-m", "cubin_launcher", *arguments],
-        env={**os.environ, "PYTHONPATH": search, "MARKER": str(marker)},
+        env=environment_with(MARKER=str(marker)),
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )

@@ -8,6 +8,7 @@ import threading
 from math import sqrt
 
 import kernels
+import numpy
 import pytest
 import torch
 import triton
@@ -278,6 +279,16 @@ def test_promotion_of_integers_follows_the_default_dtype(driver):
             assert [y.dtype for y in jitted(x)] == [dtype] * 2
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("value", [numpy.int32(3), numpy.float16(3), numpy.True_, 3, 3.0, True])
+def test_full_takes_eagers_dtype_from_its_value(driver, value):
+    jitted = cl.jit(lambda x: torch.full((2,), value, device=x.device))
+    assert jitted(empty(1)).dtype == torch.full((2,), value).dtype
+
+
+def test_power_with_a_modulus(driver):
+    assert [*map(cl.jit(lambda n: pow(n, 2, 5)), (3, 4))] == [4, 1]
 
 
 def test_autocasts_dtype_is_guarded(driver):

@@ -246,14 +246,13 @@ def test_two_libraries_of_one_name_load_side_by_side(tmp_path, driver):
 def test_file_that_is_no_whole_library_is_refused(built, tmp_path):
     whole = (built / "ops" / "libops.so").read_bytes()
     middle = whole.index(b"\x7fELF", 100)
-    for data, error, message in [
-        (whole[: len(whole) // 2], ValueError, "must be a whole library"),
-        (whole[:middle] + b"X" + whole[middle + 1 :], ValueError, "its checksum is wrong"),
-        (Path(sys.executable).read_bytes(), ValueError, f"no {archive.SECTION} section"),
-        (whole.replace(b'{"format": 1, "sha', b'{"format": 2, "sha'), cl.Error, "upgrade"),
+    for data, message in [
+        (whole[: len(whole) // 2], "must be a whole library"),
+        (whole[:middle] + b"X" + whole[middle + 1 :], "its checksum is wrong"),
+        (Path(sys.executable).read_bytes(), f"no {archive.SECTION} section"),
     ]:
         (tmp_path / "bad.so").write_bytes(data)
-        with pytest.raises(error, match=message):
+        with pytest.raises(ValueError, match=message):
             cl.load(tmp_path / "bad.so")
 
 

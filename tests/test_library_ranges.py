@@ -94,6 +94,25 @@ def test_one_tensor_given_twice_is_refused_only_where_the_wrapper_asks(build_her
     assert len(driver.launches) == 2
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda q, k, v, n: k is v and len(k) > 2048,
+        lambda q, k, v, n: k is v and n < 0,
+        lambda q, k, v, n: k is v and q is not k,
+        lambda q, k, v, n: k is v and q is k,
+        lambda q, k, v, n: min(len(k), 2048) if k is v else len(k),
+        lambda q, k, v, n: (
+            k[:, None].expand(-1, 1) if k is v else k.as_strided((len(k), 1), (1, 7))
+        ),
+    ],
+)
+def test_one_tensor_given_twice_is_refused_however_the_wrapper_asks(build_here, driver, answer):
+    f = build_here(library_of(answer, *[vector(cl.Dim("n", max=8192))] * 3, int)).f
+    with pytest.raises(ValueError, match="must be two tensors"):
+        f(empty(16), x := empty(16), x, 1)
+
+
 def test_one_tensor_given_twice_is_refused_where_two_ranges_only_overlap(build_here, driver):
     def wrapper(x, out):
         scale[(1,)](x, out, 3.0 if out is x else 2.0, 16, 16)

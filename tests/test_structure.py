@@ -3,9 +3,9 @@
 import ast
 import importlib.util
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from processes import ROOT
+
 ADAPTERS = {("native_callable", "frameworks")}
 
 

@@ -7,10 +7,9 @@
 
 namespace cubin_launcher::engines {
 
-// The overloads of one export that have the same dtypes. cubin_launcher/library/engines.py writes
-// it.
 inline constexpr char kDigestField[] = "library_digest";
 
+// The overloads of one export that have the same dtypes, as library/engines.py describes them.
 struct NodeType {
   struct Tensor {
     DLDataType dtype;

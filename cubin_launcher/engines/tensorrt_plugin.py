@@ -44,7 +44,7 @@ def to_tensorrt(op: Any, *, aot: bool | None = None) -> Plugin:
             "TensorRT keeps for as long as the process runs; give cl.to_torch another"
         )
     if not importlib.util.find_spec("tensorrt"):
-        raise Error("to_tensorrt() needs TensorRT; pip install 'cubin-launcher[tensorrt]'")
+        raise Error("to_tensorrt() needs TensorRT; install this package's tensorrt extra")
     plugin = _plugins[operator.name] = Plugin(operator, aot)
     _log.info("%s", plugin)
     return plugin

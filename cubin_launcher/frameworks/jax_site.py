@@ -31,7 +31,7 @@ try:
     import jax
     import jax_tvm_ffi
 except ImportError as error:
-    raise ImportError(f"{error}; for JAX arrays, pip install 'cubin-launcher[jax]'") from error
+    raise ImportError(f"{error}; for JAX arrays, install this package's jax extra") from error
 
 __all__ = ["CallSite", "Leaf", "is_array", "jax"]
 

@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..launches.containers import map_leaves
 from ..launches.variants import Recording
-from ..plan.expr import Expr
 from ..plan.layout import Storage, View
 from ..plan.scope import Guard
 from ..plan.search import GaveUp, Point
-from ..plan.symbolic import peek
+from ..plan.symbolic import expr_of
+from ..plan.text import Printer
 from ..runtime.request import Request
 from .calls import DeclaredCalls
 
@@ -43,34 +42,51 @@ def sensitive_pairs(
             if at is not None:
                 by_point.setdefault(tuple(at.items()), []).append(pair)
     for items, pairs in by_point.items():
-        there = calls.request(at := dict(items))
-        found.update(_told_apart(there, recording if at == point else trace(there), pairs, trace))
+        at = dict(items)
+        found.update(
+            _told_apart(calls.request(at), recording if at == point else None, pairs, trace)
+        )
     return found
 
 
 def _told_apart(
     request: Request,
-    recording: Recording,
+    known: Recording | None,
     pairs: Sequence[tuple[int, int]],
     trace: Callable[[Request], Recording],
-) -> list[tuple[int, int]]:
+) -> Sequence[tuple[int, int]]:
+    """`known` is the trace of `request`, if there is one."""
+
     def differs(firsts: Mapping[int, int]) -> bool:
+        # Both traces read one set of sizes, so that their expressions compare in every call.
+        own = request.declared or ()
+        declared = [own[firsts.get(index, index)] for index in range(len(own))]
+        apart = replace(request, declared=declared)
         tokens = [t._replace(value=firsts.get(i, t.value)) for i, t in enumerate(request.tokens)]
         try:
-            aliased = trace(replace(request, tokens=tokens))
+            distinct = known if known and declared == own else trace(apart)
+            aliased = trace(replace(apart, tokens=tokens))
         except Exception:  # Such as `assert out is not x`.
             return True
-        return _outline(aliased, firsts) != _outline(recording, firsts)
+        asks_more = _questions(aliased, firsts) - _questions(distinct, firsts)
+        return bool(asks_more) or _outline(aliased, firsts) != _outline(distinct, firsts)
 
-    # All at once first, since few wrappers ask.
-    if not differs({second: first for first, second in reversed(pairs)}):
-        return []
-    return [(first, second) for first, second in pairs if differs({second: first})]
+    alone = [(first, second) for first, second in pairs if differs({second: first})]
+    together = {second: first for first, second in reversed(pairs)}
+    return pairs if not alone and len(pairs) > 1 and differs(together) else alone
+
+
+def _questions(recording: Recording, firsts: Mapping[int, int]) -> set[Any]:
+    labels = recording.plan.labels
+    show = Printer([labels[firsts.get(index, index)] for index in range(len(labels))])
+    return {
+        show.guard(guard) if "address" in guard.left.sources | guard.right.sources else guard
+        for guard in recording.plan.guards
+    }
 
 
 def _outline(recording: Recording, firsts: Mapping[int, int]) -> Any:
     """What the traced call did, with each argument's memory named after the first of its pair."""
-    plan, values = recording.plan, recording.scope.values
 
     def name(storage: Storage) -> Any:
         index = storage.argument
@@ -78,12 +94,15 @@ def _outline(recording: Recording, firsts: Mapping[int, int]) -> Any:
 
     def plain(leaf: Any) -> Any:
         if isinstance(leaf, View):
-            return name(leaf.storage), leaf.dtype, map_leaves(peek, (leaf.shape, leaf.byte_offset))
-        return peek(leaf) if isinstance(leaf, (int, float, str)) else None
+            numbers = (*leaf.shape, *leaf.strides, leaf.byte_offset)
+            return name(leaf.storage), leaf.dtype, [*map(expr_of, numbers)]
+        if isinstance(leaf, (int, float)):
+            return expr_of(leaf)
+        return getattr(leaf, "__name__", None) or repr(leaf)
 
+    plan = recording.plan
     with recording.scope.entered():
-        calls = [call for site in recording.sites for call in site.candidates[0].calls]
-        launches = [(call.name, repr([*map(plain, call.leaves())])) for call in calls]
-    numbers = [values[node.value] for node in plan.result if isinstance(node.value, Expr)]
-    results = [tensor.storage for tensor in plan.outputs()]
-    return launches, numbers, [node.kind for node in plan.result], [*map(name, results)]
+        calls = [call for site in recording.sites for c in site.candidates for call in c.calls]
+        launches = [(call.name, [*map(plain, call.leaves())]) for call in calls]
+    values = [node.kind if node.kind == "tensor" else node for node in plan.result]
+    return launches, values, [(name(t.storage), t.layout, t.byte_offset) for t in plan.outputs()]

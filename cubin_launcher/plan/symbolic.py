@@ -322,7 +322,9 @@ def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
 
 
 def _method(name: str, function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
-    def method(self: Symbolic, other: Any) -> Any:
+    def method(self: Symbolic, other: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            return pow(pin(self), pin(other), pin(modulus))
         if not isinstance(other, numbers.Number):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)

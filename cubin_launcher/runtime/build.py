@@ -141,7 +141,7 @@ def _entry(name: str, folders: Sequence[str], *extra: str) -> store.Entry:
         "flags": _FLAGS,
         "compiler": compiler(),
         "tvm_ffi": tvm_ffi.__version__,
-        "libc": platform.libc_ver(),
+        "system": [platform.machine(), platform.libc_ver()],
         "extra": extra,
     }
     return store.Entry("shim", name, key_fields)

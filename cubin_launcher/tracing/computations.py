@@ -172,6 +172,8 @@ def _to(
             dtype, device = target.dtype, target.device
         elif isinstance(target, torch.dtype):
             dtype = target
+        elif isinstance(target, type):
+            raise refuse(f"a tensor is converted to {target.__name__}", "name a dtype of torch")
         elif target is not None and not isinstance(target, bool):
             device = target
     check_device(x.device if device is None else device)
@@ -294,8 +296,19 @@ operation("__radd__")(lambda x, other: x + other)
 operation("__rmul__")(lambda x, other: x * other)
 operation("__rsub__")(lambda x, other: _subtract(plain_scalar(other), x))
 operation("__rtruediv__")(lambda x, other: x.reciprocal() * other)
-operation("reciprocal")(lambda x: _divide(1, x))
-operation("neg", "__neg__")(lambda x: _binary(elementwise.negate, x, False))
+
+
+@operation("reciprocal")
+def _reciprocal(x: Any) -> Any:
+    is_widened = x.is_floating_point() and x.itemsize < 4 and torch.is_autocast_enabled("cuda")
+    return _divide(1, x.float() if is_widened else x)
+
+
+@operation("neg", "__neg__")
+def _negate(x: Any) -> Any:
+    if x.dtype == torch.bool:
+        raise RuntimeError("negation of a bool tensor is not supported")
+    return _binary(elementwise.negate, x, False)
 
 
 def _reduce(x: Any, dim: Any, keepdim: bool, dtype: Any, *, mean: bool) -> Any:

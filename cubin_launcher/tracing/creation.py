@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy
 import torch
 
 from ..plan.scope import refuse
@@ -99,7 +100,9 @@ def _filled(tensor: Any, value: Any) -> Any:
 
 @operation("full")
 def _full(size: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
-    if dtype is None and isinstance(fill_value, int):
+    if isinstance(fill_value, torch.Tensor):
+        raise refuse("torch.full reads a tensor's data on the host", "use .fill_() or .copy_()")
+    if dtype is None and isinstance(fill_value, (int, numpy.integer)):
         dtype = torch.bool if isinstance(fill_value, bool) else torch.int64
     return _filled(_empty(size, dtype=dtype, **options), fill_value)
 

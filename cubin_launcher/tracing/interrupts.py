@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import signal
 import threading
 import traceback
@@ -20,10 +21,12 @@ def whole_contexts() -> Iterator[None]:
         yield
         return
     waiting = False
+    # This frame and contextlib's are on the stack only now; the block's own stays.
+    outer_depth = len(_names_on_stack(inspect.currentframe())) - 2
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal waiting
-        waiting = any(f.f_code.co_name in _SWITCHING for f, _ in traceback.walk_stack(frame))
+        waiting = not _SWITCHING.isdisjoint(_names_on_stack(frame)[:-outer_depth])
         if not waiting:
             previous(number, frame)
 
@@ -34,3 +37,8 @@ def whole_contexts() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
         if waiting:
             previous(signal.SIGINT, None)
+
+
+def _names_on_stack(frame: FrameType | None) -> list[str]:
+    """Innermost first."""
+    return [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]

@@ -144,11 +144,12 @@ def test_clearing_touches_nothing_beside_its_bytes():
         assert x.tolist() == [not start <= i < start + count for i in range(len(x))]
 
 
-def test_sum_follows_autocast():
-    jitted, x = cl.jit(lambda x: x.sum(0)), sample(torch.bfloat16)
+@pytest.mark.parametrize("wrapper", [lambda x: x.sum(0), lambda x: 2 / x])
+def test_operation_follows_autocast(wrapper):
+    jitted, x = cl.jit(wrapper), sample(torch.bfloat16)
     assert jitted(x).dtype == torch.bfloat16
     with torch.autocast("cuda"):
-        torch.testing.assert_close(jitted(x), x.sum(0))
+        torch.testing.assert_close(jitted(x), wrapper(x))
 
 
 @pytest.mark.parametrize("count", [2**31 - 1, 2**31 + 5])

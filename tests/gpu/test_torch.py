@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,8 @@ import corpus
 import pytest
 import torch
 from kernels import bumped, in_place_if_short, scaled, with_views
-from libraries import ROOT, build_in_this_process, vector
+from libraries import build_in_this_process, vector
+from processes import environment_with
 
 import cubin_launcher as cl
 
@@ -188,8 +188,7 @@ def test_ranks_share_one_cold_build_directory(tmp_path):
         "assert y.device == x.device and y.sum().item() == 1000 * rank\n"
         "open(f'done{rank}', 'w').close()\n"
     )
-    search = os.pathsep.join([str(ROOT), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": search, "CUBIN_LAUNCHER_BUILD_DIR": "cold"}
+    environment = environment_with(CUBIN_LAUNCHER_BUILD_DIR="cold")
     command = [
         "-m",
         "torch.distributed.run",
