@@ -122,7 +122,7 @@ def test_failure_on_the_way_to_a_graph_with_attributes_leaks_no_graph(driver, ca
         ("cuKernelGetFunction", 200, "the CUBIN is damaged or too new for this driver; update"),
         ("cuKernelGetFunction", 209, "the CUBIN is for another GPU; compile"),
         ("cuLaunchKernelEx", 700, "an earlier kernel faulted"),
-        ("cuLaunchKernelEx", 12345, "see this error in the CUDA driver API reference"),
+        ("cuLaunchKernelEx", 998, "see this error in the CUDA driver API reference"),
     ],
 )
 def test_each_cause_has_its_remedy(cold_library, driver, call, error, remedy):
