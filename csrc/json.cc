@@ -14,9 +14,10 @@ T As(const ffi::Any& any) {
   return *std::move(value);
 }
 
-// tvm-ffi's parser recurses without a limit.
-void CheckNesting(std::string_view text) {
+// tvm-ffi's parser recurses without a limit, and would let bytes that are no text reach a message.
+void CheckBeforeParsing(std::string_view text) {
   constexpr int kMaxNesting = 1000;
+  if (std::ranges::any_of(text, [](uint8_t c) { return c > 127; })) ThrowDamaged("it is not ASCII");
   int nesting = 0;
   bool is_quoted = false;
   for (size_t i = 0; i < text.size(); i += 1 + (text[i] == '\\')) {
@@ -38,7 +39,7 @@ Json::Json(const Json&) = default;
 Json::~Json() = default;
 
 Json Json::Parse(std::string_view text) {
-  CheckNesting(text);
+  CheckBeforeParsing(text);
   ffi::String problem;
   const ffi::Any value = ffi::json::Parse(ffi::String(text.data(), text.size()), &problem);
   if (!problem.empty()) ThrowDamaged({problem.data(), problem.size()});
