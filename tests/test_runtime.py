@@ -207,6 +207,17 @@ def test_sixteen_threads_share_a_cold_function_while_another_compiles_triton(
     assert compiled == ["compiling scale for sm_90", "compiling sigmoid for sm_90"]
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps being traced")
+def test_threads_without_the_gil_call_a_function_while_it_gains_plans(driver):
+    squares = cl.jit(lambda n: len(range(n)) * n).ffi
+
+    def work(first):
+        return all(squares(n) == n * n for n in range(first, first + 10) for _ in range(200))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(0, 80, 10)))
+
+
 def test_ffi_function_outlives_its_owner_and_holds_no_tensor(driver):
     function, x = cl.jit(scaled).ffi, empty(8)
     gc.collect()
