@@ -11,7 +11,7 @@ from .. import store
 from ..errors import CompileError
 from . import elf, triton_api
 from .cubin import Compiled, Cubin, obtain
-from .triton_writes import written_parameters
+from .triton_writes import Writes, find_writes
 
 # Global scratch and profiling scratch, which Triton appends to every kernel.
 HIDDEN_PARAMETERS = 2
@@ -52,10 +52,11 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
                 "$TRITON_CACHE_DIR or ~/.triton/cache"
             ) from error
         count = len(layout.parameter_sizes) - HIDDEN_PARAMETERS
-        details["written"] = [True] * count
+        writes = Writes([True] * count, writes_by_address=True)
         if text := kernel.asm.get("ttir") or kernel.asm.get("ttgir"):
             with triton_api.parsed_ir(text, specialization.capability) as module:
-                details["written"] = written_parameters(module, kernel.name, count)
+                writes = find_writes(module, kernel.name, count)
+        details |= writes._asdict()
         return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
 
     return obtain(name, specialization.capability, [specialization.cache_key(), _own_key()], build)
@@ -64,7 +65,7 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
 @functools.cache
 def _own_key() -> str:
     """An entry holds what triton_writes.py found, so a change to that must reach warm caches."""
-    return store.digest(Path(inspect.getfile(written_parameters)).read_bytes())
+    return store.digest(Path(inspect.getfile(find_writes)).read_bytes())
 
 
 def _log_of(error: BaseException) -> str:

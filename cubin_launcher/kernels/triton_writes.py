@@ -1,13 +1,16 @@
 """Which pointer parameters a Triton kernel may write through, found by following them in its IR.
 
 A pointer flows through the operations known to pass it on and stops at those known to read it.
-Any other use, a store or an operation unknown here, counts as a write.
+Any other use, a store or an operation unknown here, counts as a write. A kernel that writes to an
+address which it loaded, or was given as a number, may write to any of its tensors.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 _READS = {
     "tt.load",
@@ -39,18 +42,32 @@ _PASSES_ON = {
     "ttg.convert_layout",
 }
 _ENDS_REGION = {"scf.yield", "scf.condition", "tt.return"}
-_FORGED = -1  # Stands for every pointer that was made from an integer.
+_STORES_IN_PTX = re.compile(r"\b(st|atom|red|cp)\.")
 
 
-def written_parameters(module: Any, symbol: str, count: int) -> list[bool]:
-    """For each of the kernel's `count` parameters, whether a write may go through it."""
+class Writes(NamedTuple):
+    written: list[bool]  # For each parameter, whether the memory behind it may be written.
+    writes_by_address: bool  # Whether a write may go through a pointer that is no parameter's.
+
+
+def find_writes(module: Any, symbol: str, count: int) -> Writes:
+    """Of a kernel with `count` parameters."""
     flow = _Flow()
     module.walk(flow.add)
     flow.link_calls()
     parameters = flow.functions[symbol][0]
-    if len(parameters) != count or flow.reaches_write(_FORGED):
-        return [True] * count
-    return [flow.reaches_write(parameter) for parameter in parameters]
+    from_parameters = flow.reached_from(flow.pointers.intersection(parameters))
+    by_address = flow.reaches_write(set(flow.addresses) - from_parameters) or any(
+        map(from_parameters.isdisjoint, flow.stores_in_ptx)
+    )
+    if by_address or len(parameters) != count or flow.reaches_write(flow.addresses):
+        return Writes([True] * count, by_address)
+    return Writes([flow.reaches_write([parameter]) for parameter in parameters], False)
+
+
+def _is_pointer(value: Any) -> bool:
+    """Also a block of pointers, or a descriptor."""
+    return "!tt." in str(value.get_type())
 
 
 class _Flow:
@@ -58,6 +75,9 @@ class _Flow:
 
     def __init__(self) -> None:
         self.functions: dict[str, tuple[list[int], list[list[int]]]] = {}
+        self.pointers: set[int] = set()  # Among the arguments of functions.
+        self.addresses: list[int] = []  # Pointers that were made from an integer.
+        self.stores_in_ptx: list[list[int]] = []  # The operands of each.
         self._successors: dict[int, list[int]] = defaultdict(list)
         self._written: set[int] = set()
         self._calls: list[tuple[str, list[int], list[int]]] = []
@@ -69,9 +89,16 @@ class _Flow:
         operands = [op.get_operand(i).id() for i in range(op.get_num_operands())]
         results = [op.get_result(i).id() for i in range(op.get_num_results())]
         regions = [op.get_region(i).id() for i in range(op.get_num_regions())]
-        if block := op.get_block():
-            arguments = [block.get_argument(i).id() for i in range(block.get_num_arguments())]
-            self._entry_arguments.setdefault(block.get_parent().id(), arguments)
+        if (block := op.get_block()) and block.get_parent().id() not in self._entry_arguments:
+            arguments = [block.get_argument(i) for i in range(block.get_num_arguments())]
+            self._entry_arguments[block.get_parent().id()] = [value.id() for value in arguments]
+            self.pointers.update(value.id() for value in arguments if _is_pointer(value))
+        if name == "tt.int_to_ptr":
+            self.addresses += results
+        if name == "tt.elementwise_inline_asm" and _STORES_IN_PTX.search(
+            op.get_str_attr("asm_string")
+        ):
+            self.stores_in_ptx.append(operands)
 
         if name in _ENDS_REGION:
             self._yields[block.get_parent().id()].append(operands)
@@ -85,7 +112,7 @@ class _Flow:
         elif name in _READS:
             pass
         elif name in _PASSES_ON or name.startswith("arith."):
-            for source in [*operands, *[_FORGED] * (name == "tt.int_to_ptr")]:
+            for source in operands:
                 self._successors[source] += results
         else:
             self._written.update(operands)
@@ -120,10 +147,14 @@ class _Flow:
         for source, target in zip(sources, targets, strict=True):
             self._successors[source].append(target)
 
-    def reaches_write(self, value: int) -> bool:
-        seen, pending = {value}, [value]
+    def reached_from(self, values: Iterable[int]) -> set[int]:
+        seen = set(values)
+        pending = list(seen)
         while pending:
             fresh = set(self._successors[pending.pop()]) - seen
             seen |= fresh
             pending += fresh
-        return not seen.isdisjoint(self._written)
+        return seen
+
+    def reaches_write(self, values: Iterable[int]) -> bool:
+        return not self.reached_from(values).isdisjoint(self._written)
