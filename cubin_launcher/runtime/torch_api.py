@@ -4,22 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from .. import dtypes
 from ..dtypes import DType
-from ..errors import CompileError
+from ..errors import CompileError, Error
 
 DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 
-_eval_frame = torch._C._dynamo.eval_frame
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _explain(error: Exception) -> Exception:
+    """An Error if this file asked torch for a name that it lacks, and else `error` itself, which
+    may be that of the user's code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(f.f_globals is not globals() and f.f_code.co_name != "__getattr__" for f in frames):
+        return error
+    return Error(
+        f"cubin_launcher needs a private name that torch {torch.__version__} lacks ({error}); "
+        "upgrade cubin_launcher, or install an earlier torch"
+    )
+
+
+def _private(function: _F) -> _F:
+    """Marks a function that uses private names. Those that a warm call runs do this inline."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (AttributeError, ImportError) as error:
+            raise _explain(error) from error.__cause__
+
+    return cast(_F, checked)
+
+
+def _private_function(find: Callable[[], Any]) -> Callable[..., Any]:
+    """For one that few features need, so that only calling it fails where torch lacks it."""
+    try:
+        return cast(Callable[..., Any], find())
+    except AttributeError:
+        return lambda *args: _private(find)()(*args)
+
 
 # Every autograd.Function's apply is this method, or calls it.
-AUTOGRAD_APPLY = torch._C._FunctionBase.apply
+AUTOGRAD_APPLY = _private(lambda: torch._C._FunctionBase.apply)()
 
 # Names under which a TorchFunctionMode sees a change of grad mode, and the start of those of a
 # profiler's range.
@@ -38,13 +75,15 @@ def autocast_state() -> int:
 
 
 # Wrappers choose dtypes, precisions and atomics by these.
-SETTING_GETTERS = (
-    torch.get_default_dtype,
-    torch._C._get_cublas_allow_tf32,
-    torch._C._get_float32_matmul_precision,
-    torch._C._get_fp32_precision_getter,
-    torch._C._get_deterministic_algorithms,
-)
+SETTING_GETTERS = _private(
+    lambda: (
+        torch.get_default_dtype,
+        torch._C._get_cublas_allow_tf32,
+        torch._C._get_float32_matmul_precision,
+        torch._C._get_fp32_precision_getter,
+        torch._C._get_deterministic_algorithms,
+    )
+)()
 
 
 def settings() -> int:
@@ -66,6 +105,7 @@ def portable_settings() -> tuple[Any, str, bool]:
     return torch.get_default_dtype(), precision, torch._C._get_deterministic_algorithms()
 
 
+@_private
 def adopt_settings(dtype: Any, precision: str, deterministic: bool) -> None:
     torch.set_default_dtype(dtype)
     torch.set_float32_matmul_precision(precision)
@@ -81,6 +121,7 @@ FACTS: dict[str, Callable[[], int]] = {
 }
 
 
+@_private
 def check_tensor_layout() -> None:
     """csrc/python/torch.cc takes a tensor's TensorImpl from right behind the object's header."""
     probe = torch.empty(0, device="cpu")
@@ -133,10 +174,12 @@ def view_of(
     return base.as_strided(shape, strides, start // dtype.itemsize)
 
 
+@_private
 def make_dataless(subclass: type, dtype: Any) -> Any:
     return torch.Tensor._make_wrapper_subclass(subclass, (0,), dtype=dtype, device="cpu")
 
 
+@_private
 def plain_triton_launches() -> contextlib.AbstractContextManager[None]:
     """Makes torch.library.wrap_triton return the kernel itself, in this thread."""
     return torch._library.triton.set_wrap_triton_enabled(False)
@@ -146,14 +189,23 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compile would otherwise compile every frame that a native call in its midst opens."""
 
     def call(*args: Any) -> Any:
-        outer = _eval_frame.set_eval_frame(None)
+        outer = set_eval_frame(None)
         try:
             return function(*args)
         finally:
-            _eval_frame.set_eval_frame(outer)
+            set_eval_frame(outer)
 
-    skip = _eval_frame._FrameAction.SKIP
-    _eval_frame.set_code_exec_strategy(call.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    def call_by_public_names(*args: Any) -> Any:
+        """Second choice, because torch.compile looks at this frame itself."""
+        is_loaded = "torch._dynamo" in sys.modules  # Its import takes seconds.
+        return (torch.compiler.disable(function) if is_loaded else function)(*args)
+
+    try:
+        frames = torch._C._dynamo.eval_frame
+        set_eval_frame, skip = frames.set_eval_frame, frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return call_by_public_names
     return call
 
 
@@ -164,10 +216,12 @@ def autograd_context(needs_input_grad: tuple[bool, ...]) -> Any:
     return context
 
 
+@_private
 def has_setup_context(function: Any) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 
 
+@_private
 def python_operator(function: Any) -> tuple[Callable[..., Any], list[tuple[str, bool]]] | None:
     """For an operator made by triton_op or custom_op: its body for CUDA, and for each parameter
     its name and whether it is mutated."""
@@ -183,13 +237,14 @@ def python_operator(function: Any) -> tuple[Callable[..., Any], list[tuple[str, 
     return body, [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema]
 
 
-any_requires_grad = torch._C._any_requires_grad
-assume = torch._check
+any_requires_grad = _private_function(lambda: torch._C._any_requires_grad)
+assume = _private_function(lambda: torch._check)
 
 # For a size that depends on data, and so has no example.
 _UNKNOWN_SIZE_HINT = 64
 
 
+@_private
 def hint(value: Any) -> Any:
     """The plain number that a symbolic one has in the example, with no guard."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
@@ -208,6 +263,7 @@ class DynamicSize(NamedTuple):
     step: int
 
 
+@_private
 def dynamic_size(size: Any) -> DynamicSize | None:
     """None for a size that is fixed."""
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -227,6 +283,7 @@ def dynamic_size(size: Any) -> DynamicSize | None:
     )
 
 
+@_private
 def export_for_onnx(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     """With the settings of torch.onnx.export, which add no guard on a size being 1."""
     from torch.fx.experimental import _config
@@ -241,14 +298,17 @@ def export_for_onnx(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
         )
 
 
+@_private
 def expression_of(symbolic: Any) -> Any:
     return symbolic.node.expr
 
 
+@_private
 def version_of(tensor: Any) -> int:
     return int(tensor._version)
 
 
+@_private
 def operator_name(function: Any) -> str:
     """Such as "aten::add"; empty for what is no operator."""
     packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
@@ -261,6 +321,7 @@ def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+@_private
 def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
     """What makes torch.compile run a function at once, with a view of the caller's variables."""
     from torch._dynamo.comptime import comptime
@@ -268,10 +329,12 @@ def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
     return comptime
 
 
+@_private
 def compile_time_object(context: Any, name: str) -> Any:
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
+@_private
 def compile_time_example(context: Any, name: str) -> Any:
     """A variable with fake tensors and plain numbers. Raises if no graph could hold it."""
 
@@ -282,35 +345,48 @@ def compile_time_example(context: Any, name: str) -> Any:
 
 
 def is_forward_mode_on() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    try:
+        return bool(torch.autograd.forward_ad._current_level >= 0)
+    except AttributeError as error:
+        raise _explain(error) from error.__cause__
 
 
 def is_observed() -> bool:
     """Whether a mode, a transform, a tracer or the profiler would see an operator being called."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or is_forward_mode_on()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
+    try:
+        return bool(
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._is_torch_function_mode_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+            or is_forward_mode_on()
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+    except AttributeError as error:
+        raise _explain(error) from error.__cause__
 
 
 _keysets_seen: dict[int, bool] = {}
 
 
 def has_only_backend_below_autograd(keyset: Any) -> bool:
-    if (bits := keyset.raw_repr()) not in _keysets_seen:
-        below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
-        _keysets_seen[bits] = below == torch._C.DispatchKey.CUDA
+    try:
+        if (bits := keyset.raw_repr()) not in _keysets_seen:
+            below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            _keysets_seen[bits] = below == torch._C.DispatchKey.CUDA
+    except AttributeError as error:
+        raise _explain(error) from error.__cause__
     return _keysets_seen[bits]
 
 
 def redispatch_below_autograd(operator: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+    try:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+    except AttributeError as error:
+        raise _explain(error) from error.__cause__
 
 
+@_private
 def destroy_library(library: Any) -> None:
     library._destroy()
