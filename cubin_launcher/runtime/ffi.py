@@ -1,5 +1,7 @@
 """tvm_ffi, imported without initialising the driver, after which a forked child has no GPU."""
 
+import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +12,30 @@ from ..overrides import override
 with override(torch.cuda, "is_available").applied(lambda: False):
     import tvm_ffi
 
-__all__ = ["ffi_function", "tvm_ffi"]
+__all__ = ["address_of", "ffi_function", "tvm_ffi"]
 
 
 def ffi_function(entry: Any, *bound: Any) -> tvm_ffi.Function:
     """The entry as a tvm-ffi function, with `bound` as its first arguments."""
     symbol, closure = entry.closure(*bound)
     return tvm_ffi.Function.__from_extern_c__(symbol, keep_alive_object=closure)
+
+
+class _TensorObject(ctypes.Structure):
+    """What a tensor's handle points to in tvm-ffi's stable C ABI: a header, then a DLTensor."""
+
+    _fields_ = (
+        ("header", ctypes.c_uint64 * 3),
+        ("data", ctypes.c_uint64),
+        ("device_rank_dtype_shape_strides", ctypes.c_uint64 * 4),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _read_address(tensor: tvm_ffi.Tensor) -> int:
+    fields = _TensorObject.from_address(tensor.__chandle__())
+    return int(fields.data + fields.byte_offset)
+
+
+# The address of a tvm_ffi.Tensor's first element. The method is faster, but came with 0.1.13.
+address_of: Callable[[tvm_ffi.Tensor], int] = getattr(tvm_ffi.Tensor, "data_ptr", _read_address)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from .. import dtypes
-from .ffi import tvm_ffi
+from .ffi import address_of, tvm_ffi
 from .objects import Category, category_of
 from .request import GPU_DEVICE_TYPES
 from .shim import native
@@ -39,7 +39,7 @@ class TvmFfi:
         function: str,
     ) -> tuple[Any, int]:
         tensor = native().ffi.allocate(shape, strides, dtype, ordinal, stream, function)
-        return tensor, tensor.data_ptr()
+        return tensor, address_of(tensor)
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
         return native().ffi.view(import_tensor(base, None), shape, strides, dtype, byte_offset)
