@@ -45,12 +45,19 @@ def _packages() -> str:
 
 
 def _compiler() -> str:
-    from ..runtime import build
+    from ..runtime import build, installation
 
     build.check_compiler()
     command = shlex.split(build.compiler())
     probe = "#include <Python.h>\n#include <ranges>\n#include <span>\nstd::span<int> probe;"
-    flags = ["-std=c++20", "-fsyntax-only", "-isystem", str(build.python_headers()), "-xc++", "-"]
+    flags = [
+        "-std=c++20",
+        "-fsyntax-only",
+        "-isystem",
+        str(installation.python_headers()),
+        "-xc++",
+        "-",
+    ]
     done = subprocess.run([*command, *flags], input=probe, capture_output=True, text=True)
     if done.returncode != 0:
         raise CompileError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.resources
-import logging
 import os
 import platform
 import re
@@ -17,16 +16,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-
 from .. import store
 from ..errors import CompileError, Error
 from ..overrides import override
+from . import installation
 from .ffi import tvm_ffi
+from .slow_builds import build_once
 
 MODULE_NAME = "cubin_launcher_shim"
 
-_FLAGS = ["-fvisibility=hidden", "-ffp-contract=off", "-fno-plt"]
+# Older releases of tvm-ffi would compile as C++17.
+_FLAGS = ["-std=c++20", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt"]
+_FLAGS += [installation.abi_flag()]
 _RUNTIME_FOLDERS = (".", "library")
 # The rest of the runtime, and of the entry, is one unit each, so that a call is inlined across
 # files. These are off that path, and compile beside it.
@@ -34,9 +35,7 @@ _APART = (
     *("error.cc", "json.cc", "plan.cc", "program.cc", "text.cc"),
     *("library/archive.cc", "library/shapes.cc", "python/exports.cc", "python/xla.cc"),
 )
-_TORCH_LIBRARIES = ("c10", "torch_cpu", "torch_python")
 _SPARE_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
-_log = logging.getLogger("cubin_launcher")
 
 
 def source_dir() -> Path:
@@ -57,66 +56,57 @@ def check_compiler() -> None:
         )
 
 
-def python_headers() -> Path:
-    folder = Path(sysconfig.get_path("include"))
-    if not (folder / "Python.h").is_file():
-        raise CompileError(
-            f"building the shim needs Python.h, as Triton does, and {folder} has none; "
-            "install your Python's development package, such as python3-dev"
-        )
-    return folder
-
-
 def shim_path() -> Path:
     """Builds the shim unless the build directory has it. A warm start needs no compiler."""
-    versions = sysconfig.get_config_var("SOABI"), torch.__version__, torch.version.git_version
+    versions = sysconfig.get_config_var("SOABI"), installation.torch_build()
     entry = _entry(MODULE_NAME, (*_RUNTIME_FOLDERS, "python"), *versions)
-    if entry.read() is None:
-        _log.info("building the shim, once, into %s", entry.path(".so"))
-        home = Path(torch.__file__).parent
-        includes = {"python": python_headers(), "torch": home / "include"}
-        with _ninja_on_path(), ThreadPoolExecutor(1) as pool:
-            runtime = pool.submit(runtime_objects)
-            objects = {f"python{k}": v for k, v in _compile_folders(["python"], includes).items()}
-            flags = ["-Ltorch", *(f"-l{name}" for name in _TORCH_LIBRARIES)]
-            linked = link(MODULE_NAME, objects | runtime.result(), flags, {"torch": home / "lib"})
-        entry.write(store.Stored({}, {".so": linked}))
+    build_once(entry, _build_shim, announce="the shim")
     return entry.path(".so")
 
 
-def runtime_objects() -> dict[str, bytes]:
+def _build_shim() -> dict[str, bytes]:
+    includes = {"python": installation.python_headers(), "torch": installation.torch_headers()}
+    libraries = {f"lib{name}.so": path for name, path in installation.torch_libraries().items()}
+    with _ninja_on_path(), ThreadPoolExecutor(1) as pool:
+        runtime = pool.submit(runtime_objects, announce=None)
+        objects = {f"python{k}": v for k, v in _compile_folders(["python"], includes).items()}
+        flags = ["-L.", *(f"-l:{name}" for name in libraries)]
+        return {".so": link(MODULE_NAME, objects | runtime.result(), flags, libraries)}
+
+
+def runtime_objects(announce: str | None = "the runtime") -> dict[str, bytes]:
     """All of csrc/ that knows nothing of Python, as object files by name."""
     entry = _entry("runtime", _RUNTIME_FOLDERS)
-    stored = entry.read() or entry.write(store.Stored({}, _compile_folders(_RUNTIME_FOLDERS, {})))
-    return {f"runtime{suffix}": data for suffix, data in stored.files.items()}
+    files = build_once(entry, lambda: _compile_folders(_RUNTIME_FOLDERS, {}), announce)
+    return {f"runtime{suffix}": data for suffix, data in files.items()}
 
 
 def engine_object(engine: str, headers: Path, header: str) -> bytes:
     """The adapter of csrc/engines/ for one engine, whose main header is `headers/header`."""
-    version = store.digest((headers / header).read_bytes())
-    entry = _entry(engine, (*_RUNTIME_FOLDERS, "engines"), version)
-    if (stored := entry.read()) is None:
+
+    def compile_adapter() -> dict[str, bytes]:
         # TensorRT's headers include CUDA's, of which Triton has a copy.
         triton = Path(str(importlib.resources.files("triton")))
         includes = {"engine": headers, "cuda": triton / "backends/nvidia/include"}
-        built = _compile_unit(
-            [f"engines/{unit}.cc" for unit in ("node", "workspace", engine)], includes
-        )
-        stored = entry.write(store.Stored({}, {".o": built}))
-    return stored.files[".o"]
+        sources = [f"engines/{unit}.cc" for unit in ("node", "workspace", engine)]
+        return {".o": _compile_unit(sources, includes)}
+
+    version = store.digest((headers / header).read_bytes())
+    entry = _entry(engine, (*_RUNTIME_FOLDERS, "engines"), version)
+    return build_once(entry, compile_adapter, announce=f"the adapter for {engine}")[".o"]
 
 
 def link(
     name: str,
     files: Mapping[str, bytes],
     flags: Sequence[str] = (),
-    folders: Mapping[str, Path] | None = None,
+    links: Mapping[str, Path] | None = None,
 ) -> bytes:
     """A shared library of the .cc and .o files among `files`. All names must be plain; `flags`
-    know `folders` by theirs."""
+    know the paths in `links` by theirs."""
     from tvm_ffi.cpp import build
 
-    with _workshop(folders or {}) as folder:
+    with _workshop(links or {}) as folder:
         for file, data in files.items():
             (folder / file).write_bytes(data)
         built = build(
@@ -141,7 +131,7 @@ def _entry(name: str, folders: Sequence[str], *extra: str) -> store.Entry:
         "flags": _FLAGS,
         "compiler": compiler(),
         "tvm_ffi": tvm_ffi.__version__,
-        "system": [platform.machine(), platform.libc_ver()],
+        "system": [platform.machine(), platform.libc_ver(), installation.cxx_library_name()],
         "extra": extra,
     }
     return store.Entry("shim", name, key_fields)
@@ -162,6 +152,8 @@ def _compile_folders(folders: Sequence[str], includes: Mapping[str, Path]) -> di
 def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes:
     from tvm_ffi.cpp import build_inline
 
+    # Naming the compiler's own folder again would break the order that its headers rely on.
+    includes = {name: path for name, path in includes.items() if path != Path("/usr/include")}
     with _workshop(includes) as folder:
         built = build_inline(
             "unit",

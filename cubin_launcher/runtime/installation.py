@@ -1,0 +1,78 @@
+"""Where Python and torch keep what the shim is built against, whoever installed them."""
+
+from __future__ import annotations
+
+import os
+import re
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from ..errors import CompileError
+
+_TORCH_LIBRARIES = ("c10", "torch_cpu", "torch_python")
+_TORCH_HEADER = "ATen/core/Tensor.h"
+
+
+def python_headers() -> Path:
+    # Some of Debian's Pythons give the first as a folder under /usr/local that does not exist.
+    folders = sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")
+    for folder in map(Path, folders):
+        if (folder / "Python.h").is_file():
+            return folder
+    raise CompileError(
+        f"building the shim needs Python.h, as Triton does, and {folders[0]} has none; "
+        "install your Python's development package, such as python3-dev"
+    )
+
+
+def loaded_library(name: str) -> Path | None:
+    """The file that this process has loaded as lib`name`.so, with every link resolved."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    found = re.search(rf"(?m) (/.*/lib{re.escape(name)}\.so[.\d]*)( \(deleted\))?$", maps)
+    return Path(found[1]) if found else None
+
+
+def torch_libraries() -> dict[str, Path]:
+    """By name. A wheel has them in torch/lib, and conda has some in the environment's lib."""
+    found = {}
+    for name in _TORCH_LIBRARIES:
+        if (path := loaded_library(name)) is None or not path.is_file():
+            raise CompileError(
+                f"the shim is linked to lib{name}.so, and torch {torch.__version__} in "
+                f"{torch.__path__[0]} has no such file loaded; if torch was changed while this "
+                "process ran, start it again, or else install a torch with shared libraries"
+            )
+        found[name] = path
+    return found
+
+
+def torch_headers() -> Path:
+    """In the package, or else in the prefix that holds the libraries, as lib or lib/<machine>."""
+    prefixes = Path(torch.__path__[0]), *torch_libraries()["c10"].parents[1:3]
+    folders = list(dict.fromkeys(prefix / "include" for prefix in prefixes))
+    for folder in folders:
+        if (folder / _TORCH_HEADER).is_file():
+            return folder
+    raise CompileError(
+        f"building the shim needs torch's C++ headers, and {_TORCH_HEADER} is in none of "
+        f"{', '.join(map(str, folders))}; install torch again, or its development package"
+    )
+
+
+def torch_build() -> list[object]:
+    """What tells builds of torch apart. Those of conda share a version and name no commit."""
+    sizes = [path.stat().st_size for path in torch_libraries().values()]
+    return [torch.__version__, torch.version.git_version, sizes]
+
+
+def abi_flag() -> str:
+    """torch's libraries take and return std::string, of which GCC has two layouts."""
+    return f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+
+
+def cxx_library_name() -> str | None:
+    """Such as libstdc++.so.6.0.30. Code built for a newer one does not load beside it."""
+    path = loaded_library("stdc++")
+    return path.name if path else None
