@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
+from . import locks
 from .kernels import triton_api
 from .kernels.cubin import Cubin
 from .launches.dispatcher import Dispatcher
@@ -44,7 +45,7 @@ class Function(NativeCallable):
             graphs=self._graphs,
         )
 
-    @functools.cached_property
+    @locks.cached_property
     def ffi(self) -> tvm_ffi.Function:
         """The same function in tvm-ffi's convention: positional arguments, arrays for tuples."""
         return ffi_function(self._entry)

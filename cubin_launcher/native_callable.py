@@ -3,11 +3,11 @@ framework's adapter, which is imported only then."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
+from . import locks
 from .runtime.shim import native
 
 
@@ -36,13 +36,13 @@ class NativeCallable:
     def _make_entry(self) -> Any:
         raise NotImplementedError
 
-    @functools.cached_property
+    @locks.cached_property
     def _entry(self) -> Any:
         entry = self._make_entry()
         native().call_through_entry(type(self))
         return entry
 
-    @functools.cached_property
+    @locks.cached_property
     def _for_jax(self) -> Any:
         from .frameworks.jax_call import JaxFunction
 

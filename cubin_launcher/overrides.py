@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from . import locks
 
 _ABSENT: Any = object()
 
@@ -21,8 +24,7 @@ class Override:
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
-        self._lock = threading.Lock()
-        self._users = 0
+        self._users: list[int] = []  # A thread's id for each open `applied`.
         self._own = _ABSENT
         self._thread = threading.local()
 
@@ -30,24 +32,39 @@ class Override:
     def applied(self, replacement: Callable[..., Any] | None) -> Iterator[None]:
         """None gives the thread the original back for a while."""
         outer = getattr(self._thread, "replacement", None)
-        self._count_user(+1)
+        self._add_user()
         try:
             self._thread.replacement = replacement
             yield
         finally:
             self._thread.replacement = outer
-            self._count_user(-1)
+            self._remove_user()
 
-    def _count_user(self, change: int) -> None:
-        with self._lock:
-            if self._users == 0:
+    def forget_other_threads(self) -> None:
+        """In a forked child, where they will never leave `applied`."""
+        if self._users:
+            locks.keep_own_thread(self._users)
+            self._restore_if_unused()
+
+    def _add_user(self) -> None:
+        with locks.between_forks:
+            if not self._users:
                 self._own = vars(self._owner).get(self._name, _ABSENT)
                 setattr(self._owner, self._name, self._make_switch())
-            self._users += change
-            if self._users == 0 and self._own is _ABSENT:
-                delattr(self._owner, self._name)
-            elif self._users == 0:
-                setattr(self._owner, self._name, self._own)
+            self._users.append(threading.get_ident())
+
+    def _remove_user(self) -> None:
+        with locks.between_forks:
+            self._users.remove(threading.get_ident())
+            self._restore_if_unused()
+
+    def _restore_if_unused(self) -> None:
+        if self._users:
+            return
+        if self._own is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._own)
 
     def _make_switch(self) -> Any:
         original = inspect.getattr_static(self._owner, self._name)
@@ -70,3 +87,11 @@ _overrides: dict[tuple[Any, str], Override] = {}
 def override(owner: Any, name: str) -> Override:
     """The one Override of this attribute."""
     return _overrides.setdefault((owner, name), Override(owner, name))
+
+
+def _in_child() -> None:
+    for each in _overrides.values():
+        each.forget_other_threads()
+
+
+os.register_at_fork(after_in_child=_in_child)

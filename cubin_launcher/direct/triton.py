@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from .. import locks
 from ..function import Function
 from ..kernels import triton_api
 from ..kernels.cubin import Cubin
@@ -39,12 +40,12 @@ class TritonKernel(Launchable):
     def __repr__(self) -> str:
         return f"<Triton kernel {self._function.__name__}>"
 
-    @functools.cached_property
+    @locks.cached_property
     def _targets(self) -> tuple[Any, Any]:
         is_bare = self._kernel is self._function and not self._kernel.pre_run_hooks
         return self._entry if is_bare else self._launch_through_python, self._launch_through_python
 
-    @functools.cached_property
+    @locks.cached_property
     def _entry(self) -> Any:
         function = self._function
         return make_entry(
@@ -54,7 +55,7 @@ class TritonKernel(Launchable):
             lambda grid, /, *args, **kwargs: function[grid](*args, **kwargs),
         )
 
-    @functools.cached_property
+    @locks.cached_property
     def _decorated(self) -> Any:
         return with_own_tuning(self._kernel, _NativeLaunch(self._function, self._entry))
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import limits
+from .. import limits, locks
 from ..errors import TraceError
 from ..plan import encoding
 from ..plan.expr import Fault, Values
@@ -38,7 +37,7 @@ _RETRACES_BEFORE_WARNING = 8
 
 # The tracer's redirects are process-wide. Always taken before a dispatcher's own lock, and never
 # held while compiling or tuning.
-recording_in_turn = threading.RLock()
+recording_in_turn = locks.new_lock()
 
 
 class _Mismatch(NamedTuple):
@@ -65,7 +64,7 @@ class Dispatcher:
         self.recordings: list[Recording] = []
         self._name, self._parameter_names = name, parameter_names
         self._record, self._traces = record, traces
-        self._lock = threading.RLock()
+        self._lock = locks.new_lock()
         self._causes: Counter[str] = Counter()
 
     def make_entry(
@@ -204,4 +203,5 @@ def _complete(recording: Recording, request: Request, values: Values) -> list[Va
     plan = recording.plan
     for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
         values[item]
-    return choose_variants(recording, request, values)
+    with locks.delaying_forks():  # Triton, LLVM and NVRTC hold locks of their own.
+        return choose_variants(recording, request, values)

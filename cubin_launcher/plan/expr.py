@@ -10,11 +10,12 @@ import ctypes
 import math
 import operator
 import struct
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterator
 from typing import Any
+
+from .. import locks
 
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT = 256, 16
@@ -65,7 +66,7 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = locks.new_lock()
 
 
 def node(

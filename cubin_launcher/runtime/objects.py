@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 import itertools
-import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import numpy
 import torch
 
+from .. import locks
 from ..specs import Dim, TensorSpec
 
 # Mirror GroupTag in csrc/call.h.
@@ -40,7 +40,7 @@ _ARRAY_PACKAGES = {
 
 _numbered: list[Any] = [tuple, list, dict, dict]
 _numbers: dict[tuple[type, Any], int] = {}
-_numbering = threading.RLock()
+_numbering = locks.new_lock()
 
 # Compared by identity, yet with nothing in them that a wrapper would expect to change.
 _IDENTITIES = (
@@ -92,6 +92,8 @@ def classify(kind: type) -> tuple[Category, int, Any]:
         packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
         known = (_ARRAY_PACKAGES[name] for name in packages if name in _ARRAY_PACKAGES)
         return next(known, Category.FOREIGN_TENSOR), 0, None
+    if hasattr(kind, "__cuda_array_interface__"):
+        return Category.FOREIGN_TENSOR, 0, None
     if issubclass(kind, bytearray):
         return Category.CONVERTED, 0, bytes
     if kind is types.MethodType:  # It hashes by its object's identity, and that object can change.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
-import threading
+import sysconfig
+from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError, DriverError, TraceError
+from .. import locks
+from ..errors import CompileError, DriverError, Error, TraceError
 from . import build, torch_api
 from .ffi import tvm_ffi
 
-_loading = threading.Lock()
+_loading = locks.new_lock()
 _module: Any = None
 
 
@@ -25,10 +27,19 @@ def native() -> Any:
 
 
 def _load() -> Any:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise Error(
+            "cubin_launcher needs a Python with the GIL, which guards the shim's tables and the "
+            "tracer's hooks, got a free-threaded build; use the ordinary build of this version"
+        )
+    torch_api.check_tensor_layout()
+    return _import(build.shim_path())
+
+
+@locks.delaying_forks()
+def _import(path: Path) -> Any:
     from . import hooks  # Which calls back into the shim.
 
-    torch_api.check_tensor_layout()
-    path = build.shim_path()
     exports = tvm_ffi.load_module(str(path))
     spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
     assert spec is not None

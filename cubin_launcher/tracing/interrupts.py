@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 _SWITCHING = {"__enter__", "__exit__", "enter_context"}
+
+# The handlers that the main thread has replaced, outermost first, each with that thread's id.
+_replaced: list[tuple[int, Callable[..., Any]]] = []
 
 
 @contextlib.contextmanager
@@ -30,11 +35,13 @@ def whole_contexts() -> Iterator[None]:
         if not waiting:
             previous(number, frame)
 
+    _replaced.append((threading.get_ident(), previous))
     signal.signal(signal.SIGINT, handle)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+        _replaced.pop()
         if waiting:
             previous(signal.SIGINT, None)
 
@@ -42,3 +49,12 @@ def whole_contexts() -> Iterator[None]:
 def _names_on_stack(frame: FrameType | None) -> list[str]:
     """Innermost first."""
     return [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+
+
+def _in_child() -> None:
+    if _replaced and _replaced[0][0] != threading.get_ident():
+        signal.signal(signal.SIGINT, _replaced[0][1])
+        _replaced.clear()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -22,6 +22,12 @@ from .tensor import LAUNCH_DIRECTLY, view_of
 from .trace import Hook, current_trace
 
 
+def _is_foreign_array(value: Any) -> bool:
+    if hasattr(value, "__dlpack__"):
+        return not hasattr(value, "__array_interface__")
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def _recorded(value: Any) -> Any:
     """A snapshot of an argument, with views in place of tensors."""
 
@@ -30,7 +36,7 @@ def _recorded(value: Any) -> Any:
             view: View = view_of(leaf)
             # As torch does, whose empty tensors have a null data_ptr() even if they are views.
             return replace(view, storage=NULL, byte_offset=0) if view.is_empty() else view
-        if hasattr(leaf, "__dlpack__") and not hasattr(leaf, "__array_interface__"):
+        if _is_foreign_array(leaf):
             what = f"a real {type(leaf).__name__} is captured from outside the arguments"
             raise refuse(what, "pass it as an argument")
         return bytes(leaf) if isinstance(leaf, bytearray) else plain_scalar(leaf)

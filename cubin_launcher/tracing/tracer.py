@@ -15,7 +15,6 @@ from ..launches import tuning
 from ..launches.binding import Binding
 from ..launches.variants import Recording
 from ..operators import fusion
-from ..overrides import override
 from ..plan import expr, memory
 from ..plan.expr import Values
 from ..plan.layout import View
@@ -23,20 +22,17 @@ from ..plan.plan import Plan
 from ..plan.scope import Scope
 from ..runtime import torch_api
 from ..runtime.request import REQUIRES_GRAD, Request
-from ..runtime.shim import native
-from . import device_hooks, kernel_hooks, python_hooks, torch_hooks
 from .device_hooks import StandIn
+from .hooking import hooked
 from .interrupts import whole_contexts
 from .results import Results, UnsupportedResult, made_dense, outline
 from .tensor import Gradient, make_tensor
-from .trace import Trace, activated
+from .trace import Trace
 
 # The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
 FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
 
 _T = TypeVar("_T")
-
-_depth = 0
 
 
 def record(
@@ -62,7 +58,7 @@ def record(
         whole_contexts(),
         _callers_state(request, scope),
         scope.entered(),
-        _hooked(trace, stand_in),
+        hooked(trace, stand_in),
     ):
         trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
         binding = Binding(request, scope, make_input)
@@ -155,37 +151,3 @@ def _callers_state(request: Request, scope: Scope) -> Iterator[None]:
         if not request.device.is_stand_in:
             stack.enter_context(torch_api.on_device(request.device.ordinal))
         yield
-
-
-@contextlib.contextmanager
-def _hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
-    trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS
-    trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_api.plain_triton_launches())
-        stack.enter_context(_redirected())
-        for owner, name, replacement in trace.hooks + trace.device_hooks:
-            stack.enter_context(override(owner, name).applied(replacement))
-        stack.enter_context(torch_hooks.TracingMode())
-        stack.enter_context(python_hooks.without_call_shortcuts())
-        stack.enter_context(activated(trace))
-        yield
-
-
-@contextlib.contextmanager
-def _redirected() -> Iterator[None]:
-    global _depth
-    _depth += 1  # A cached helper runs for real, and may call another jitted function.
-    try:
-        if _depth == 1:
-            for builtin, (handler, types) in python_hooks.REDIRECTS.items():
-                native().redirect(builtin, handler, types)
-            for builtin, handler in torch_hooks.redirects().items():
-                native().redirect(builtin, handler, ())
-            native().redirect_method(torch_api.AUTOGRAD_APPLY, torch_hooks.apply_function)
-            native().redirect_instances(python_hooks.LRU_CACHE, python_hooks.call_cached)
-        yield
-    finally:
-        _depth -= 1
-        if _depth == 0:
-            native().undo_redirects()
