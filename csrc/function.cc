@@ -1,8 +1,37 @@
 #include "function.h"
 
+#include <pthread.h>
+
+#include <atomic>
+
 #include "error.h"
 
 namespace cubin_launcher {
+namespace {
+
+// A fixed set, so that a fork can take them all: a child would wait forever for one that another
+// thread held. Each has a cache line to itself. ThreadSanitizer follows at most 64 held locks.
+struct alignas(64) PaddedMutex : std::mutex {};
+PaddedMutex mutexes[32];
+
+void LockAll() {
+  for (std::mutex& mutex : mutexes) mutex.lock();
+}
+
+void UnlockAll() {
+  for (std::mutex& mutex : mutexes) mutex.unlock();
+}
+
+std::mutex& NextMutex() {
+  [[maybe_unused]] static const int registered = pthread_atfork(LockAll, UnlockAll, UnlockAll);
+  static std::atomic<size_t> count{0};
+  return mutexes[count++ % std::size(mutexes)];
+}
+
+}  // namespace
+
+GrowingFunction::GrowingFunction(std::string name)
+    : Function(std::move(name)), mutex_(NextMutex()) {}
 
 const Plan* GrowingFunction::Find(Frame& frame) {
   if (frame.call.device == nullptr) return nullptr;

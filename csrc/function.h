@@ -32,7 +32,7 @@ class Function {
 // Gains plans as calls need them.
 class GrowingFunction : public Function {
  public:
-  using Function::Function;
+  explicit GrowingFunction(std::string name);
 
   const Plan& Select(Frame& frame) final;
 
@@ -55,7 +55,7 @@ class GrowingFunction : public Function {
 
   const Plan* Find(Frame& frame);
 
-  std::mutex mutex_;
+  std::mutex& mutex_;  // Shared with few other functions, and never held across a fork.
   // Replaced, never changed, so that a call resolves without holding the lock.
   std::shared_ptr<const Table> table_ = std::make_shared<Table>();
 };

@@ -75,6 +75,23 @@ PyObject* RedirectMethod(PyObject*, PyObject* arguments) {
   return Guarded([&] { return RedirectMethodCalls(method, handler), Ref::Borrow(Py_None); });
 }
 
+// Gives this thread a profiler that does nothing, unless it has one; says whether it did. `marker`
+// is what sys.getprofile() then answers. Written in Python, it would double the time of a trace.
+PyObject* StartIdleProfiler(PyObject*, PyObject* marker) {
+  if (PyThreadState_Get()->c_profilefunc != nullptr) Py_RETURN_FALSE;
+  PyEval_SetProfile([](PyObject*, PyFrameObject*, int, PyObject*) { return 0; }, marker);
+  Py_RETURN_TRUE;
+}
+
+PyObject* HasProfiler(PyObject*, PyObject*) {
+  return PyBool_FromLong(PyThreadState_Get()->c_profilefunc != nullptr);
+}
+
+// True below a callback of a debugger, such as at its prompt. No profiler runs there.
+PyObject* IsInDebugger(PyObject*, PyObject*) {
+  return PyBool_FromLong(PyThreadState_Get()->tracing > 0);
+}
+
 // Makes a class's instances call their `_entry`, and leaves its Python __call__ for others to read.
 PyObject* CallThroughEntry(PyObject*, PyObject* type) {
   reinterpret_cast<PyTypeObject*>(type)->tp_call = [](PyObject* self, PyObject* arguments,
@@ -105,6 +122,9 @@ PyMethodDef module_methods[] = {{"set_hooks", SetHooks, METH_O, nullptr},
                                 {"redirect_instances", RedirectInstances, METH_VARARGS, nullptr},
                                 {"redirect_method", RedirectMethod, METH_VARARGS, nullptr},
                                 {"undo_redirects", Do<UndoRedirects>, METH_NOARGS, nullptr},
+                                {"start_idle_profiler", StartIdleProfiler, METH_O, nullptr},
+                                {"has_profiler", HasProfiler, METH_NOARGS, nullptr},
+                                {"is_in_debugger", IsInDebugger, METH_NOARGS, nullptr},
                                 {"stop_freeing", Do<StopFreeing>, METH_NOARGS, nullptr},
                                 {}};
 

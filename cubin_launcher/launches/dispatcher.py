@@ -17,6 +17,7 @@ from ..plan.plan import Variant, expressions_in
 from ..plan.text import Printer, describe_plan
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
+from ..runtime.dynamo_check import check_hiding
 from ..runtime.request import (
     Request,
     Token,
@@ -79,6 +80,7 @@ class Dispatcher:
     ) -> Any:
         """The native callable. It calls `on_trace` instead while its thread traces a wrapper, and
         `on_jax` for JAX arrays."""
+        check_hiding()
         serve = torch_api.hidden_from_dynamo(self._serve)
         return native().Entry(
             self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs

@@ -11,7 +11,7 @@ from .. import locks
 from ..overrides import override
 from ..runtime import torch_api
 from ..runtime.shim import native
-from . import device_hooks, kernel_hooks, python_hooks, torch_hooks
+from . import device_hooks, kernel_hooks, python_hooks, shortcuts, torch_hooks
 from .device_hooks import StandIn
 from .trace import Trace, activated
 
@@ -29,7 +29,7 @@ def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
         for owner, name, replacement in trace.hooks + trace.device_hooks:
             stack.enter_context(override(owner, name).applied(replacement))
         stack.enter_context(torch_hooks.TracingMode())
-        stack.enter_context(python_hooks.without_call_shortcuts())
+        stack.enter_context(shortcuts.without_call_shortcuts())
         stack.enter_context(activated(trace))
         yield
 

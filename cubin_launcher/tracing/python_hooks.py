@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -113,16 +111,3 @@ def _import_for_real(name: str, *args: Any) -> Any:
 
 
 HOOKS: list[Hook] = [(*IMPORT, _import_for_real)]
-
-
-@contextlib.contextmanager
-def without_call_shortcuts() -> Iterator[None]:
-    """The interpreter inlines hot calls of type(), len() and the like, unless it is profiling."""
-    if sys.getprofile() is not None:
-        yield
-        return
-    sys.setprofile(lambda *_: None)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)

@@ -26,6 +26,8 @@ from .device_hooks import StandIn
 from .hooking import hooked
 from .interrupts import whole_contexts
 from .results import Results, UnsupportedResult, made_dense, outline
+from .self_test import check_hooks
+from .shortcuts import outside_debugger
 from .tensor import Gradient, make_tensor
 from .trace import Trace
 
@@ -48,6 +50,17 @@ def record(
     `stand_in` is the GPU of a library's build, and `dense` is for a caller that owns the results.
     """
     scope = scope or Scope(Values(request.read))
+    check_hooks()
+    return outside_debugger(lambda: _record(function, request, scope, stand_in, dense))
+
+
+def _record(
+    function: Callable[..., Any],
+    request: Request,
+    scope: Scope,
+    stand_in: StandIn | None,
+    dense: bool,
+) -> Recording:
     trace = Trace(request, scope)
 
     def make_input(view: View, flags: int) -> Any:

@@ -1,0 +1,159 @@
+"""Checking, before the first trace, that each kind of hook fires in this process.
+
+The hooks rest on internals of CPython, torch and Triton. One that a new release bypassed would give
+wrong plans with no error.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import platform
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ..errors import Error
+from ..launches.binding import Binding
+from ..launches.dispatcher import recording_in_turn
+from ..plan import expr
+from ..plan.expr import MATH_FUNCTIONS, Values
+from ..plan.scope import Scope
+from ..plan.symbolic import Symbolic, peek
+from ..runtime import devices, torch_api
+from ..runtime.dynamo_check import check_hiding
+from ..runtime.request import Request, Token, dense_token, example_address
+from .hooking import hooked
+from .interrupts import whole_contexts
+from .shortcuts import outside_debugger
+from .tensor import TracedTensor, make_tensor
+from .trace import Trace, active_trace, current_trace
+
+# More calls than the interpreter needs to give a call site its shortcut.
+_CALLS_TO_GET_HOT = 80
+_SIZE, _FRACTION = 5, 0.5
+
+# Takes a traced tensor, a symbolic int and a symbolic float, and says whether the hook fired.
+_Probe = Callable[[Any, Any, Any], bool]
+
+
+@functools.cache
+def check_hooks() -> None:
+    """Raises Error if a hook does not fire. Needs the shim, but no GPU."""
+    check_hiding()
+    with recording_in_turn:
+        failures = outside_debugger(_run_probes)
+    if failures:
+        raise Error(
+            f"cubin_launcher cannot trace with Python {platform.python_version()}, torch "
+            f"{torch.__version__} and Triton {triton.__version__}: its hooks miss "
+            f"{', '.join(failures)}; upgrade cubin_launcher, or install versions that it supports"
+        ) from next(filter(None, failures.values()), None)
+
+
+def _run_probes() -> dict[str, Exception | None]:
+    """What was missed, each with the error that its probe raised, if any."""
+    tokens = [
+        dense_token(0, "float32", (_SIZE,), example_address(0)),
+        Token("int", 0, _SIZE, None),
+        Token("float", 0, expr.bits_of(_FRACTION), None),
+    ]
+    facts = [0] * len(torch_api.FACTS)
+    request = Request("probe", tokens, ("x", "n", "a"), devices.stand_in(90), 0, facts, None, False)
+    trace, probes = Trace(request, Scope(Values(request.read))), _make_probes()
+    failures: dict[str, Exception | None] = {}
+    with whole_contexts(), trace.scope.entered(), hooked(trace, None):
+        arguments = Binding(request, trace.scope, lambda view, _: make_tensor(view, None)).args
+        for name, probe in probes.items():
+            trace.scope.pinned.clear()  # A missed call pins a number, which the next probe needs.
+            try:
+                if not probe(*arguments):
+                    failures[name] = None
+            except Exception as error:
+                failures[name] = error
+    return failures
+
+
+def _hot(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """Calls `function` from a call site of its own, which has often been run with `example`."""
+    templates: list[Any] = [lambda f: f(), lambda f, a: f(a), lambda f, a, b: f(a, b)]
+    site = types.FunctionType(templates[len(example)].__code__.replace(), {})
+    for _ in range(_CALLS_TO_GET_HOT):
+        site(function, *example)
+    return functools.partial(site, function)
+
+
+def _follows(function: Callable[..., Any], pick: Callable[..., tuple[Any, ...]]) -> _Probe:
+    """That a built-in answers as for plain values, and without fixing a symbolic one."""
+    example = pick([0] * _SIZE, _SIZE, _FRACTION)
+    site, expected = _hot(function, *example), function(*example)
+
+    def probe(*arguments: Any) -> bool:
+        answer = site(*pick(*arguments))
+        is_free = isinstance(answer, (Symbolic, bool, type)) and not current_trace().scope.pinned
+        return is_free and bool(peek(answer) == expected)
+
+    return probe
+
+
+def _make_probes() -> dict[str, _Probe]:
+    of_a_float = (*MATH_FUNCTIONS, "fabs", "isnan", "isinf", "isfinite")
+    read_mode, allocate = _hot(torch.is_grad_enabled), torch.empty
+    is_for_real = functools.cache(lambda: active_trace() is None)
+
+    def observes_mode(*_: Any) -> bool:
+        read_mode()
+        return "grad_enabled" in current_trace().observed
+
+    def allocates(x: Any, n: Any, a: Any) -> bool:
+        made = allocate(n, n, dtype=x.dtype, device=x.device)
+        return isinstance(made, TracedTensor) and not current_trace().scope.pinned
+
+    return {
+        "float()": _follows(float, lambda x, n, a: (n,)),
+        "int()": _follows(int, lambda x, n, a: (n,)),
+        "len()": _follows(len, lambda x, n, a: (x,)),
+        "type()": _follows(type, lambda x, n, a: (n,)),
+        "min()": _follows(min, lambda x, n, a: (n, 2)),
+        "max()": _follows(max, lambda x, n, a: (n, 9)),
+        "math.pow()": _follows(math.pow, lambda x, n, a: (a, 2.0)),
+        **{f"math.{f}()": _follows(getattr(math, f), lambda x, n, a: (a,)) for f in of_a_float},
+        "functools.lru_cache": lambda *_: is_for_real(),
+        "autograd.Function.apply": lambda x, n, a: _HasPlainContext.apply(x) is True,
+        "torch.is_grad_enabled()": observes_mode,
+        "torch.empty()": allocates,
+        "torch.Size()": lambda x, n, a: isinstance(torch.Size([n])[0], Symbolic),
+        "Triton's launches": lambda x, n, a: _is_recorded(_kernel, x),
+        "Triton's autotuner": lambda x, n, a: _is_recorded(_tuned, x),
+        "tl.constexpr": lambda x, n, a: not isinstance(tl.constexpr(n).value, Symbolic),
+    }
+
+
+class _HasPlainContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> bool:
+        return type(ctx) is torch.autograd.function.FunctionCtx  # Autograd would pass its node.
+
+
+def _idle(x: tl.tensor) -> None:
+    pass
+
+
+def _never_timed(*args: Any, **kwargs: Any) -> float:
+    raise Error("the autotuner ran by itself")
+
+
+_kernel = triton.JITFunction(_idle)  # Not triton.jit, which TRITON_INTERPRET changes.
+_CONFIGS = [triton.Config({}, num_warps=count) for count in (1, 2)]
+_tuned = triton.autotune(_CONFIGS, key=[], do_bench=_never_timed)(_kernel)
+
+
+def _is_recorded(kernel: Any, x: Any) -> bool:
+    sites = current_trace().sites
+    sites.clear()
+    kernel[(1,)](x)
+    return [site.tuner for site in sites] == [_tuned if kernel is _tuned else None]
