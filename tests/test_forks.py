@@ -33,7 +33,7 @@ SCRIPT = """
             try:
                 check()
             except BaseException:
-                traceback.print_exc()
+                print(traceback.format_exc(), flush=True)
                 os._exit(1)
             os._exit(0)
         print(name, os.waitpid(child, 0)[1], flush=True)

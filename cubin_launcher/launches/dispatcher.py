@@ -80,7 +80,7 @@ class Dispatcher:
     ) -> Any:
         """The native callable. It calls `on_trace` instead while its thread traces a wrapper, and
         `on_jax` for JAX arrays."""
-        check_hiding()
+        torch_api.hidden_from_dynamo(check_hiding)()  # The first call may be in compiled code.
         serve = torch_api.hidden_from_dynamo(self._serve)
         return native().Entry(
             self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs
