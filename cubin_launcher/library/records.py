@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +17,8 @@ from ..launches.sites import Candidate, Site
 
 FORMAT = 1
 
+_OPENING, _CLOSING = f'{{"format": {FORMAT}, "tuned": [', "]}"
+
 
 class Tuned(NamedTuple):
     arch: str
@@ -23,28 +28,81 @@ class Tuned(NamedTuple):
     gpu: str
 
 
+_FIELD_TYPES = {"arch": str, "kernel": str, "key": list, "config": dict, "gpu": str}
+_TYPE_NAMES = {str: "text", list: "a list", dict: "an object"}
+
+# Deleting the last line of a list leaves this behind. No JSON string holds the end of a line.
+_LEFT_OVER_COMMA = re.compile(r",(?=[ \t]*\n\s*[\]}])")
+_NEXT_VALUE = re.compile(r"[^\s,]")
+
+
 def read_record(path: Path) -> list[Tuned]:
-    """Empty if there is no such file."""
+    """Empty if there is no such file, or nothing in it."""
     if not path.exists():
         return []
     contents = limits.read_file(path)
-    try:
-        record = json.loads(contents)
-        version = record["format"]
-        entries = [Tuned(**entry) for entry in record["tuned"]] if version == FORMAT else []
-        if any([*map(type, entry)] != [str, str, list, dict, str] for entry in entries):
-            raise TypeError("a field has the wrong type")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Error(
-            f"the tuning record {path} is damaged ({error!r}); restore it, or delete it and tune "
-            "again on a GPU"
-        ) from error
-    if version != FORMAT:
-        raise Error(
-            f"the tuning record {path} has format {version!r}, and this release reads {FORMAT}; "
-            "upgrade cubin_launcher"
+    text = io.TextIOWrapper(io.BytesIO(contents), json.detect_encoding(contents), "replace").read()
+    if not text.strip():
+        return []
+
+    def damaged(cause: str, position: int) -> Error:
+        number = text.count("\n", 0, position) + 1
+        line = text.split("\n")[number - 1].strip()
+        return Error(
+            f"the tuning record {path} is damaged in line {number}: {cause}, got "
+            f"{line[:60] + '...' * (len(line) > 60)!r}; mend that line, or delete the file and "
+            "tune again on a GPU"
         )
-    return entries
+
+    try:
+        record = json.loads(_LEFT_OVER_COMMA.sub(" ", text))
+    except json.JSONDecodeError as error:
+        raise damaged(*_explain_syntax(text, error)) from error
+    except (ValueError, RecursionError) as error:  # A huge number, or endless nesting.
+        raise damaged(str(error), 0) from error
+    if isinstance(record, dict) and record.get("format", FORMAT) != FORMAT:
+        raise Error(
+            f"the tuning record {path} has format {record['format']!r}, and this release reads "
+            f"{FORMAT}; upgrade cubin_launcher"
+        )
+    if not (isinstance(record, dict) and "format" in record and type(record.get("tuned")) is list):
+        raise damaged(f"it must start with {_OPENING}", 0)
+    for index, entry in enumerate(record["tuned"]):
+        if cause := _fault_of(entry):
+            raise damaged(cause, _position_of_entry(_LEFT_OVER_COMMA.sub(" ", text), index))
+    return [Tuned(**entry) for entry in record["tuned"]]
+
+
+def _explain_syntax(text: str, error: json.JSONDecodeError) -> tuple[str, int]:
+    """The cause and its position."""
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    if not after.strip():
+        return f"it ends early, without {_CLOSING}", len(before)
+    if error.msg == "Extra data" and '"tuned"' not in before:
+        return f"it must start with {_OPENING}", 0
+    if error.msg.startswith("Expecting ','") and after.startswith("{") and before.endswith("}"):
+        return "an entry that another follows must end with a comma", len(before)
+    return f"it is not JSON from column {error.colno} on ({error.msg})", error.pos
+
+
+def _fault_of(entry: object) -> str | None:
+    if not isinstance(entry, dict):
+        return "an entry must be an object"
+    if unknown := [name for name in entry if name not in _FIELD_TYPES]:
+        return f"an entry has the fields {', '.join(_FIELD_TYPES)}, and no {unknown[0]!r}"
+    for name, kind in _FIELD_TYPES.items():
+        if not isinstance(entry.get(name), kind):
+            return f"an entry must have {_TYPE_NAMES[kind]} as its {name!r}"
+    return None
+
+
+def _position_of_entry(text: str, index: int) -> int:
+    position = opening.end() if (opening := re.search(r'"tuned"\s*:\s*\[\s*', text)) else 0
+    with contextlib.suppress(ValueError):  # The match may be of something else.
+        for _ in range(index):
+            end = json.JSONDecoder().raw_decode(text, position)[1]
+            position = value.start() if (value := _NEXT_VALUE.search(text, end)) else end
+    return position
 
 
 def write_record(path: Path, entries: Sequence[Tuned]) -> None:
@@ -52,7 +110,7 @@ def write_record(path: Path, entries: Sequence[Tuned]) -> None:
     lines = ",\n".join(sorted(f"  {json.dumps(entry._asdict())}" for entry in entries))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        store.publish({path: f'{{"format": {FORMAT}, "tuned": [\n{lines}\n]}}\n'.encode()})
+        store.publish({path: f"{_OPENING}\n{lines}\n{_CLOSING}\n".encode()})
     except OSError as error:
         raise Error(
             f"cannot write the tuning record {path}: {error.strerror}; make room there, or choose "
