@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import json
+import pickle
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from kernels import add_one_with_device_descriptors, increment, scaled
 from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
-from cubin_launcher.runtime.ffi import tvm_ffi
+from cubin_launcher.runtime.ffi import address_of, tvm_ffi
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -38,6 +39,9 @@ def path(tmp_path_factory):
     library.add("scaled", scaled, vector(n))
     library.add("scaled", scaled, vector(n, "float16"))
     library.add("scaled", scaled, vector(n), float)
+    library.add("mixed", lambda x, a, b, last: a - b, vector(16), int, int, float)
+    library.add("mixed", lambda x, b, a, last: a - b, vector(16, "float16"), int, int, float)
+    library.add("numbers", lambda x, i, f: (scaled(x), i, f), vector(16), int, float)
     library.add("bump", bump, vector(n))
     library.add("nested", nested, [vector(n), vector(n)], count=n, options={"factor": float})
     library.add("tiles", add_one_with_device_descriptors, cl.TensorSpec((rows, 32), "float32"))
@@ -71,7 +75,7 @@ def test_with_no_allocator_results_are_driver_memory_on_the_callers_stream(path,
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 77):
         y, turned, _, numbers = ops.chain(Foreign(torch.empty(5, 32), device=1), 3.0)
     assert [(launch.device, launch.stream) for launch in driver.launches] == [(1, 77)] * 2
-    assert (turned.strides, turned.data_ptr(), numbers["rows"]) == ((1, 32), y.data_ptr(), 5)
+    assert (turned.strides, address_of(turned), numbers["rows"]) == ((1, 32), address_of(y), 5)
     assert driver.allocated_bytes == before + 5 * 32 * 4
     del y, turned, _
     assert driver.allocated_bytes == before
@@ -196,6 +200,51 @@ def test_parameters_inside_containers_are_flat_and_one_dim_has_one_value(path, d
         nested(empty(32), empty(48), 32, 0.25)
     with pytest.raises(ValueError, match="'count' must have n = 32, as 'tensors_0' has, got 16"):
         nested(empty(32), empty(32), 16, 0.25)
+
+
+def test_keyword_works_where_the_overloads_agree_on_it(path, driver):
+    ops, x = cl.load(path), empty(16)
+    assert ops.mixed(x, 5, 3, last=1.0) == 2
+    ops.scaled(x=x)
+    ops.scaled(factor=5.0, x=x)
+    assert [launch.unpack("QQfiQQ")[2] for launch in driver.launches] == [2.0, 5.0]
+    stub = path.with_name("ops.pyi").read_text()
+    assert "def mixed(self, x: Tensor, a: int, b: int, /, last: float)" in stub
+    assert "def scaled(self, x: Tensor, factor: float)" in stub
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops, x: ops.mixed(x, a=5, b=3, last=1), "'a' by keyword, because the overloads"),
+        (lambda ops, x: ops.mixed(x, 5, last=1, b=3), "'b' by keyword, because the overloads"),
+        (lambda ops, x: ops.scaled_into(x, x, workspace=None), "'workspace' by keyword, because"),
+        (lambda ops, x: ops.scaled(y=x), "unknown keyword, 'y'"),
+        (lambda ops, x: ops.scaled(x, x=x), "'x' by position and by keyword"),
+        (lambda ops, x: ops.numbers(x, f=1.0), "'i' is missing"),
+        (lambda ops, x: ops.scaled_into(x, other=(1, 2), more=3), "unknown keyword, 'other'"),
+        (lambda ops, x: ops.chain_into(empty(5, 32), 1, x, out=x), "unknown keyword, 'out'"),
+    ],
+)
+def test_refused_keyword_is_named_with_the_cause(path, driver, call, message):
+    with pytest.raises(TypeError, match=message):
+        call(cl.load(path), empty(16))
+
+
+def test_bool_is_a_number(ops):
+    _, i, f = ops.numbers(empty(16), True, True)
+    assert (type(i), i, type(f), f) == (int, 1, float, 1.0)
+
+
+def test_library_and_export_are_opened_again_from_a_pickle(path, driver):
+    ops = cl.load(path)
+    ops.scaled(empty(16))
+    state = vars(ops.scaled) | {"_source": (8, ops.scaled._source[1])}  # Of another process.
+    stored = object.__new__(type(ops.scaled))
+    stored.__setstate__(state)
+    for scaled_again in (stored, *pickle.loads(pickle.dumps([ops.scaled]))):
+        assert scaled_again(empty(32)).shape == (32,)
+    assert pickle.loads(pickle.dumps(ops)).mixed(empty(16), 5, 3, 1) == 2
 
 
 def test_what_dlpack_does_not_carry_is_checked(path, driver):

@@ -18,9 +18,27 @@ int64_t Adler32(std::string_view bytes) {
   return static_cast<int64_t>(sum_of_sums << 16 | sum);
 }
 
+// Inline code reads tvm-ffi's arrays and maps, so under another layout it would read nonsense. In
+// tvm-ffi's scheme the ABI changes with the major version, and with the minor one while that is 0.
+void CheckTvmFfi() {
+  constexpr uint32_t kMajor = TVM_FFI_VERSION_MAJOR, kMinor = TVM_FFI_VERSION_MINOR;
+  constexpr uint32_t kOldestPatch = kMajor == 0 && kMinor == 1 ? 11 : 0;
+  TVMFFIVersion loaded;
+  TVMFFIGetVersion(&loaded);
+  const bool has_abi =
+      kMajor == 0 ? loaded.minor == kMinor && loaded.patch >= kOldestPatch : loaded.minor >= kMinor;
+  if (loaded.major == kMajor && has_abi) return;
+  Throw("RuntimeError", "this library was built with apache-tvm-ffi ", kMajor, ".", kMinor, ".",
+        TVM_FFI_VERSION_PATCH, " and needs ", kMajor, ".", kMinor, ".", kOldestPatch,
+        " or a later release of that series, got the libtvm_ffi.so of ", loaded.major, ".",
+        loaded.minor, ".", loaded.patch,
+        "; load it in a process that has such a release, or build it again");
+}
+
 }  // namespace
 
 Archive::Archive(std::string_view bytes) {
+  CheckTvmFfi();
   const size_t table_end = bytes.find('\n');
   if (table_end == bytes.npos) ThrowDamaged("the library has no table of parts");
   const Json table = Json::Parse(bytes.substr(0, table_end));

@@ -5,19 +5,23 @@
 #include <cstdlib>
 
 #include "../tensors.h"
+#include "lazy.h"
 #include "library.h"
 
 namespace cubin_launcher::embedded {
 namespace {
 
 // Never destroyed: another thread may still be calling while the process exits.
+constinit std::atomic<Library*> the_library{nullptr};
+
+[[gnu::noinline]] std::unique_ptr<Library> Open(Section section) {
+  auto library = std::make_unique<Library>(std::string_view(section.begin, section.end));
+  std::atexit(StopFreeing);
+  return library;
+}
+
 Library& TheLibrary(Section section) {
-  static Library* library = [&] {
-    auto* made = new Library({section.begin, section.end});
-    std::atexit(StopFreeing);
-    return made;
-  }();
-  return *library;
+  return GetOrMake(the_library, [&] { return Open(section); });
 }
 
 std::span<const ffi::AnyView> Views(const TVMFFIAny* arguments, int32_t count) {

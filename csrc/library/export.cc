@@ -17,6 +17,51 @@ std::string Label(const Overload& overload, size_t position) {
   return is_result ? Join("result ", position - inputs) : "the workspace";
 }
 
+bool IsKeywords(const Argument& argument) {
+  return argument.kind == Kind::kGroup && argument.tag == kKeywords;
+}
+
+// The index behind an argument and its items.
+size_t Skip(std::span<const Argument> arguments, size_t index) {
+  for (int64_t left = 1; left > 0; --left, ++index) {
+    if (arguments[index].kind == Kind::kGroup) left += arguments[index].value;
+  }
+  return index;
+}
+
+// Why the keywords in the group at `start` were left over. A keyword stands for a position, so it
+// works only if the overloads agree on that; see keywords() in library/interfaces.py.
+std::string ExplainKeywords(const std::deque<Overload>& overloads, Results results,
+                            std::span<const Argument> arguments, size_t start) {
+  size_t bound = 0;
+  for (size_t i = 0; i < start; i = Skip(arguments, i)) ++bound;
+  for (size_t i = start + 1; i < arguments.size(); i = Skip(arguments, i + 1)) {
+    const std::string_view keyword = arguments[i].data;
+    std::optional<size_t> position;
+    for (const Overload& overload : overloads) {
+      for (size_t at = 0; at < ArgumentCount(overload, results); ++at) {
+        if (overload.ArgumentName(at, results) == keyword) position = at;
+      }
+    }
+    if (!position) {
+      return Join("got an unknown keyword, '", keyword,
+                  "'; values that were built in are not passed");
+    }
+    for (const Overload& overload : overloads) {
+      for (size_t at = 0; at < ArgumentCount(overload, results); ++at) {
+        if ((overload.ArgumentName(at, results) == keyword) == (at == position)) continue;
+        return Join("cannot take '", keyword, "' by keyword, because the overloads name their ",
+                    "parameters differently; pass it by position");
+      }
+    }
+    if (position < bound)
+      return Join("got '", keyword, "' by position and by keyword; pass it once");
+  }
+  const auto longest = std::ranges::max_element(
+      overloads, {}, [&](const Overload& overload) { return ArgumentCount(overload, results); });
+  return Join("'", longest->ArgumentName(bound, results), "' is missing; pass every argument");
+}
+
 }  // namespace
 
 Export::Export(std::string name, const Json& json, const Archive& archive)
@@ -60,6 +105,8 @@ const Plan& Export::SelectFor(Results results, Frame& frame) const {
   const size_t inputs = overload.signature().size();
   if (results == Results::kDense) {
     for (size_t i = 0; inputs + i + 1 < arguments.size(); ++i) {
+      if (arguments[inputs + i].kind == Kind::kTensor) continue;
+      if (IsKeywords(arguments[inputs + i])) ThrowMismatch(arguments, results);
       if (arguments[inputs + i].kind == Kind::kNone && !overload.optional_results()[i]) {
         Throw("TypeError", name(), "_into(): result ", i,
               " must be a tensor, got None; only a result that is a copy can be left out");
@@ -106,16 +153,16 @@ const Plan& Export::SelectFor(Results results, Frame& frame) const {
                     overload.signature().Check(arguments).value_or(none));
   };
   const Overload& closest = *std::ranges::max_element(overloads_, {}, progress);
-  const auto mismatch = closest.signature().Check(arguments);
+  const size_t keywords = std::ranges::find_if(arguments, IsKeywords) - arguments.begin();
+  const bool has_keywords = keywords < arguments.size();
+  const auto mismatch = has_keywords ? std::nullopt : closest.signature().Check(arguments);
   const bool is_into = results == Results::kDense;
 
   std::string message = Join(name(), is_into ? "_into(): " : "(): ");
   if (mismatch) {
     message += closest.signature().Explain(*mismatch, arguments);
-  } else if (std::ranges::any_of(arguments, [](const Argument& argument) {
-               return argument.kind == Kind::kGroup && argument.tag == kKeywords;
-             })) {
-    message += "got an unknown keyword; values that were built in are not passed";
+  } else if (has_keywords) {
+    message += ExplainKeywords(overloads_, results, arguments, keywords);
   } else {
     message += Join("takes ", ArgumentCount(closest, results), " arguments, got ", arguments.size(),
                     is_into ? "; pass the parameters, each result tensor, and the workspace"

@@ -2,6 +2,7 @@
 
 #include "../outputs.h"
 #include "../text.h"
+#include "lazy.h"
 
 namespace cubin_launcher {
 
@@ -12,11 +13,16 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
   }
   for (const auto& [arch, target] : json["targets"].Fields()) {
     const Json multiprocessors = target["multiprocessors"];
+    int fewest_in_whole_gpu = multiprocessors["min"].Below(4096);
+    for (const auto& [field, value] : multiprocessors.Fields()) {
+      if (field == "min_whole") fewest_in_whole_gpu = value.Below(4096);  // Older ones have none.
+    }
     std::string refusals;
     for (const Json& refusal : target["refuses"].Items()) refusals += "\n  " + refusal.Text();
     targets_.push_back({target["capability"].Below(INT32_MAX),
                         multiprocessors["min"].Below(4096),
                         multiprocessors["max"].Below(4096),
+                        fewest_in_whole_gpu,
                         multiprocessors["exact"].Int() != 0,
                         multiprocessors["read"].Int() != 0,
                         refusals,
@@ -30,6 +36,13 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
     for (const Json& part : target["dense_plans"].Items()) dense.parts.push_back(part.Text());
   }
   if (targets_.empty()) ThrowDamaged("an overload is for no GPU");
+}
+
+std::string Overload::ArgumentName(size_t position, Results results) const {
+  if (position < signature_.size()) return signature_.name(position);
+  const size_t result = position - signature_.size();
+  if (results == Results::kEager || result > optional_results_.size()) return "";
+  return result < optional_results_.size() ? Join("result", result) : "workspace";
 }
 
 [[gnu::noinline]] void Overload::ThrowOtherGpu(const Device& device) const {
@@ -56,26 +69,27 @@ size_t Overload::FindTarget(const Device& device) const {
   return target - targets_.begin();
 }
 
-const Overload::PlanSet& Overload::Plans(size_t target, Results results) const {
-  PlanSet& set = plan_sets_[target][static_cast<int>(results)];
-  if (!set.is_read.load(std::memory_order_acquire)) [[unlikely]]
-    Read(set, results);
-  return set;
+const Overload::PlanSet& Overload::SetFor(size_t target, Results results) const {
+  return plan_sets_[target][static_cast<int>(results)];
 }
 
-[[gnu::noinline]] void Overload::Read(PlanSet& set, Results results) const {
-  std::lock_guard lock(reading_);
-  if (set.is_read) return;
-  set.plans.clear();
+const Overload::PlanList& Overload::Plans(size_t target, Results results) const {
+  const PlanSet& set = SetFor(target, results);
+  return GetOrMake(set.plans, [&] { return Read(set, results); });
+}
+
+[[gnu::noinline]] std::unique_ptr<Overload::PlanList> Overload::Read(const PlanSet& set,
+                                                                     Results results) const {
+  auto plans = std::make_unique<PlanList>();
   for (const std::string& part : set.parts) {
-    const Plan& plan = *set.plans.emplace_back(ReadPlan(
+    const Plan& plan = *plans->emplace_back(ReadPlan(
         archive_.Part(part), [&](const std::string& digest) { return archive_.Part(digest); }));
     const bool has_results =
         results == Results::kEager ||
         (HasDenseResults(plan) && plan.result_tensors.size() == optional_results_.size());
     if (!signature_.Describes(plan) || !has_results) ThrowDamaged("a plan is another function's");
   }
-  set.is_read = true;
+  return plans;
 }
 
 const Plan* Overload::TryResolve(Results results, Frame& frame) const {
@@ -89,12 +103,12 @@ const Plan* Overload::TryResolve(Results results, Frame& frame) const {
             "that takes it once");
     }
   }
-  const PlanSet& set = Plans(target, results);
-  const size_t count = set.plans.size();
-  const size_t chosen = frame.choices.First(set.list_id, count, frame.call, [&](size_t i) {
-    return cubin_launcher::Resolve(*set.plans[i], frame);
+  const PlanList& plans = Plans(target, results);
+  const uint64_t list_id = SetFor(target, results).list_id;
+  const size_t chosen = frame.choices.First(list_id, plans.size(), frame.call, [&](size_t i) {
+    return cubin_launcher::Resolve(*plans[i], frame);
   });
-  return chosen < count ? set.plans[chosen].get() : nullptr;
+  return chosen < plans.size() ? plans[chosen].get() : nullptr;
 }
 
 const Plan& Overload::Resolve(Results results, Frame& frame) const {
@@ -109,27 +123,34 @@ const Plan& Overload::Resolve(Results results, Frame& frame) const {
   for (size_t i = 0; i < signature_.size(); ++i) {
     arguments += Join(i ? ", " : "", signature_.name(i), " = ", ToText(frame.call.arguments[i]));
   }
+  const bool is_covered = target.fewest_multiprocessors <= device.multiprocessors &&
+                          device.multiprocessors <= target.most_multiprocessors;
+  const std::string remedy =
+      is_covered || !target.reads_multiprocessors
+          ? ""
+          : Join("\nFor this GPU, build the library with multiprocessors={'sm_", device.capability,
+                 "': ", device.multiprocessors, "}");
   Throw("ValueError", name_, "(): the library has no plan for ", arguments, " on a GPU with ",
         device.multiprocessors, " multiprocessors; it accepts ", signature_.text(), " with ",
         target.fewest_multiprocessors, " to ", target.most_multiprocessors,
         " multiprocessors, except where the wrapper's arithmetic overflows or is undefined",
-        target.refusals.empty() ? "" : ", and where:", target.refusals);
+        target.refusals.empty() ? "" : ", and where:", target.refusals, remedy);
 }
 
 std::span<const std::shared_ptr<const Plan>> Overload::DensePlans(const Device& device) const {
-  return Plans(FindTarget(device), Results::kDense).plans;
+  return Plans(FindTarget(device), Results::kDense);
 }
 
 const std::string& Overload::PartOf(const Plan& plan, Results results, const Device& device) const {
-  const PlanSet& set = plan_sets_[FindTarget(device)][static_cast<int>(results)];
-  const auto found =
-      std::ranges::find_if(set.plans, [&](auto& held) { return held.get() == &plan; });
-  return set.parts[found - set.plans.begin()];
+  const size_t target = FindTarget(device);
+  const PlanList& plans = Plans(target, results);
+  const auto found = std::ranges::find_if(plans, [&](auto& held) { return held.get() == &plan; });
+  return SetFor(target, results).parts[found - plans.begin()];
 }
 
 void Overload::Preload(const Device& device) const {
   for (Results results : {Results::kEager, Results::kDense}) {
-    for (const auto& plan : Plans(FindTarget(device), results).plans) {
+    for (const auto& plan : Plans(FindTarget(device), results)) {
       for (const Step& step : plan->steps) {
         for (const Variant& variant : step.variants) {
           for (const Launch& launch : variant.launches) {

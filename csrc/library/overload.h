@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <deque>
-#include <mutex>
 
 #include "../executor.h"
 #include "archive.h"
@@ -21,6 +20,7 @@ class Overload {
     int capability;
     // The GPUs that it was built for. Others work too, unless `is_exact`, if a plan accepts them.
     int fewest_multiprocessors, most_multiprocessors;
+    int fewest_in_whole_gpu;  // Any below that are MIG slices.
     bool is_exact;
     bool reads_multiprocessors;
     std::string refusals;
@@ -35,6 +35,10 @@ class Overload {
 
   // For each result tensor: whether it is only ever a copy, which the caller may decline.
   const std::vector<bool>& optional_results() const { return optional_results_; }
+
+  // As in the generated stub, where results and the workspace follow the parameters of _into.
+  // Empty past the last one.
+  std::string ArgumentName(size_t position, Results results) const;
 
   // For arguments that passed the signature. Null if no plan serves them; throws for another GPU.
   const Plan* TryResolve(Results results, Frame& frame) const;
@@ -51,27 +55,30 @@ class Overload {
   void Preload(const Device& device) const;
 
  private:
+  using PlanList = std::vector<std::shared_ptr<const Plan>>;
+
   // Read on first use, so that opening a library costs the same however much it holds.
   struct PlanSet {
+    ~PlanSet() { delete plans.load(); }
+
     uint64_t list_id = NewListId();
     std::vector<std::string> parts;
-    std::vector<std::shared_ptr<const Plan>> plans;
-    std::atomic<bool> is_read{false};
+    mutable std::atomic<PlanList*> plans{nullptr};
   };
 
   size_t FindTarget(const Device& device) const;
-  const PlanSet& Plans(size_t target, Results results) const;
+  const PlanSet& SetFor(size_t target, Results results) const;
+  const PlanList& Plans(size_t target, Results results) const;
   [[noreturn]] void ThrowOtherGpu(const Device& device) const;
   [[noreturn]] void ThrowUnserved(const Frame& frame) const;
-  void Read(PlanSet& set, Results results) const;
+  std::unique_ptr<PlanList> Read(const PlanSet& set, Results results) const;
 
   std::string name_;
   const Archive& archive_;
   Signature signature_;
   std::vector<bool> optional_results_;
   std::vector<Target> targets_;
-  mutable std::deque<std::array<PlanSet, 2>> plan_sets_;  // By target, then by Results.
-  mutable std::mutex reading_;
+  std::deque<std::array<PlanSet, 2>> plan_sets_;  // By target, then by Results.
 };
 
 }  // namespace cubin_launcher

@@ -76,12 +76,19 @@ class Resolver final : public Host {
     Read(arguments);
     const Overload& overload = Match();
     overload.signature().Convert(frame_.call.arguments);
-    std::optional<Answer> answer = OnEveryGpu(overload);
+    std::optional<Answer> answer = OnEveryGpu(overload, &Overload::Target::fewest_multiprocessors);
     if (answer && !answer->shapes_vary && !answer->values_vary) return answer->ToFfi();
 
     const auto on_gpu = std::ranges::find_if(frame_.call.arguments, [](const Argument& argument) {
       return argument.kind == Kind::kTensor && IsOnGpu(argument.tensor);
     });
+    if (answer && on_gpu == frame_.call.arguments.end()) {
+      // With no GPU to ask, a MIG slice that differs does not spoil the answer for whole GPUs.
+      if (auto whole = OnEveryGpu(overload, &Overload::Target::fewest_in_whole_gpu)) {
+        whole->workspace_bytes = answer->workspace_bytes;
+        answer = std::move(whole);
+      }
+    }
     Device stand_in = StandIn(overload.targets().front());
     if (answer && on_gpu != frame_.call.arguments.end()) {
       frame_.call.device = &GetDevice(on_gpu->tensor.device.device_id, function_.name());
@@ -133,7 +140,7 @@ class Resolver final : public Host {
     return function_.Match(arguments, Results::kEager);
   }
 
-  std::optional<Answer> OnEveryGpu(const Overload& overload) {
+  std::optional<Answer> OnEveryGpu(const Overload& overload, int Overload::Target::* fewest) {
     std::optional<Answer> merged;
     std::vector<Argument>& arguments = frame_.call.arguments;
     const std::vector<Argument> given = arguments;
@@ -146,17 +153,19 @@ class Resolver final : public Host {
         tensor.data = reinterpret_cast<void*>((i + 1) << 40);
         tensor.byte_offset = alignment == 2 ? item_bytes : 0;
       }
-      for (const Overload::Target& target : overload.targets()) AddTarget(overload, target, merged);
+      for (const Overload::Target& target : overload.targets()) {
+        AddTarget(overload, target, target.*fewest, merged);
+      }
     }
     arguments = given;
     return merged;
   }
 
-  void AddTarget(const Overload& overload, const Overload::Target& target,
+  void AddTarget(const Overload& overload, const Overload::Target& target, int fewest,
                  std::optional<Answer>& merged) {
     Device device = StandIn(target);
     frame_.call.device = &device;
-    for (; device.multiprocessors >= target.fewest_multiprocessors; --device.multiprocessors) {
+    for (; device.multiprocessors >= fewest; --device.multiprocessors) {
       frame_.choices.StartCall();
       if (const Plan* plan = overload.TryResolve(Results::kDense, frame_)) {
         merged ? merged->Merge(Answer(*plan, frame_)) : void(merged.emplace(*plan, frame_));

@@ -9,6 +9,12 @@ int64_t ExtentOf(const Argument& argument, int axis) {
   return argument.kind == Kind::kTensor ? argument.tensor.shape[axis] : argument.value;
 }
 
+// As in Python, a bool is an integer, and an integer will do for a float.
+bool Widens(Kind given, Kind wanted) {
+  return (given == Kind::kBool || given == Kind::kInt) &&
+         (wanted == Kind::kInt || wanted == Kind::kFloat);
+}
+
 }  // namespace
 
 Signature::Signature(const Json& overload) : text_(overload["signature"].Text()) {
@@ -58,8 +64,9 @@ std::optional<Signature::Mismatch> Signature::Check(std::span<const Argument> ar
   const bool is_tensor = parameter.kind == Kind::kTensor;
   const auto rank = static_cast<int32_t>(parameter.extents.size());
 
-  const bool widens = parameter.kind == Kind::kFloat && argument.kind == Kind::kInt;
-  if (argument.kind != parameter.kind && !widens) return Mismatch{index, Problem::kKind};
+  if (argument.kind != parameter.kind && !Widens(argument.kind, parameter.kind)) {
+    return Mismatch{index, Problem::kKind};
+  }
   if (is_tensor && PackDType(tensor.dtype) != parameter.dtype && tensor.dtype.bits != 0) {
     return Mismatch{index, Problem::kDType};
   }
@@ -128,7 +135,8 @@ std::string Signature::Explain(const Mismatch& mismatch,
 void Signature::Convert(std::span<Argument> arguments) const {
   for (size_t i = 0; i < size(); ++i) {
     if (arguments[i].kind == parameters_[i].kind) continue;
-    arguments[i].kind = Kind::kFloat;
+    arguments[i].kind = parameters_[i].kind;
+    if (arguments[i].kind != Kind::kFloat) continue;
     arguments[i].value = std::bit_cast<int64_t>(static_cast<double>(arguments[i].value));
   }
 }

@@ -36,7 +36,7 @@ class Signature {
   // What the parameter must be, what it got, and the way out.
   std::string Explain(const Mismatch& mismatch, std::span<const Argument> arguments) const;
 
-  // Makes a float of each integer that was given for one.
+  // Gives each number that passed Check the kind of its parameter.
   void Convert(std::span<Argument> arguments) const;
 
   bool Describes(const Plan& plan) const;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ _KINDS = {
     "bool": _Spelling("bool", "bool", "bool"),
     "text": _Spelling("ffi.String", "tvm::ffi::String", "str"),
     "bytes": _Spelling("ffi.Bytes", "tvm::ffi::Bytes", "bytes"),
-    "dtype": _Spelling("DataType", "DLDataType", "Any"),
+    "dtype": _Spelling("DataType", "::DLDataType", "Any"),
     "none": _Spelling("None", "tvm::ffi::Any", "None"),
     "optional": _Spelling("", "detail::OptionalTensor", "Tensor | None"),
     "resolved": _Spelling("ffi.Map", "Resolved", "Resolved"),
@@ -59,6 +60,14 @@ def typed(overload: dict[str, Any], suffix: str) -> Typed:
     outputs = ["optional" if t["optional"] else "tensor" for t in overload["result_tensors"]]
     names += [*(f"result{index}" for index in range(len(outputs))), "workspace"]
     return Typed(names, (*kinds, *outputs, "optional"), "none", overload["signature"])
+
+
+def keywords(overloads: Sequence[dict[str, Any]], suffix: str) -> tuple[str | None, ...]:
+    """For each position, the name by which it can be given: one that means it in every overload."""
+    places = {place for each in overloads for place in enumerate(typed(each, suffix).names)}
+    positions, names = Counter(at for at, _ in places), Counter(name for _, name in places)
+    agreed = {at: name for at, name in places if positions[at] == names[name] == 1}
+    return tuple(map(agreed.get, range(len(positions))))
 
 
 def distinct(overloads: Sequence[dict[str, Any]], suffix: str) -> list[Typed]:

@@ -12,7 +12,7 @@ from ..plan.scope import refuse
 from ..runtime.ffi import tvm_ffi
 from ..runtime.shim import native
 from .archive import Archive, read_archive, reading
-from .interfaces import typed
+from .interfaces import keywords
 from .names import FORMS
 
 
@@ -25,22 +25,26 @@ class Export(NativeCallable):
         self.__doc__ = export["forms"][self.__name__]["doc"]
         self._archive, self._overloads = archive, export["overloads"]
         self._source, self._form, self._graphs = (_open(archive.data), index), form, graphs
+        self._keywords = keywords(self._overloads, FORMS[form])
+        # The same function in tvm-ffi's convention.
+        self.ffi: tvm_ffi.Function = native().ffi.library_function(*self._source, form, graphs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_archive", "_source", "_form", "_graphs")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens the archive again: the handle in `_source` is an address of another process."""
+        _, index = state["_source"]
+        Export.__init__(self, state["_archive"], index, state["_form"], state["_graphs"])
 
     def _make_entry(self) -> Any:
         suffix = FORMS[self._form]
-        spellings = {tuple(typed(overload, suffix).names) for overload in self._overloads}
-        names = spellings.pop() if len(spellings) == 1 else ()
-        name, handlers = (
-            self.__name__.removesuffix(suffix),
-            (self._refuse_trace, self._call_on_jax_arrays),
+        name = self.__name__.removesuffix(suffix)
+        handlers = self._refuse_trace, self._call_on_jax_arrays
+        entry = native().Entry(
+            name, self._keywords, (), True, self._source, *handlers, self._graphs
         )
-        entry = native().Entry(name, names, (), True, self._source, *handlers, self._graphs)
         return entry.into if suffix == "_into" else entry
-
-    @functools.cached_property
-    def ffi(self) -> tvm_ffi.Function:
-        """The same function in tvm-ffi's convention."""
-        return native().ffi.library_function(*self._source, self._form, self._graphs)
 
     def __repr__(self) -> str:
         return f"<export {self.__name__} of {self._archive.path}>"
@@ -56,7 +60,7 @@ class LoadedLibrary:
     """Has each export as `name`, `name_into` and `name_resolve`, and `preload`."""
 
     def __init__(self, archive: Archive, graphs: bool) -> None:
-        self._path = archive.path
+        self._archive, self._graphs = archive, graphs
         self.preload = native().ffi.library_preload(_open(archive.data))
         for index, name in enumerate(archive.manifest["exports"]):
             for form, suffix in enumerate(FORMS):
@@ -68,7 +72,10 @@ class LoadedLibrary:
         raise AttributeError(f"the library has no function {name!r}; it has {listed}")
 
     def __repr__(self) -> str:
-        return f"<library {self._path}>"
+        return f"<library {self._archive.path}>"
+
+    def __reduce__(self) -> tuple[type[LoadedLibrary], tuple[Archive, bool]]:
+        return LoadedLibrary, (self._archive, self._graphs)
 
 
 def load(path: str | os.PathLike[str], *, graphs: bool = False) -> Any:
