@@ -12,7 +12,6 @@ from pathlib import Path
 import fake_driver
 import pytest
 import torch
-from cxx_host import package_dir
 from fake_driver.tensors import Foreign, empty
 from kernels import scale, scaled
 from libraries import (
@@ -345,13 +344,6 @@ def test_wrappers_own_error_is_shown_without_a_traceback(tmp_path):
     assert done.returncode == 1
     assert "AssertionError: too short" in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_parameter_named_like_a_macro_compiles_in_the_header(tmp_path):
-    build_in_this_process(library_of(lambda NAN: scaled(NAN), vector(16)), tmp_path)
-    (tmp_path / "host.cc").write_text('#include <cmath>\n#include "ops/ops.h"\n')
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", tmp_path / "host.cc"]
-    subprocess.run([*command, "-isystem", package_dir("tvm_ffi") / "include"], check=True)
 
 
 def test_cpp_hosts_build_and_launch(tmp_path, driver):

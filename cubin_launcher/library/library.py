@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 import pickle
 import sys
@@ -42,7 +43,7 @@ class Library:
         Each TensorSpec, Dim, `int` and `float` among the arguments becomes a parameter, in the
         order given. Any other value is built in.
         """
-        check_name("Library.add", name)
+        name = check_name("Library.add", name)
         for taken in {overload.name for overload in self._overloads} - {name}:
             if {name + suffix for suffix in FORMS} & {taken + suffix for suffix in FORMS}:
                 raise ValueError(
@@ -91,7 +92,7 @@ class Library:
         counts = _read_multiprocessors(multiprocessors or {}, capabilities)
         if not self._overloads:
             raise ValueError(f"Library.build(): {self._name!r} has no export; call .add() first")
-        if not isinstance(max_cubins, int) or max_cubins < 1:
+        if not isinstance(max_cubins, numbers.Integral) or max_cubins < 1:
             raise ValueError(f"Library.build(): 'max_cubins' must be 1 or more, got {max_cubins!r}")
         wanted = [(ONNXRUNTIME, onnxruntime), (TENSORRT, tensorrt)]
         engines = [(engine, engine.find_headers(given)) for engine, given in wanted if given]
@@ -109,7 +110,9 @@ class Library:
         jobs = []
         for capability in capabilities:
             own = [entry for entry in tuned if entry.arch == f"sm_{capability}"]
-            options = Options(capability, counts.get(capability), max_cubins, own, tune, threads)
+            options = Options(
+                capability, counts.get(capability), int(max_cubins), own, tune, threads
+            )
             jobs.append(
                 Job(options, store.build_dir(), torch_api.portable_settings(), load_overloads)
             )

@@ -41,7 +41,7 @@ def check_name(function: str, name: object) -> str:
             f"{function}(): 'name' must not be reserved in C++, Python or the generated header, "
             f"got {name!r}; choose another"
         )
-    return name
+    return str.__str__(name)  # An enum of text would be formatted as Class.member.
 
 
 def check_library_name(name: object) -> str:

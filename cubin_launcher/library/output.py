@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import store
 from ..errors import Error
-from . import archive, sources
+from . import archive, hosts, sources
 from .engines import ENGINES, Engine, describe_nodes
 
 # A response file, which neither ninja nor the shell reads. Only the exports are visible, so that
@@ -67,6 +68,12 @@ def write_library(
     from ..runtime.ffi import tvm_ffi
 
     name, home = manifest["name"], Path(tvm_ffi.__file__).parent
+    if f"lib{name}.so" == TVM_FFI_FILE:
+        clash = f"a library named {name!r} hides the {TVM_FFI_FILE} that it needs"
+        if engines:
+            raise ValueError(f"Library.build(): {clash}; choose another name")
+        warnings.warn(f"{clash}, so only Python can load it; choose another name", stacklevel=3)
+    host = hosts.names_for_host(name)
     for_engines = {
         folder / engine.file_name(name): _engine_library(engine, headers, manifest, parts)
         for engine, headers in engines
@@ -75,8 +82,8 @@ def write_library(
         for_engines[folder / TVM_FFI_FILE] = (home / "lib" / TVM_FFI_FILE).read_bytes()
     contents = [
         _link(f"lib{name}.so", sources.library_source(manifest), parts, _SYMBOLS),
-        sources.header(manifest).encode(),
-        sources.cmake_package(manifest, home).encode(),
+        sources.header(manifest, host).encode(),
+        sources.cmake_package(manifest, home, host).encode(),
         sources.stub(manifest).encode(),
         plans_text.encode(),
         json.dumps(manifest, indent=1).encode(),

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from .archive import SECTION
-from .interfaces import Typed, cxx_type, distinct, python_type
+from .interfaces import Typed, cxx_type, distinct, keywords, python_type
 from .names import FORMS, unique_symbol
 
 _TEMPLATES = Path(__file__).with_name("templates")
+
+
+class HostNames(NamedTuple):
+    namespace: str
+    # False if the header would hide one of the system's, so that only #include "..." may find it.
+    is_in_include_path: bool
 
 
 def _fill(template: str, **fields: str) -> str:
@@ -45,7 +52,7 @@ def library_source(manifest: dict[str, Any]) -> str:
     )
 
 
-def header(manifest: dict[str, Any]) -> str:
+def header(manifest: dict[str, Any], host: HostNames) -> str:
     library, functions = manifest["name"], _functions(manifest)
     names = ["preload", *(name for name, *_ in functions)]
     symbols = [
@@ -57,49 +64,68 @@ def header(manifest: dict[str, Any]) -> str:
         for name, _, _, overloads in functions
         for form in overloads
     ]
+    parameters = [name for *_, overloads in functions for form in overloads for name in form.names]
     return _fill(
         "library.h.in",
         name=library,
+        open_namespace=_without_macros([host.namespace], f"namespace {host.namespace} {{"),
         symbols="\n".join(symbols),
         preload=unique_symbol(library, "preload"),
-        functions="\n\n".join(definitions),
+        functions=_without_macros(names + parameters, "\n" + "\n\n".join(definitions) + "\n"),
     )
 
 
+def _without_macros(names: Iterable[str], code: str) -> str:
+    """`code`, in which no macro of the host's can replace one of `names`."""
+    hidden = sorted(set(names) - {"defined"})  # Which is never a macro, and cannot be undefined.
+    before = [f'#pragma push_macro("{name}")\n#undef {name}' for name in hidden]
+    return "\n".join([*before, code, *(f'#pragma pop_macro("{name}")' for name in hidden)])
+
+
 def _cxx_function(symbol: str, name: str, form: Typed) -> str:
-    # A long name in capitals could be a macro, such as NAN.
-    names = [given + "_" * (given.isupper() and len(given) > 1) for given in form.names]
-    pairs = list(zip(form.parameters, names, strict=True))
+    pairs = list(zip(form.parameters, form.names, strict=True))
     declared = [
         f"{'tvm::ffi::TensorView' if kind == 'tensor' else cxx_type(kind)} {parameter}"
         for kind, parameter in pairs
     ]
     passed = [f"detail::Pass({given})" if kind == "optional" else given for kind, given in pairs]
-    call = f"detail::Call({', '.join([symbol, *passed])})"
+    call = f"detail::Call({', '.join([f'::{symbol}', *passed])})"
     result = "void" if form.result == "none" else cxx_type(form.result)
     bodies = {
         "void": call,
         "Resolved": f"return Resolved({call})",
         "tvm::ffi::Any": f"return {call}",
     }
-    body = bodies.get(result, f"return {call}.cast<{result}>()")
+    body = bodies.get(result, f"return detail::As<{result}>({call})")
     comment = "".join(f"// {line}\n" for line in form.doc.splitlines())
     return f"{comment}inline {result} {name}({', '.join(declared)}) {{\n  {body};\n}}"
 
 
-def cmake_package(manifest: dict[str, Any], tvm_ffi_root: Path) -> str:
+def cmake_package(manifest: dict[str, Any], tvm_ffi_root: Path, host: HostNames) -> str:
     fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # Longer than any in the path.
-    return _fill("config.cmake.in", name=manifest["name"], hint=f"[{fence}[{tvm_ffi_root}]{fence}]")
+    hint, folder = f"[{fence}[{tvm_ffi_root}]{fence}]", "${CMAKE_CURRENT_LIST_DIR}"
+    if host.is_in_include_path:
+        search = f'INTERFACE_INCLUDE_DIRECTORIES "{folder}"'
+    else:
+        search = f'INTERFACE_COMPILE_OPTIONS "-iquote{folder}"'
+    return _fill("config.cmake.in", name=manifest["name"], hint=hint, header_search=search)
 
 
 def stub(manifest: dict[str, Any]) -> str:
     methods = []
-    for name, _, form, overloads in _functions(manifest):
-        # Keywords work only where all overloads agree on them, and never through tvm-ffi.
-        by_position = ["/"] * (FORMS[form] == "_resolve" or len(overloads) > 1)
+    exports = list(manifest["exports"].values())
+    for name, index, form, overloads in _functions(manifest):
+        by_name = keywords(exports[index]["overloads"], FORMS[form])
         for typed in overloads:
             kinds = zip(typed.names, map(python_type, typed.parameters), strict=True)
-            parameters = ", ".join(["self", *(f"{n}: {kind}" for n, kind in kinds), *by_position])
+            declared = [f"{given}: {kind}" for given, kind in kinds]
+            # _resolve is a function of tvm-ffi, which takes no keyword.
+            unnamed = [
+                i for i in range(len(declared)) if FORMS[form] == "_resolve" or not by_name[i]
+            ]
+            if unnamed:
+                declared.insert(unnamed[-1] + 1, "/")
+            parameters = ", ".join(["self", *declared])
             doc = typed.doc.replace("\n", "\n        ")
             methods.append(
                 "    @overload\n" * (len(overloads) > 1)
