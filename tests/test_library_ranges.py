@@ -13,7 +13,10 @@ from kernels import SAXPY, add_one_with_host_descriptors, block_configs, blocks_
 from libraries import library_of, manifest_in, target_in, vector
 
 import cubin_launcher as cl
+from cubin_launcher.frameworks import encoded
 from cubin_launcher.kernels import triton_compiler
+from cubin_launcher.runtime import devices
+from cubin_launcher.runtime.request import dense_token
 
 N = cl.Dim("n", max=300)
 
@@ -247,6 +250,67 @@ def test_number_of_multiprocessors_in_a_constexpr_is_guarded(build_here, driver)
         f(empty(4))
     build_here(library, multiprocessors={"sm_90": 114}).f(empty(4))
     assert len(driver.launches) == 1
+
+
+def counts_in(folder, arch="sm_90"):
+    counts = target_in(folder, arch)["multiprocessors"]
+    return counts["min"], counts["max"]
+
+
+def test_mig_slice_gets_a_plan_of_its_own(build_here, driver, tmp_path):
+    def wrapper(x):
+        scale[(multiprocessors(),)](x, x, 1.0, 1, 16 if multiprocessors() < 32 else 128)
+
+    export = build_here(library_of(wrapper, vector(16))).f
+    assert counts_in(tmp_path) == (8, 144)
+    whole, part = (plan_on(export, count) for count in (132, 16))
+    assert whole.images.keys() != part.images.keys()
+
+
+def plan_on(export, count):
+    gpu = devices.Device(0, 90, "H100", count, 2**17)
+    return encoded.plan_of_export(export, [dense_token(0, "float32", (16,), 256)], gpu, dense=False)
+
+
+def test_resolve_with_no_gpu_answers_for_whole_ones(build_here, driver, tmp_path):
+    ops = build_here(library_of(lambda x: x.new_empty(min(multiprocessors(), 32)), vector(16)))
+    assert counts_in(tmp_path) == (8, 144)
+    assert tuple(ops.f_resolve((16,))["shapes"][0]) == (32,)
+    assert driver.count() == 0
+
+
+def too_many_codes_for_slices(x):
+    scale[(1,)](x, x, 1.0, 1, 16 << len(range(64 // min(multiprocessors(), 64))))
+
+
+def fails_on_slices(x):
+    return {True: None}[bool(multiprocessors() >= 32)]
+
+
+def other_shape_on_slices(x):
+    return x.new_empty(32 if multiprocessors() >= 32 else 8)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "wrapper", [too_many_codes_for_slices, fails_on_slices, other_shape_on_slices]
+)
+def test_slices_are_left_out_where_whole_gpus_would_pay(build_here, driver, tmp_path, wrapper):
+    ops = build_here(library_of(wrapper, vector(16)), max_cubins=4)
+    assert counts_in(tmp_path) == (60, 144)
+    assert [*map(tuple, ops.f_resolve((16,))["shapes"])] in ([], [(32,)])
+    with pytest.raises(ValueError, match=r"(?s)with 60 to 144 .*=\{'sm_90': 16\}"):
+        plan_on(ops.f, 16)
+
+
+def test_count_that_is_not_known_is_read_per_call_or_asked_for(build_here, driver, tmp_path):
+    build_here(library_of(lambda x: x.new_empty(multiprocessors()), vector(4)), arch="sm_88")
+    assert counts_in(tmp_path, "sm_88") == (1, 256)
+    library = library_of(lambda x: x.new_empty(len(range(multiprocessors()))), vector(4))
+    with pytest.raises(cl.Error, match="multiprocessors of sm_88 is needed.*multiprocessors="):
+        build_here(library, arch="sm_88")
+    ops = build_here(library, arch="sm_88", multiprocessors={"sm_88": 12})
+    assert tuple(ops.f_resolve((4,))["shapes"][0]) == (12,)
 
 
 def tuned_wrapper(configs):

@@ -19,8 +19,10 @@ def _summarize(archive: Archive) -> str:
     lines = [
         f"{archive.path}: {archive.path.stat().st_size:,} bytes, format {manifest['format']}",
         f"built with {versions}",
-        *(f"{arch}: driver {a['oldest_driver']} or newer" for arch, a in manifest["archs"].items()),
     ]
+    for arch, needs in manifest["archs"].items():
+        oldest = needs["oldest_driver"]
+        lines.append(f"{arch}: driver {oldest} or newer" if oldest else f"{arch}: driver not known")
     for export in manifest["exports"].values():
         for overload in export["overloads"]:
             lines += ["", overload["signature"], f"  returns {python_type(overload['result'])}"]

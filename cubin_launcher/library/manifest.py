@@ -17,8 +17,8 @@ from .target import Built, BuiltOverload
 
 # The first driver for each major version of CUDA, and for each architecture that is newer.
 _DRIVER_FOR_CUDA = {13: 580}
-_DRIVER_FOR_CAPABILITY = {100: 570, 103: 575, 110: 580, 120: 570, 121: 575}
-_OLDEST_DRIVER = 525
+_DRIVER_FOR_CAPABILITY = {88: 580, 100: 570, 101: 570, 103: 575, 110: 580, 120: 570, 121: 575}
+_OLDEST_DRIVER, _NEWEST_FOR_OLDEST_DRIVER = 525, 90
 
 
 def assemble(
@@ -71,7 +71,10 @@ def _check_into_is_unambiguous(name: str, overloads: Sequence[dict[str, Any]]) -
             )
 
 
-def _oldest_driver(capability: int, built: Built) -> int:
+def _oldest_driver(capability: int, built: Built) -> int | None:
+    """None for an architecture whose first driver is not known."""
+    if capability > _NEWEST_FOR_OLDEST_DRIVER and capability not in _DRIVER_FOR_CAPABILITY:
+        return None
     majors = [facts["toolkit"] // 10 for _, facts in built.cubins.values()]
     needs = [driver for cuda, driver in _DRIVER_FOR_CUDA.items() if max(majors, default=0) >= cuda]
     return max([_DRIVER_FOR_CAPABILITY.get(capability, _OLDEST_DRIVER), *needs])

@@ -77,13 +77,14 @@ class Target:
             surveys = [(coverage, coverage.survey(self._tuned)) for coverage, _ in surveys]
         self._compile({key: build for _, wanted in surveys for key, build in wanted.items()})
         for coverage, _ in surveys:
-            self._built.overloads.append(self._describe(self._complete(coverage)))
+            self._built.overloads.append(self._describe(self._widen(self._complete(coverage))))
         return self._built
 
     def _survey(self, overload: Overload) -> tuple[Coverage, dict[Hashable, Callable[[], Cubin]]]:
         device = self._stand_in.device
-        counts = devices.multiprocessor_range(device.capability)
+        counts = devices.whole_gpu_range(device)
         if self._options.multiprocessors or overload in self._fixed_at:
+            device.require(devices.MULTIPROCESSORS)
             counts = (device.multiprocessors, device.multiprocessors)
         calls = DeclaredCalls(overload, device, counts)
         coverage = Coverage(calls, self._stand_in, self._options.max_cubins)
@@ -101,6 +102,31 @@ class Target:
             self._fixed_at[coverage.calls.overload] = str(fixed)
             return self._complete(self._survey(coverage.calls.overload)[0])
         return coverage
+
+    def _widen(self, narrow: Coverage) -> Coverage:
+        """One that also serves MIG slices, unless that fails or changes what whole GPUs get."""
+        overload, device = narrow.calls.overload, self._stand_in.device
+        span, counts = (
+            narrow.calls.space.ranges[MULTIPROCESSORS],
+            devices.multiprocessor_range(device.capability),
+        )
+        is_fixed = self._options.multiprocessors or self._fixed_by(overload)
+        if is_fixed or counts == (span.low, span.high) or not _reads_multiprocessors(narrow):
+            return narrow
+        calls = DeclaredCalls(overload, device, counts)
+        wide = Coverage(calls, self._stand_in, self._options.max_cubins)
+        try:
+            wide.trace()
+            self._compile(wide.survey(self._tuned))
+            wide.complete(self._tuned)
+            is_alike = _promises(wide) == _promises(narrow) and not self._stand_in.fixed_at
+        except Exception:  # Any error of the wrapper's. The manifest tells which counts are served.
+            is_alike = False
+        self._stand_in.fixed_at = None  # Code that only a slice reaches may have set it.
+        return wide if is_alike else narrow
+
+    def _fixed_by(self, overload: Overload) -> str | None:
+        return self._stand_in.fixed_at or self._fixed_at.get(overload)
 
     def _tune(self, coverages: Sequence[Coverage]) -> bool:
         """Whether anything new was tuned."""
@@ -125,8 +151,7 @@ class Target:
 
     def _describe(self, coverage: Coverage) -> BuiltOverload:
         overload, device = coverage.calls.overload, self._stand_in.device
-        eager = [results.portable(f.recording.plan) for f in coverage.plans if not f.is_dense]
-        dense = [results.portable(f.recording.plan) for f in coverage.plans if f.is_dense]
+        eager, dense = _portable_plans(coverage)
         cubins = {
             launch.cubin.digest: launch for plan in eager + dense for launch in plan.launches()
         }
@@ -143,7 +168,7 @@ class Target:
         written = sorted({index for plan in eager for index in plan.written_inputs()})
         facts = {
             "capability": device.capability,
-            "multiprocessors": self._multiprocessors(coverage, subject, eager + dense),
+            "multiprocessors": self._multiprocessors(coverage, subject),
             "writes": [overload.parameters[index].name for index in written],
             "distinct": sorted(coverage.distinct),
             "refuses": list(coverage.refusals.texts),
@@ -165,24 +190,23 @@ class Target:
             json.loads(json.dumps(facts)),
         )
 
-    def _multiprocessors(
-        self, coverage: Coverage, subject: str, plans: list[Plan]
-    ) -> dict[str, Any]:
+    def _multiprocessors(self, coverage: Coverage, subject: str) -> dict[str, Any]:
         typical = self._stand_in.device.multiprocessors
         span = coverage.calls.space.ranges[MULTIPROCESSORS]
-        fixed_at = self._stand_in.fixed_at or self._fixed_at.get(coverage.calls.overload)
+        fixed_at = self._fixed_by(coverage.calls.overload)
         if fixed_at and not self._options.multiprocessors:
             self._built.warnings.append(
                 f"{subject} runs only on GPUs with {typical} multiprocessors, because {fixed_at} "
                 "fixes their number; for another GPU, build with multiprocessors="
             )
-        parts = [
-            (*p.guards, p.memory, p.result_tensors, p.result, *map(tuple, p.steps)) for p in plans
-        ]
-        is_read = MULTIPROCESSORS in leaves_of(*expressions_in(tuple(parts)))
+        is_read = _reads_multiprocessors(coverage)
         is_exact = bool(fixed_at) or (span.is_single and is_read)
         low, high = (typical, typical) if is_exact else (span.low, span.high)
-        return {"min": low, "max": high, "exact": is_exact, "read": is_read}
+        if not (is_exact or is_read or self._options.multiprocessors):
+            low, high = devices.multiprocessor_range(self._stand_in.device.capability)
+        whole = low if is_exact else max(low, devices.whole_gpu_range(self._stand_in.device)[0])
+        counts = {"min": low, "min_whole": min(whole, high), "max": high}
+        return counts | {"exact": is_exact, "read": is_read}
 
     def _add_cubin(self, cubin: Cubin, shared_bytes: Any) -> None:
         if cubin.digest not in self._built.cubins:
@@ -194,3 +218,28 @@ class Target:
                 "dynamic_shared_bytes": shared_bytes.constant if shared_bytes.is_constant else None,
             }
             self._built.cubins[cubin.digest] = (cubin.data, facts)
+
+
+def _portable_plans(coverage: Coverage) -> tuple[list[Plan], list[Plan]]:
+    """Those with eager's results, and those with dense ones."""
+    eager = [results.portable(f.recording.plan) for f in coverage.plans if not f.is_dense]
+    dense = [results.portable(f.recording.plan) for f in coverage.plans if f.is_dense]
+    return eager, dense
+
+
+def _reads_multiprocessors(coverage: Coverage) -> bool:
+    plans = [found.recording.plan for found in coverage.plans]
+    parts = [(*p.guards, p.memory, p.result_tensors, p.result, *map(tuple, p.steps)) for p in plans]
+    return MULTIPROCESSORS in leaves_of(*expressions_in(tuple(parts)))
+
+
+def _promises(coverage: Coverage) -> tuple[object, ...]:
+    """What headers and engines are told of an overload, and what its build warns about."""
+    eager, dense = _portable_plans(coverage)
+    return (
+        results.outline(coverage.calls.overload.name, eager, dense),
+        formulas.common_shapes(dense, coverage.calls.space),
+        coverage.distinct,
+        coverage.refusals.warnings.keys(),
+        {name: choice["tuned"] for name, choice in coverage.choices.items()},
+    )

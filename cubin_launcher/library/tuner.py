@@ -30,9 +30,8 @@ _MAX_DEFAULT_INPUT_BYTES = 256 * 2**20
 
 
 def find_gpu(capability: int) -> Device | None:
-    count = torch.cuda.device_count() if torch_api.has_cuda() else 0
-    gpus = map(devices.real_device, range(count))
-    return next((gpu for gpu in gpus if gpu.capability == capability), None)
+    """Tuning makes its data with torch, so that must have CUDA too."""
+    return devices.find_gpu(capability) if torch_api.has_cuda() else None
 
 
 def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]:

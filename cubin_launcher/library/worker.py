@@ -49,7 +49,9 @@ def _build(job: Job, report: Callable[[str, Any], None]) -> Built:
     store.set_build_dir(job.build_dir)
     torch_api.adopt_settings(*job.torch_settings)
     device = devices.stand_in(job.options.capability)
-    device = replace(device, multiprocessors=job.options.multiprocessors or device.multiprocessors)
+    if count := job.options.multiprocessors:
+        unknown = device.unknown - {devices.MULTIPROCESSORS}
+        device = replace(device, multiprocessors=count, unknown=unknown)
     with standing_in(stand_in := StandIn(device, is_portable=True)) as with_real_gpu:
         overloads = pickle.loads(job.load_overloads)()
         return Target(job.options, stand_in, with_real_gpu, report).build(overloads)

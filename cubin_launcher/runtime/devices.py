@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 import torch
 
-from ..errors import DriverError
+from ..errors import DriverError, Error
 from ..kernels.arch import parse_arch
 from . import torch_api
+from .gpu_table import DEFAULT_SHARED_BYTES, MODELS, max_shared_bytes
 from .shim import native
+
+SHARED_MEMORY, MULTIPROCESSORS = "shared memory", "number of multiprocessors"
+
+# How far a library covers an architecture of which no model is known.
+_MOST_MULTIPROCESSORS = 256
 
 
 @dataclass(frozen=True)
@@ -21,29 +29,17 @@ class Device:
     multiprocessors: int
     max_shared_bytes: int
     is_stand_in: bool = False
+    # What a stand-in cannot tell. Its field then holds the least that any GPU has.
+    unknown: frozenset[str] = frozenset()
 
-
-# The best-known GPU of each architecture: name, multiprocessors, shared memory per block in KiB.
-_TYPICAL = {
-    75: ("Tesla T4", 40, 64),
-    80: ("NVIDIA A100", 108, 163),
-    86: ("NVIDIA A10", 72, 99),
-    89: ("NVIDIA L40S", 142, 99),
-    90: ("NVIDIA H100", 132, 227),
-    100: ("NVIDIA B200", 148, 227),
-    120: ("NVIDIA GeForce RTX 5090", 170, 99),
-}
-
-# The fewest and the most multiprocessors of each architecture's GPUs, MIG slices aside.
-_MULTIPROCESSORS = {
-    75: (14, 72),
-    80: (56, 124),
-    86: (16, 84),
-    89: (20, 142),
-    90: (60, 144),
-    100: (132, 160),
-    120: (20, 192),
-}
+    def require(self, what: str) -> None:
+        """Raises unless `what` is known."""
+        if what in self.unknown:
+            other = ", or build a library with multiprocessors=" * (what == MULTIPROCESSORS)
+            raise Error(
+                f"the {what} of sm_{self.capability} is needed here, and this release does not "
+                f"know it; run this on a machine with such a GPU{other}, or upgrade cubin_launcher"
+            )
 
 
 @functools.cache
@@ -76,14 +72,36 @@ def device_for_example(ordinal: int) -> Device:
         return stand_in(90)
 
 
-def _nearest_known(capability: int) -> int:
-    return max((known for known in _TYPICAL if known <= capability), default=min(_TYPICAL))
+def stand_in(capability: int) -> Device:
+    """From the tables, else from a GPU of this machine. What neither tells is marked unknown."""
+    models, shared_bytes = MODELS.get(capability), max_shared_bytes(capability)
+    if models and shared_bytes:
+        return Device(0, capability, models.typical, models.typical_count, shared_bytes, True)
+    if gpu := find_gpu(capability):
+        return replace(gpu, ordinal=0, is_stand_in=True)
+    unknown = frozenset([MULTIPROCESSORS] if shared_bytes else [MULTIPROCESSORS, SHARED_MEMORY])
+    shared_bytes = shared_bytes or DEFAULT_SHARED_BYTES
+    return Device(0, capability, f"NVIDIA sm_{capability}", 1, shared_bytes, True, unknown)
+
+
+def find_gpu(capability: int) -> Device | None:
+    gpus = map(real_device, itertools.count())
+    with contextlib.suppress(DriverError, ValueError):  # There is no further GPU.
+        return next(gpu for gpu in gpus if gpu.capability == capability)
+    return None
 
 
 def multiprocessor_range(capability: int) -> tuple[int, int]:
-    return _MULTIPROCESSORS[_nearest_known(capability)]
+    """The counts of the architecture's GPUs and of their MIG slices."""
+    if models := MODELS.get(capability):
+        return models.fewest_in_slice or models.fewest, models.most
+    return 1, max(_MOST_MULTIPROCESSORS, stand_in(capability).multiprocessors)
 
 
-def stand_in(capability: int) -> Device:
-    name, multiprocessors, shared_kib = _TYPICAL[_nearest_known(capability)]
-    return Device(0, capability, name, multiprocessors, shared_kib * 1024, is_stand_in=True)
+def whole_gpu_range(device: Device) -> tuple[int, int]:
+    """The counts that a library for this stand-in must serve."""
+    if models := MODELS.get(device.capability):
+        return models.fewest, models.most
+    if MULTIPROCESSORS in device.unknown:
+        return multiprocessor_range(device.capability)
+    return device.multiprocessors, device.multiprocessors

@@ -14,12 +14,10 @@ from ..kernels import triton_api
 from ..plan import expr
 from ..plan.scope import active_scope, refuse
 from ..plan.symbolic import Int, number
-from ..runtime import torch_api
-from ..runtime.devices import Device
+from ..runtime import gpu_table, torch_api
+from ..runtime.devices import MULTIPROCESSORS, SHARED_MEMORY, Device
 from .tensor import LAUNCH_DIRECTLY
 from .trace import Hook, Trace
-
-_REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
 class StandIn:
@@ -35,8 +33,13 @@ class StandIn:
     def multiprocessors(self) -> Int:
         if self._is_portable and active_scope() is not None:
             return number(expr.fact("multiprocessors"))
+        self.device.require(MULTIPROCESSORS)
         self.fixed_at = self.fixed_at or f"the code at {user_line()}"
         return self.device.multiprocessors
+
+    def max_shared_bytes(self) -> int:
+        self.device.require(SHARED_MEMORY)
+        return self.device.max_shared_bytes
 
     def hooks(self, on_question: Callable[[], None] = lambda: None) -> list[Hook]:
         def answering(answer: Any) -> Any:
@@ -57,16 +60,23 @@ class StandIn:
 
 
 class _Properties:
-    shared_memory_per_block = 48 * 1024
-    regs_per_multiprocessor = _REGISTERS_PER_MULTIPROCESSOR
+    shared_memory_per_block = gpu_table.DEFAULT_SHARED_BYTES
+    regs_per_multiprocessor = gpu_table.REGISTERS_PER_MULTIPROCESSOR
     warp_size = 32
 
     def __init__(self, stand_in: StandIn) -> None:
         self._stand_in, device = stand_in, stand_in.device
         self.name = device.name
         self.major, self.minor = divmod(device.capability, 10)
-        self.shared_memory_per_block_optin = device.max_shared_bytes
-        self.shared_memory_per_multiprocessor = device.max_shared_bytes + 1024
+
+    @property
+    def shared_memory_per_block_optin(self) -> int:
+        return self._stand_in.max_shared_bytes()
+
+    @property
+    def shared_memory_per_multiprocessor(self) -> int:
+        capability, per_block = self._stand_in.device.capability, self._stand_in.max_shared_bytes()
+        return gpu_table.shared_bytes_per_multiprocessor(capability, per_block)
 
     @property
     def multi_processor_count(self) -> Int:
@@ -99,8 +109,8 @@ class _TritonDriver(triton_api.TargetOnlyDriver):
     def get_device_properties(self, _: object) -> _Answers:
         return _Answers(
             multiprocessor_count=self._stand_in.multiprocessors,
-            max_shared_mem=lambda: self._stand_in.device.max_shared_bytes,
-            max_num_regs=lambda: _REGISTERS_PER_MULTIPROCESSOR,
+            max_shared_mem=self._stand_in.max_shared_bytes,
+            max_num_regs=lambda: gpu_table.registers_per_block(self._stand_in.device.capability),
             warpSize=lambda: 32,
         )
 
