@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -221,20 +222,71 @@ def has_setup_context(function: Any) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 
 
+class PythonOperator(NamedTuple):
+    """One overload that torch.library.custom_op or triton_op made."""
+
+    name: str
+    parameters: list[Any]  # The schema's torch.Arguments.
+    bodies: dict[str | None, Callable[..., Any]]  # By type of device; None is for any other.
+    # For each dispatch key with a kernel: whether that is the one that custom_op registered.
+    is_own: dict[str, bool]
+    is_view: bool
+    returns_written: bool  # It is tagged as in-place or out=.
+
+
 @_private
-def python_operator(function: Any) -> tuple[Callable[..., Any], list[tuple[str, bool]]] | None:
-    """For an operator made by triton_op or custom_op: its body for CUDA, and for each parameter
-    its name and whether it is mutated."""
+def is_python_operator(function: Any) -> bool:
+    """For torch.ops.<namespace>.<name>, it is enough that one overload is."""
     if isinstance(function, torch._ops.OpOverloadPacket):
-        function = getattr(function, "default", None)
-    if not isinstance(function, torch._ops.OpOverload):
-        return None
-    definition = torch._library.custom_ops._maybe_get_opdef(function)
-    body = definition and (definition._backend_fns.get("cuda") or definition._backend_fns.get(None))
-    if not body:
-        return None
-    schema = function._schema.arguments
-    return body, [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema]
+        return any(is_python_operator(getattr(function, name)) for name in function.overloads())
+    return isinstance(function, torch._ops.OpOverload) and bool(
+        torch._library.custom_ops._maybe_get_opdef(function)
+    )
+
+
+@_private
+def python_operator(overload: Any) -> PythonOperator:
+    definition, schema = torch._library.custom_ops._maybe_get_opdef(overload), overload._schema
+    # The dump says where the schema and each kernel in use were registered.
+    dump = torch._C._dispatch_dump(overload.name())
+    places = dict(re.findall(r"^(\w+)(?:\[alias\])?: (registered at .*?)(?: :: .*)?$", dump, re.M))
+    home = places.pop("debug")
+    return PythonOperator(
+        overload.name(),
+        schema.arguments,
+        definition._backend_fns,
+        {key: place == home for key, place in places.items()},
+        schema._is_view_op(),
+        any(tag.name in ("inplace", "out") for tag in overload.tags),
+    )
+
+
+@_private
+def call_without_kernels(
+    function: Any, args: Any, kwargs: Any, answer: Callable[[Any, Any, Any], Any]
+) -> Any:
+    """Calls an operator so that `answer(overload, args, kwargs)` takes the place of its kernels.
+    Torch still converts the arguments and the result as the schema says."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Answering(TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return answer(func, args, kwargs or {})
+
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+        Answering(),
+    ):
+        return function(*args, **kwargs)
+
+
+@_private
+def call_kernel(overload: Any, key: str, args: Any, kwargs: Any) -> Any:
+    """Runs the kernel of one dispatch key, whatever the tensors are."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return torch.library.get_kernel(overload, key).call_boxed(keys, *args, **kwargs)
 
 
 any_requires_grad = _private_function(lambda: torch._C._any_requires_grad)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,15 +15,14 @@ from ..plan.scope import refuse
 from ..plan.symbolic import Symbolic, pin
 from ..runtime import torch_api
 from . import computations, creation, queries, views  # noqa: F401 (they register the operations)
+from .custom_ops import call_operator
+from .gradients import through_autograd, without_grad
 from .tensor import (
     OPERATIONS,
-    Gradient,
     Size,
     TracedTensor,
-    alias,
     mark_changed,
     name_of,
-    record_gradient,
     refuse_operation,
     view_of,
 )
@@ -56,8 +55,8 @@ class TracingMode(TorchFunctionMode):
                 getattr(torch.Tensor, name, None),
             ):
                 return OPERATIONS[name](*args, **kwargs)
-            if operator := torch_api.python_operator(function):
-                return _call_operator(*operator, args, kwargs)
+            if torch_api.is_python_operator(function):
+                return call_operator(function, args, kwargs)
             if name.startswith(torch_api.PROFILER_RANGE):  # The call has no Python.
                 with suspended():
                     return function(*args, **kwargs)
@@ -74,47 +73,6 @@ def _with_plain_numbers(function: Any, types: Any, args: Any = (), kwargs: Any =
 Symbolic.__torch_function__ = classmethod(lambda _, *args: _with_plain_numbers(*args))  # type: ignore[attr-defined]
 
 
-def _without_grad(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with suspended():  # So that saving the mode does not count as the wrapper looking at it.
-        mode = torch.no_grad()
-        mode.__enter__()
-    try:
-        return function(*args, **kwargs)
-    finally:
-        with suspended():
-            mode.__exit__(None, None, None)
-
-
-def _tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _tensors_in(item)
-
-
-def _through_autograd(result: Any, inputs: Any, dirty: Any = (), constant: Any = ()) -> Any:
-    """The outputs as autograd hands them back from a function that has its own backward."""
-    recorded = any(x.requires_grad for x in _tensors_in(inputs)) and torch.is_grad_enabled()
-
-    def wrap(output: Any) -> Any:
-        if not isinstance(output, torch.Tensor):
-            return output
-        is_differentiable = output.is_floating_point() or output.is_complex()
-        is_tracked = recorded and is_differentiable and all(output is not c for c in constant)
-        if any(output is tensor for tensor in dirty):
-            if is_tracked:
-                record_gradient(output)
-            return output
-        wrapped = alias(output, view_of(output), detach=True)
-        wrapped._history.gradient = Gradient.RECORDED if is_tracked else Gradient.NONE
-        return wrapped
-
-    if isinstance(result, (tuple, list)):
-        return getattr(result, "_make", type(result))(map(wrap, result))
-    return wrap(result)
-
-
 def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for autograd.Function.apply."""
     if torch_api.has_setup_context(function):
@@ -125,23 +83,13 @@ def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     needs = tuple(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
     context = torch_api.autograd_context(needs)
     if torch_api.has_setup_context(function):
-        result = _without_grad(function.forward, *args, **kwargs)
-        _without_grad(function.setup_context, context, args, result)
+        result = without_grad(function.forward, *args, **kwargs)
+        without_grad(function.setup_context, context, args, result)
     else:
-        result = _without_grad(function.forward, context, *args, **kwargs)
+        result = without_grad(function.forward, context, *args, **kwargs)
     for tensor in context.dirty_tensors:
         mark_changed(tensor)
-    return _through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)
-
-
-def _call_operator(
-    body: Callable[..., Any], parameters: list[tuple[str, bool]], args: Any, kwargs: Any
-) -> Any:
-    given = dict(zip((name for name, _ in parameters), args, strict=False)) | kwargs
-    for name, is_mutated in parameters:
-        for tensor in _tensors_in(given.get(name) if is_mutated else None):
-            mark_changed(tensor)
-    return _through_autograd(_without_grad(body, *args, **kwargs), list(given.values()))
+    return through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)
 
 
 def _refuse_stream_control(*args: Any, **kwargs: Any) -> NoReturn:
