@@ -40,7 +40,8 @@ enum TensorFlag : int32_t {
   kRequiresGrad = 1,
   kReadOnly = 2,
   kLazyNegative = 4,
-  kLazyConjugate = 8
+  kLazyConjugate = 8,
+  kInHostMemory = 16
 };
 
 struct Argument {
@@ -157,11 +158,14 @@ struct Call {
 
   // Tensors that have the same owner are one argument given twice.
   Argument& AddTensor(void* owner) {
-    const auto first =
-        owner ? std::ranges::find(arguments, owner, &Argument::owner) : arguments.end();
-    Argument& added = Add(Kind::kTensor, first - arguments.begin());
+    Argument& added = Add(Kind::kTensor, owner ? FindOwner(owner) : arguments.size());
     added.owner = owner;
     return added;
+  }
+
+  void ClearArguments() {
+    arguments.clear();
+    owner_table_.clear();
   }
 
   std::vector<Argument> arguments;
@@ -171,6 +175,21 @@ struct Call {
   cu::Stream stream = nullptr;
   Host* host = nullptr;
   bool uses_graphs = false;
+
+ private:
+  static constexpr size_t kQuickerToSearch = 64;
+
+  // The first argument that has this owner, or else the number of arguments.
+  size_t FindOwner(void* owner) {
+    if (arguments.size() > kQuickerToSearch) return FindOwnerAmongMany(owner);
+    return std::ranges::find(arguments, owner, &Argument::owner) - arguments.begin();
+  }
+
+  size_t FindOwnerAmongMany(void* owner);
+
+  // A hash table of indices into `arguments`, which allocates nothing once it has grown.
+  std::vector<size_t> owner_table_;
+  size_t arguments_in_table_ = 0;
 };
 
 }  // namespace cubin_launcher

@@ -1,6 +1,7 @@
 #include "device.h"
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -113,6 +114,18 @@ void ContextScope::Leave() {
   CUBIN_LAUNCHER_CALL("the stream", cuStreamIsCapturing, stream, &status);
   context.Leave();
   return status != 0;
+}
+
+[[gnu::noinline]] void WaitForStream(const Device& device, cu::Stream waiting, cu::Stream other) {
+  constexpr std::string_view kSubject = "an array's stream";
+  ContextScope context(device, kSubject);
+  cu::Event event;
+  CUBIN_LAUNCHER_CALL(kSubject, cuEventCreate, &event, cu::kEventWithoutTiming);
+  const std::unique_ptr<cu::OpaqueEvent, cu::Result (*)(cu::Event)> owner(
+      event, GetDriver().cuEventDestroy);
+  CUBIN_LAUNCHER_CALL(kSubject, cuEventRecord, event, other);
+  CUBIN_LAUNCHER_CALL(kSubject, cuStreamWaitEvent, waiting, event, 0);
+  context.Leave();
 }
 
 std::optional<cu::Stream>& StreamOverride() {

@@ -52,6 +52,9 @@ class ContextScope {
 
 bool IsCapturing(const Device& device, cu::Stream stream);
 
+// Makes the work that `waiting` gets from now on follow what `other` has been given so far.
+void WaitForStream(const Device& device, cu::Stream waiting, cu::Stream other);
+
 // Set by cl.stream; it outranks the current stream of any framework.
 std::optional<cu::Stream>& StreamOverride();
 

@@ -64,6 +64,8 @@ void* FindSymbol(void* library, const char* name) {
   driver.name = reinterpret_cast<decltype(driver.name)>(FindSymbol(library, #name suffix));
   CUBIN_LAUNCHER_DRIVER_CALLS(CUBIN_LAUNCHER_FIND)
 #undef CUBIN_LAUNCHER_FIND
+  driver.cuStreamGetGreenCtx =
+      reinterpret_cast<decltype(driver.cuStreamGetGreenCtx)>(dlsym(library, "cuStreamGetGreenCtx"));
   if (cu::Result result = driver.cuInit(0)) {
     ThrowDriverError(driver, "cuInit", result, subject);
   }

@@ -18,6 +18,8 @@ using Function = struct OpaqueFunction*;
 using Graph = struct OpaqueGraph*;
 using GraphExec = struct OpaqueGraphExec*;
 using GraphNode = struct OpaqueGraphNode*;
+using Event = struct OpaqueEvent*;
+using GreenContext = struct OpaqueGreenContext*;
 using Stream = void*;
 
 enum class DeviceAttribute {
@@ -34,6 +36,12 @@ enum class KernelAttribute {
   kNonPortableClusterSizeAllowed = 14,
 };
 
+enum class PointerAttribute {
+  kMemoryType = 2,
+  kDevicePointer = 3,
+  kDeviceOrdinal = 9,
+};
+
 enum class LaunchAttributeId {
   kCooperative = 2,
   kClusterDimension = 4,
@@ -44,6 +52,8 @@ enum class LaunchAttributeId {
 constexpr int kCachePreferShared = 1;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kClusterSchedulingSpread = 1;
+constexpr unsigned kEventWithoutTiming = 2;
+constexpr unsigned kMemoryTypeHost = 1;
 
 struct LaunchAttribute {
   LaunchAttributeId id;
@@ -104,6 +114,12 @@ struct alignas(128) TensorMap {
   X(cuMemFreeAsync, "", void*, cu::Stream)                                                         \
   X(cuMemsetD8Async, "", uint64_t, unsigned char, size_t, cu::Stream)                              \
   X(cuMemcpyDtoDAsync, "_v2", uint64_t, uint64_t, size_t, cu::Stream)                              \
+  X(cuMemGetAddressRange, "_v2", uint64_t*, uint64_t*, uint64_t)                                   \
+  X(cuPointerGetAttribute, "", void*, cu::PointerAttribute, uint64_t)                              \
+  X(cuEventCreate, "", cu::Event*, unsigned)                                                       \
+  X(cuEventRecord, "", cu::Event, cu::Stream)                                                      \
+  X(cuEventDestroy, "_v2", cu::Event)                                                              \
+  X(cuStreamWaitEvent, "", cu::Stream, cu::Event, unsigned)                                        \
   X(cuStreamIsCapturing, "", cu::Stream, int*)                                                     \
   X(cuStreamGetId, "", cu::Stream, unsigned long long*)                                            \
   X(cuThreadExchangeStreamCaptureMode, "", int*)                                                   \
@@ -125,6 +141,8 @@ struct Driver {
 #define CUBIN_LAUNCHER_DECLARE(name, suffix, ...) cu::Result (*name)(__VA_ARGS__);
   CUBIN_LAUNCHER_DRIVER_CALLS(CUBIN_LAUNCHER_DECLARE)
 #undef CUBIN_LAUNCHER_DECLARE
+  // Null before CUDA 12.4, which brought green contexts.
+  cu::Result (*cuStreamGetGreenCtx)(cu::Stream, cu::GreenContext*);
   int version;
 };
 

@@ -323,26 +323,12 @@ FrameLease::FrameLease() : idle_(idle_frames), frame_(idle_ ? idle_ : NewFrame()
 }
 
 FrameLease::~FrameLease() {
-  frame_->call.arguments.clear();
+  frame_->call.ClearArguments();
   frame_->call.host = nullptr;
   frame_->call.uses_graphs = false;
   frame_->choices.StartCall();
   frame_->plan_owner.reset();
   frame_->next_idle = std::exchange(idle_, frame_);
-}
-
-int CommonDevice(const std::vector<Argument>& arguments) {
-  int common = kNoTensors;
-  for (const Argument& argument : arguments) {
-    if (argument.kind != Kind::kTensor) continue;
-    const DLTensor& tensor = argument.tensor;
-    const int ordinal = tensor.device.device_id;
-    if (!IsOnGpu(tensor)) return kUnusableTensors;
-    if (common != kNoTensors && common != ordinal) return kUnusableTensors;
-    if (tensor.data == nullptr && !IsEmpty(tensor)) return kUnusableTensors;
-    common = ordinal;
-  }
-  return common;
 }
 
 bool Matches(const Plan& plan, const Call& call) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graphs.h"
+#include "placement.h"
 #include "plan.h"
 
 namespace cubin_launcher {
@@ -47,11 +48,6 @@ class FrameLease {
   Frame*& idle_;
   Frame* frame_;
 };
-
-// The ordinal of the one GPU that holds all tensors, or one of these.
-constexpr int kNoTensors = -1;
-constexpr int kUnusableTensors = -2;
-int CommonDevice(const std::vector<Argument>& arguments);
 
 // Whether the call has the GPU, and the kinds, dtypes and ranks of arguments, that the plan is for.
 bool Matches(const Plan& plan, const Call& call);

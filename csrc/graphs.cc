@@ -52,10 +52,20 @@ class RelaxedCaptureMode {
   int mode_ = cu::kCaptureModeRelaxed;
 };
 
+// A plain launch keeps to the multiprocessors of its stream's green context. A graph's kernels run
+// in the context in which the graph was built, whatever the stream.
+bool IsInGreenContext(cu::Stream stream, std::string_view subject) {
+  if (GetDriver().cuStreamGetGreenCtx == nullptr) return false;
+  cu::GreenContext context;
+  CUBIN_LAUNCHER_CALL(subject, cuStreamGetGreenCtx, stream, &context);
+  return context != nullptr;
+}
+
 // The graphs of one context. They are destroyed only while it is current, and so still exists.
 class GraphPool {
  public:
-  Graph* Lease(unsigned long long stream, std::span<const GraphNode> nodes,
+  // `stream` is the id of `handle`.
+  Graph* Lease(cu::Stream handle, unsigned long long stream, std::span<const GraphNode> nodes,
                std::string_view subject) {
     uint64_t key = Mix(0, stream);
     for (const GraphNode& node : nodes) {
@@ -67,7 +77,8 @@ class GraphPool {
     }
     ++calls_;
     const auto found = graphs_.find(key);
-    Graph* graph = found != graphs_.end() ? &found->second : Admit(key, stream, nodes, subject);
+    Graph* graph =
+        found != graphs_.end() ? &found->second : Admit(key, handle, stream, nodes, subject);
     if (graph == nullptr || graph->is_leased.load(std::memory_order_acquire) || graph->has_failed ||
         graph->stream != stream || !std::ranges::equal(graph->nodes, nodes)) {
       return nullptr;
@@ -78,11 +89,12 @@ class GraphPool {
   }
 
  private:
-  [[gnu::noinline]] Graph* Admit(uint64_t key, unsigned long long stream,
+  [[gnu::noinline]] Graph* Admit(uint64_t key, cu::Stream handle, unsigned long long stream,
                                  std::span<const GraphNode> nodes, std::string_view subject) {
     if (candidates_.size() == kMaxCandidates) candidates_.clear();
     if (++candidates_[key] < kCallsBeforeGraph) return nullptr;
     candidates_.erase(key);
+    if (IsInGreenContext(handle, subject)) return nullptr;
     if (graphs_.size() == kMaxGraphs && !Evict(subject)) return nullptr;
     Graph& graph = graphs_[key];
     graph.stream = stream;
@@ -126,7 +138,7 @@ GraphLease::GraphLease(uint64_t context, cu::Stream stream, std::span<const Grap
   static std::mutex mutex;
   static auto& pools = *new std::unordered_map<uint64_t, GraphPool>;
   std::lock_guard lock(mutex);
-  graph_ = pools[context].Lease(id, nodes, subject);
+  graph_ = pools[context].Lease(stream, id, nodes, subject);
 }
 
 GraphLease::~GraphLease() {

@@ -25,8 +25,9 @@ struct Graph;
 // A graph that no other thread can use meanwhile. The stream's context must be current.
 class GraphLease {
  public:
-  // Empty where the call must launch plainly: during a capture, until these launches have been
-  // seen often enough, and while another thread has their graph or there is no room for it.
+  // Empty where the call must launch plainly: during a capture, in a green context, until these
+  // launches have been seen often enough, and while another thread has their graph or there is no
+  // room for it.
   GraphLease(uint64_t context, cu::Stream stream, std::span<const GraphNode> nodes,
              std::string_view subject);
   GraphLease(const GraphLease&) = delete;

@@ -82,7 +82,7 @@ class Outputs {
       Refuse(index, "be contiguous, got ", ToText(given), " with strides ",
              ToText({given.tensor.strides, ShapeOf(given.tensor).size()}), "; pass a fresh tensor");
     }
-    if (given.tag & ~kRequiresGrad) {
+    if (given.tag & (kReadOnly | kLazyNegative | kLazyConjugate)) {
       Refuse(index, "be writable, got an immutable array or a lazily negated or conjugated ",
              "tensor; pass a fresh tensor");
     }

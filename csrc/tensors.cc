@@ -89,6 +89,10 @@ ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_o
   view.ndim = static_cast<int32_t>(layout.shape.size());
   view.shape = const_cast<int64_t*>(AsShape(layout.shape).data());
   view.strides = const_cast<int64_t*>(AsShape(layout.strides).data());
+  return ViewOf(base, view);
+}
+
+ffi::Tensor ViewOf(const ffi::Tensor& base, const DLTensor& view) {
   TVMFFIObjectHandle handle;
   TVM_FFI_CHECK_SAFE_CALL(TVMFFITensorCreateUnsafeView(HandleOf(base), &view, &handle));
   ffi::Tensor tensor = TensorFromHandle(handle);

@@ -32,6 +32,7 @@ ffi::Tensor AllocateFromEnvironment(const Layout& layout, const Device& device);
 ffi::Tensor Borrow(const DLTensor& tensor);
 
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset);
+ffi::Tensor ViewOf(const ffi::Tensor& base, const DLTensor& view);
 
 // From now on tensors leave their memory to the end of the process: the driver may be gone.
 void StopFreeing();

@@ -268,3 +268,12 @@ def test_option_must_be_a_bool():
         cl.jit(twice, graphs=8)
     with pytest.raises(TypeError, match=r"load\(\): 'graphs' must be True or False, got 'yes'"):
         cl.load("libops.so", graphs="yes")
+
+
+def test_stream_of_a_green_context_gets_no_graph(driver):
+    function, x = cl.jit(twice, graphs=True), empty(512)
+    driver.lib.fake_set_green_stream(green := next(_streams))
+    for stream, gets_graph in ((green, False), (next(_streams), True)):
+        with cl.stream(stream):
+            repeat(2 * HOT, function, x, x, 2.0)
+        assert any(graphs_of(driver)) == gets_graph

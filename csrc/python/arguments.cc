@@ -67,6 +67,11 @@ DLDataType CupyDType(PyObject* dtype) {
   return UnpackDType(AsInt(Ref(PyObject_GetItem(packed, dtype))));
 }
 
+// Some producers set it on each array, where a look at the type does not find it.
+bool HasArrayInterface(PyObject* object) {
+  return PyObject_HasAttr(object, CUBIN_LAUNCHER_NAME("__cuda_array_interface__"));
+}
+
 Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
   auto found = std::ranges::find(names, name);  // Names are nearly always interned.
   if (found == names.end() && name != Py_None) {
@@ -177,22 +182,30 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kCupyArray:
       return AddCupyArray(object);
     case Category::kJaxArray:
+      return AddForeignTensor(object, kJax);
     case Category::kForeignTensor:
-      kinds_ |= info.category == Category::kJaxArray ? kJax : kOther;
-      call_.AddTensor(object);
-      return;
+      return AddForeignTensor(object, kOther);
     case Category::kConstant: {
       const int64_t number = AsInt(Invoke(info.handler, object));
       if (number == kOpaqueConstant) return AddOpaque(object);
       return void(call_.Add(Kind::kConstant, number));
     }
-    case Category::kConverted:
-      return Add(Keep(Invoke(info.handler, object)));
+    case Category::kConverted: {
+      PyObject* converted = Keep(Invoke(info.handler, object));
+      // A NumPy array is left as it is, unless it stands for a struct.
+      return converted == object ? AddForeignTensor(object, kOther) : Add(converted);
+    }
     case Category::kGroup:
       return AddGroup(info.tag, Keep(Invoke(info.handler, object)));
     case Category::kOpaque:
-      return AddOpaque(object);
+      return HasArrayInterface(object) ? AddForeignTensor(object, kOther) : AddOpaque(object);
   }
+}
+
+// Adopt fills in the description later, once the call's stream is known.
+void ArgumentReader::AddForeignTensor(PyObject* object, TensorKinds kind) {
+  kinds_ |= kind;
+  call_.AddTensor(object);
 }
 
 // No plan accepts it, so it reaches the Python side, which can name the argument in its error.

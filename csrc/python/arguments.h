@@ -43,6 +43,7 @@ class ArgumentReader {
   void AddByCategory(PyObject* object);
   void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api);
   void AddCupyArray(PyObject* object);
+  void AddForeignTensor(PyObject* object, TensorKinds kind);
   void AddOpaque(PyObject* object);
   PyObject* Keep(Ref object);
   PyObject* Adopt(PyObject* stream);

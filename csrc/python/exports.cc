@@ -39,6 +39,25 @@ ffi::Tensor TensorAt(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_
   return Borrow(tensor);
 }
 
+// The start, size and device of the allocation, and whether it is host memory; or None.
+ffi::Any DescribeAllocation(int64_t address, int ordinal) {
+  const auto found = AllocationAround(address, GetDevice(ordinal, "a tensor"));
+  if (!found) return nullptr;
+  return ffi::Array<ffi::Any>{found->start, found->bytes, found->ordinal, found->is_host_memory};
+}
+
+// The same tensor, said to be on a GPU.
+ffi::Tensor OnGpu(ffi::Tensor tensor, int ordinal) {
+  DLTensor view = *tensor.GetDLTensorPtr();
+  view.device = {kDLCUDA, ordinal};
+  return ViewOf(tensor, view);
+}
+
+void WaitFor(int ordinal, int64_t waiting, int64_t other) {
+  WaitForStream(GetDevice(ordinal, "a tensor"), reinterpret_cast<cu::Stream>(waiting),
+                reinterpret_cast<cu::Stream>(other));
+}
+
 // Like its kernels, a library lasts as long as the process.
 int64_t OpenLibrary(ffi::Bytes archive) {
   auto bytes = std::make_unique<std::string>(archive.data(), archive.size());
@@ -78,5 +97,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_function, LibraryFunction)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_preload, LibraryPreload)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, AllocateTensor)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(view, ViewTensor)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_allocation, DescribeAllocation)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(on_gpu, OnGpu)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(wait_for_stream, WaitFor)
 
 }  // namespace cubin_launcher::python

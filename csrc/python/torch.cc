@@ -57,6 +57,18 @@ c10::Storage NewStorage(c10::Device device, int64_t bytes, uint64_t& address) {
           /*resizable=*/true};
 }
 
+// A tensor keeps its sizes when its storage is freed or shrunk, as FSDP does between uses. The
+// storage of a subclass that wraps other tensors has a size, but no address.
+bool HasMemory(const c10::TensorImpl& impl, const DLTensor& tensor) {
+  const uint64_t item_bytes = ItemBytes(tensor.dtype), start = impl.storage_offset() * item_bytes;
+  uint64_t elements = 1;
+  for (int dim = 0; dim < tensor.ndim; ++dim) {
+    elements += (tensor.shape[dim] - 1) * tensor.strides[dim];
+  }
+  return AddressOf(tensor) != start &&
+         start + elements * item_bytes <= impl.unsafe_storage().nbytes();
+}
+
 // Autograd knows its base, in case either is later changed in place by what requires grad.
 at::TensorBase TrackedView(PyObject* base, const Layout& layout, int64_t storage_offset) {
   const c10::impl::ExcludeDispatchKeyGuard nothing_to_record(c10::autograd_dispatch_keyset);
@@ -89,10 +101,14 @@ bool ReadTorchTensor(PyObject* object, const DLPackExchangeAPI& api, DLTensor& t
     tensor.shape = const_cast<int64_t*>(impl.sizes().data());
     tensor.strides = const_cast<int64_t*>(impl.strides().data());
     tensor.byte_offset = 0;
-    return true;
+  } else {
+    if (api.dltensor_from_py_object_no_sync(object, &tensor) != 0) return PyErr_Clear(), false;
+    dtype = tensor.dtype;
   }
-  if (api.dltensor_from_py_object_no_sync(object, &tensor) != 0) return PyErr_Clear(), false;
-  dtype = tensor.dtype;
+  if (tensor.data != nullptr && !HasMemory(impl, tensor)) [[unlikely]] {
+    tensor.data = nullptr;
+    tensor.byte_offset = 0;
+  }
   return true;
 }
 

@@ -11,6 +11,7 @@
 namespace cubin_launcher::python {
 
 // False for a tensor that DLPack cannot describe: sparse, meta, quantised and the like.
+// A tensor whose storage does not hold it gets a null pointer.
 bool ReadTorchTensor(PyObject* object, const DLPackExchangeAPI& api, DLTensor& tensor);
 
 // The TensorFlags, for which DLPack has no place.

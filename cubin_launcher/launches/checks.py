@@ -54,9 +54,9 @@ def pointer_to(view: View, subject: str, *, written: bool) -> Pointer | Expr:
         return const(0)
     if written and view.storage.read_only:
         raise ValueError(
-            f"{subject} may be written by the kernel, got {quoted(view.storage.label)}, an "
-            "immutable JAX array; use cl.to_jax, which returns what is written, or make the "
-            "pointer const"
+            f"{subject} may be written by the kernel, got {quoted(view.storage.label)}, a "
+            "read-only array or an immutable JAX array; pass a writable one, use cl.to_jax, which "
+            "returns what is written, or make the pointer const"
         )
     return Pointer(view.storage, value_expr(view.byte_offset), written)
 

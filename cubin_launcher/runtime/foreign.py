@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from .. import dtypes
+from . import array_interface
 from .ffi import address_of, tvm_ffi
 from .objects import Category, category_of
 from .request import GPU_DEVICE_TYPES
@@ -118,14 +119,33 @@ def framework_of(tensors: Sequence[Any]) -> TvmFfi | Cupy:
 
 
 def current_stream(tensors: Sequence[Any]) -> int:
-    device_type, ordinal = tensors[0].__dlpack_device__()
-    return framework_of(tensors).stream_of(ordinal) if device_type in GPU_DEVICE_TYPES else 0
+    """Of the first tensor that is on a GPU. The others may be in pinned host memory."""
+    ordinals = (ordinal for ordinal in map(_gpu_of, tensors) if ordinal is not None)
+    ordinal = next(ordinals, None)
+    return 0 if ordinal is None else framework_of(tensors).stream_of(ordinal)
+
+
+def _gpu_of(tensor: Any) -> int | None:
+    if array_interface.has_only_array_interface(tensor):
+        return array_interface.ordinal_of(tensor)
+    device_type, ordinal = tensor.__dlpack_device__()
+    return ordinal if device_type in GPU_DEVICE_TYPES else None
+
+
+def is_read_only(tensor: Any) -> bool:
+    if isinstance(tensor, numpy.ndarray):
+        return not tensor.flags.writeable
+    return category_of(tensor) == Category.JAX_ARRAY or array_interface.is_read_only(tensor)
 
 
 def import_tensor(tensor: Any, stream: int | None) -> Any:
     """A tvm_ffi.Tensor. The producer orders its pending work before `stream`, if one is given."""
     if isinstance(tensor, tvm_ffi.Tensor):
         return tensor
-    if stream is None or tensor.__dlpack_device__()[0] not in GPU_DEVICE_TYPES:
+    if array_interface.has_only_array_interface(tensor):
+        return array_interface.import_array(tensor, stream)
+    if isinstance(tensor, numpy.ndarray):  # It exports a read-only array only with a version.
+        return tvm_ffi.from_dlpack(tensor.__dlpack__(max_version=(1, 0)))
+    if stream is None or _gpu_of(tensor) is None:
         return tvm_ffi.from_dlpack(tensor.__dlpack__())
     return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))

@@ -18,11 +18,11 @@ from .devices import Device
 from .shim import native
 
 # Mirror TensorFlag in csrc/call.h.
-REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE = 1, 2, 4, 8
+REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE, IN_HOST_MEMORY = 1, 2, 4, 8, 16
 
 CUDA = 2  # DLPack's number.
 GPU_DEVICE_TYPES = (CUDA, 13)  # And managed memory.
-_DEVICE_NAMES = {1: "cpu", 2: "cuda", 3: "pinned host memory", 13: "cuda"}
+_DEVICE_NAMES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 _ALIGNED_ADDRESS = 2**40
 
 
@@ -68,9 +68,9 @@ class Token(NamedTuple):
 def describe_input(item: Input) -> str:
     if item.kind == "tensor":
         dtype = dtypes.BY_PACKED[item.dtype]
-        return f"{dtype} tensor of rank {item.rank}" + ", requires grad" * (
-            item.tag & REQUIRES_GRAD
-        )
+        notes = {REQUIRES_GRAD: ", requires grad", IN_HOST_MEMORY: ", in pinned host memory"}
+        noted = "".join(note for flag, note in notes.items() if item.tag & flag)
+        return f"{dtype} tensor of rank {item.rank}{noted}"
     if item.kind == "group":
         length = item.value // 2 if item.tag in (objects.DICT, objects.KEYWORDS) else item.value
         return f"{objects.constant(item.tag).__name__} of {length}"
@@ -224,14 +224,19 @@ def _check_constant(subject: str, token: Token) -> None:
 def _check_tensor(subject: str, token: Token) -> None:
     info = token.payload
     if info.device_type not in GPU_DEVICE_TYPES:
-        raise ValueError(f"{subject} must be on a CUDA device, got {info.device}; move it there")
+        raise ValueError(
+            f"{subject} must be on a CUDA device, got {info.device}; move it there, or pin it"
+        )
     if info.dtype not in dtypes.BY_PACKED:
         raise TypeError(
             f"{subject} must have a dtype that torch has, got DLPack code {info.dtype & 0xFF} with "
             f"{info.dtype >> 8 & 0xFF} bits; view it as integers"
         )
     if info.address == 0 and 0 not in info.shape:
-        raise ValueError(f"{subject} must have memory, got a null pointer; pass a plain tensor")
+        raise ValueError(
+            f"{subject} must have memory, got a tensor whose storage is missing or too small; pass "
+            "a plain tensor, such as a DTensor's .to_local(), and none whose storage was freed"
+        )
     for flag, name, method in (
         (LAZY_NEGATIVE, "negation", "neg"),
         (LAZY_CONJUGATE, "conjugation", "conj"),

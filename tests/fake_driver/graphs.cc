@@ -69,6 +69,11 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
   return Enter("cuStreamGetId");
 }
 
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* context) {
+  *context = stream == state.green ? reinterpret_cast<CUgreenCtx>(&state.green) : nullptr;
+  return Enter("cuStreamGetGreenCtx");
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   ENTER("cuThreadExchangeStreamCaptureMode");
   std::swap(*mode, capture_mode);

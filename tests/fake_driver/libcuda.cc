@@ -1,6 +1,7 @@
 // A libcuda.so.1 that checks and records calls but runs nothing. It has two devices.
 // Built against NVIDIA's own cuda.h, so it also checks the runtime's declarations of the driver.
 #include <elf.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -115,6 +116,14 @@ void Record(const CUlaunchConfig& config, const CUkern_st& kernel, void** parame
   (capture == state.captures.end() ? state.launches : capture->second) += out.str();
 }
 
+const std::pair<const CUdeviceptr, size_t>* Around(const std::map<CUdeviceptr, size_t>& ranges,
+                                                   CUdeviceptr address) {
+  auto next = ranges.upper_bound(address);
+  if (next == ranges.begin()) return nullptr;
+  --next;
+  return address < next->first + next->second ? &*next : nullptr;
+}
+
 }  // namespace
 
 CUresult fake::Enter(std::string_view call) {
@@ -171,7 +180,8 @@ void fake_reset() {
   state.failures.clear();
   state.launches.clear();
   state.recording = true;
-  state.capturing = reinterpret_cast<CUstream>(-1);
+  state.capturing = state.green = reinterpret_cast<CUstream>(-1);
+  state.pinned.clear();
 }
 
 const char* fake_launches() {
@@ -192,6 +202,8 @@ void fake_fail_once(const char* call, CUresult result) { state.failures[call] = 
 void fake_close() { state.is_closed = true; }
 void fake_set_recording(bool on) { state.recording = on; }
 void fake_set_capturing(CUstream stream) { state.capturing = stream; }
+void fake_set_green_stream(CUstream stream) { state.green = stream; }
+void fake_pin(CUdeviceptr start, size_t bytes) { state.pinned[start] = bytes; }
 CUcontext fake_new_context(int device) { return new CUctx_st{device}; }
 
 size_t fake_allocated_bytes() {
@@ -392,6 +404,63 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) {
   REQUIRE(state.allocations.erase(address) == 1, INVALID_VALUE);
   std::free(reinterpret_cast<void*>(address));
   return CUDA_SUCCESS;
+}
+
+// Tests' tensors are in host memory. It counts as pinned where a test has said so, and else as a
+// GPU's only where it is this driver's own.
+CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {
+  ENTER("cuMemGetAddressRange");
+  REQUIRE(!contexts.empty(), INVALID_CONTEXT);
+  const auto* found = Around(state.pinned, address);
+  if (found == nullptr) found = Around(state.allocations, address);
+  REQUIRE(found != nullptr, NOT_FOUND);
+  std::tie(*start, *bytes) = *found;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  ENTER("cuPointerGetAttribute");
+  REQUIRE(!contexts.empty(), INVALID_CONTEXT);
+  const bool is_pinned = Around(state.pinned, address) != nullptr;
+  // The heap of a Python that is not position-independent is so low that the runtime asks about it.
+  void* page = reinterpret_cast<void*>(address & -4096ull);
+  const bool is_in_heap = address < 1ull << 33 && msync(page, 1, MS_ASYNC) == 0;
+  REQUIRE(is_pinned || is_in_heap || Around(state.allocations, address), INVALID_VALUE);
+  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+    *static_cast<CUdeviceptr*>(value) = address;
+  } else if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+    *static_cast<unsigned*>(value) = is_pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+  } else {
+    REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, INVALID_VALUE);
+    *static_cast<int*>(value) = 0;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  ENTER("cuEventCreate");
+  REQUIRE(!contexts.empty() && flags == CU_EVENT_DISABLE_TIMING, INVALID_VALUE);
+  *event = new CUevent_st;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  event->stream = stream;
+  return Enter("cuEventRecord");
+}
+
+// Recorded as a launch of "wait" with the stream that is waited for.
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  ENTER("cuStreamWaitEvent");
+  void* parameters[] = {&event->stream};
+  const CUkern_st kernel{.symbol = "wait", .parameter_sizes = {{0, 8}}};
+  if (state.recording) Record({1, 1, 1, 1, 1, 1, 0, stream, nullptr, 0}, kernel, parameters, 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  delete event;
+  return Enter("cuEventDestroy");
 }
 
 // The map is the call's arguments, for the tests to read back from the launch.

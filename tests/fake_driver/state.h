@@ -20,6 +20,10 @@ struct CUlib_st {
 
 struct CUstream_st {};
 
+struct CUevent_st {
+  CUstream stream = nullptr;
+};
+
 struct CUkern_st {
   std::string symbol = {};
   int capability = 0;
@@ -38,12 +42,14 @@ struct State {
   std::map<std::string, int, std::less<>> counts;
   std::map<std::string, CUresult, std::less<>> failures;
   std::map<CUdeviceptr, size_t> allocations;
+  std::map<CUdeviceptr, size_t> pinned;
   std::map<CUstream, std::string> captures;  // What each has recorded so far.
   std::string launches;
   std::string report;
   bool recording = true;
   bool is_closed = false;
   CUstream capturing = reinterpret_cast<CUstream>(-1);
+  CUstream green = reinterpret_cast<CUstream>(-1);  // The one that is in a green context.
 };
 
 inline State& state = *new State;

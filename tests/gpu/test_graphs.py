@@ -202,3 +202,34 @@ def test_graphs_are_made_and_evicted_during_another_streams_capture():
     torch.cuda.synchronize()
     assert torch.equal(x.cpu(), expected)
     assert (y == 1).all()
+
+
+def test_calls_keep_to_the_multiprocessors_of_a_green_context():
+    from cuda.bindings import driver
+
+    def checked(status, *values):
+        assert status == driver.CUresult.CUDA_SUCCESS
+        return values
+
+    source = """__global__ void mark(int* used) {
+        unsigned id;
+        asm("mov.u32 %0, %%smid;" : "=r"(id));
+        used[id] = 1;
+    }"""
+    kernel = cl.cuda_kernel(source, "mark")
+    mark = cl.jit(lambda used: kernel[4096, 128](used), graphs=True)
+    used = torch.zeros(1024, dtype=torch.int32, device="cuda")
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    (whole,) = checked(*driver.cuDeviceGetDevResource(0, kind))
+    (part,), *_ = checked(*driver.cuDevSmResourceSplitByCount(1, whole, 0, 16))
+    (description,) = checked(*driver.cuDevResourceGenerateDesc([part], 1))
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    (context,) = checked(*driver.cuGreenCtxCreate(description, 0, flags))
+    flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+    (stream,) = checked(*driver.cuGreenCtxStreamCreate(context, flags, 0))
+    torch.cuda.synchronize()
+    with cl.stream(int(stream)):
+        for _ in range(100):
+            mark(used)
+    checked(*driver.cuStreamSynchronize(stream))
+    assert 0 < used.sum() <= part.sm.smCount < whole.sm.smCount
