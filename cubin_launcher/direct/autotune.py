@@ -1,19 +1,37 @@
-"""Triton's decorators around a direct launch: they run as usual, but tune on copies."""
+"""Triton's decorators around a direct launch: they run as usual, but tuning leaves no trace."""
 
 from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from .. import dtypes
 from ..kernels import triton_api
 from ..launches import tuning
-from ..launches.containers import map_leaves
-from ..launches.rehearsal import Region
-from ..runtime import devices, foreign, torch_api
+from ..launches.binding import Binding
+from ..launches.containers import leaves_in, map_leaves
+from ..launches.reach import Reach, span_of
+from ..launches.sites import like_triton
+from ..launches.trial_memory import TrialMemory
+from ..launches.triton_call import TritonCall
+from ..plan.expr import Values
+from ..plan.scope import Scope
+from ..runtime import devices, torch_api
+from ..runtime.devices import Device
+from ..runtime.request import (
+    READ_ONLY,
+    Request,
+    TensorInfo,
+    as_examples,
+    check_usable,
+    label_tokens,
+    read_tokens,
+)
 from ..runtime.shim import native
+
+Arguments = tuple[Any, dict[str, Any]]  # By position, and by name.
 
 
 def with_own_tuning(kernel: Any, launch: Any) -> Any:
@@ -65,43 +83,122 @@ class _Tuner(triton_api.Autotuner):
             if len(configs) == 1:
                 return self._launch(configs[0], args, kwargs)
             if native().is_capturing(*place) or not torch_api.has_cuda():
-                return self._launch_first_that_fits(configs, args, kwargs)
-            winner = self._tune(configs, place, args, kwargs)
+                self._launch_first_that_fits(configs, args, kwargs)
+                return None
+            try:
+                with torch_api.working_on(*place):
+                    winner = self._tune(configs, device, (args, kwargs))
+            except tuning.OBSTACLES as obstacle:
+                self.chosen[key] = self._launch_first_that_fits(configs, args, kwargs, obstacle)
+                return None
             tuning.remember(tuner, device, key, winner)
         self.chosen[key] = winner
         return self._launch(winner, args, kwargs)
 
-    def _launch_first_that_fits(self, configs: list[Any], args: Any, kwargs: Any) -> None:
+    def _launch_first_that_fits(
+        self, configs: list[Any], args: Any, kwargs: Any, obstacle: Exception | None = None
+    ) -> Any:
+        """Returns that config."""
         for config in configs:
             error = tuning.attempt(functools.partial(self._launch, config, args, kwargs))
             if error is None:
-                return tuning.warn_untuned(self.original, config)
+                tuning.warn_untuned(self.original, config, obstacle)
+                return config
         assert error is not None
         raise error
 
-    def _tune(self, configs: list[Any], place: tuple[int, int], args: Any, kwargs: Any) -> Any:
-        with torch_api.working_on(*place):
-            copy_of = functools.partial(_copy_of, *place, {})
-            args = map_leaves(copy_of, args)
-            kwargs = {name: map_leaves(copy_of, value) for name, value in kwargs.items()}
+    def _tune(self, configs: list[Any], device: Device, arguments: Arguments) -> Any:
+        with self._reach(configs, device, arguments).trial_memory() as memory:
+            args, kwargs = _mapped(self._stand_ins(memory), arguments)
             trials = [
                 (functools.partial(self._launch, c, args, kwargs), self._named(c, args, kwargs))
                 for c in configs
             ]
-            return configs[tuning.fastest(self.original, trials)]
+            return configs[tuning.fastest(self.original, trials, memory.regions)]
+
+    def _reach(self, configs: list[Any], device: Device, arguments: Arguments) -> Reach:
+        """Compiles each config, to learn what it does with the arguments."""
+        tuner, reach = self.original, Reach(device.ordinal)
+        args, kwargs = arguments
+        tensors = self._tensors_among(leaves_in([args, [*kwargs.values()]]))
+        has_pre_hook = any(config.pre_hook is not None for config in configs)
+        hooked = Reach(device.ordinal)
+        for tensor in tensors if has_pre_hook else ():
+            hooked.add_tensor(tensor, written=True)
+
+        dry_run = with_own_tuning(tuner.fn, _DryRun(tuner, self.entry, device, reach))
+        with hooked.trial_memory() as memory:
+            for config in configs:
+                args, kwargs = self._after_pre_hook(config, memory, arguments)
+                run = functools.partial(dry_run.run, *args, **kwargs, **config.all_kwargs())
+                tuning.attempt(run)
+        declared = tuning.declared_writes(tuner, self._named(configs[0], *arguments))
+        for tensor in self._tensors_among(declared):
+            reach.add_declared_write(tensor)
+        for tensor in tensors if has_pre_hook or tuning.has_hooks(tuner) else ():
+            reach.add_tensor(tensor, written=True)
+        return reach
+
+    def _after_pre_hook(self, config: Any, memory: TrialMemory, arguments: Arguments) -> Arguments:
+        """The caller's own tensors, in descriptors that the hook has changed as it does."""
+        if config.pre_hook is None:
+            return arguments
+        stand_in, originals = self._stand_ins(memory), {}
+
+        def replace(leaf: Any) -> Any:
+            originals[id(made := stand_in(leaf))] = leaf
+            return made
+
+        replaced = _mapped(replace, arguments)
+        config.pre_hook(self._named(config, *replaced))
+        return _mapped(lambda leaf: originals.get(id(leaf), leaf), replaced)
+
+    def _tensors_among(self, leaves: list[Any]) -> list[TensorInfo]:
+        """Those that can be written."""
+        protocols = ("__dlpack__", "__cuda_array_interface__")
+        arrays = [leaf for leaf in leaves if any(hasattr(leaf, name) for name in protocols)]
+        tokens = read_tokens(self.entry.describe(*arrays))
+        return [t.payload for t in tokens if t.kind == "tensor" and not t.tag & READ_ONLY]
+
+    def _stand_ins(self, memory: TrialMemory) -> Callable[[Any], Any]:
+        """For each array that `memory` holds, a torch tensor with the same layout over it."""
+        made: dict[int, Any] = {}
+
+        def stand_in(leaf: Any) -> Any:
+            for tensor in self._tensors_among([leaf]) if id(leaf) not in made else ():
+                if memory.covers(tensor.address) and (span := span_of(tensor)):
+                    data = memory.bytes_from(tensor.address, span.stop)
+                    dtype = torch_api.DTYPES[dtypes.BY_PACKED[tensor.dtype]]
+                    # Torch has no negative strides, and a launch takes only the address anyway.
+                    is_forward = span.start == tensor.address
+                    layout = (tensor.shape, tensor.strides) if is_forward else ((1,), (1,))
+                    made[id(leaf)] = torch_api.view_of(data, *layout, dtype, 0)
+            return made.get(id(leaf), leaf)
+
+        return stand_in
 
 
-def _copy_of(ordinal: int, stream: int, made: dict[int, Any], value: Any) -> Any:
-    """A torch tensor with the same values, strides and alignment, whoever owns the original."""
-    if not hasattr(value, "__dlpack__"):
-        return value
-    if id(value) not in made:
-        if isinstance(value, torch.Tensor):
-            tensor, dtype, strides = value, value.dtype, value.stride()
-        else:
-            tensor = foreign.import_tensor(value, stream)
-            dtype, strides = getattr(torch, str(tensor.dtype)), tuple(tensor.strides)
-        shape = tuple(tensor.shape)
-        region = Region.around(tensor.data_ptr(), shape, strides, dtype.itemsize, ordinal)
-        made[id(value)] = torch_api.view_of(region.copy().from_start(), shape, strides, dtype, 0)
-    return made[id(value)]
+def _mapped(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+    args, kwargs = arguments
+    return map_leaves(function, args), {k: map_leaves(function, v) for k, v in kwargs.items()}
+
+
+class _DryRun:
+    """Takes the place of the JITFunction. Instead of launching, it tells `reach` of the launch."""
+
+    def __init__(self, tuner: Any, entry: Any, device: Device, reach: Reach) -> None:
+        self._function = triton_api.innermost(tuner)
+        self.entry, self._device, self._reach = entry, device, reach
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        function, name = self._function, self._function.__name__
+        tokens = read_tokens(self.entry.describe(*args, **kwargs))
+        labels = label_tokens(tokens, function.arg_names, has_config=False)
+        check_usable(name, as_examples(tokens), labels)
+        request = Request(name, tokens, labels, self._device, stream=0, facts=())
+        values = Values(request.read)
+        with Scope(values).entered() as scope:
+            binding = Binding(request, scope)
+            call = TritonCall(function, (1,), tuple(binding.args), binding.kwargs)
+            launch = call.lower(self._device, like_triton)
+        self._reach.add_launches([launch], request, values)

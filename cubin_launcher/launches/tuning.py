@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import math
 import threading
@@ -11,10 +12,18 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from .. import store
 from ..errors import CompileError
 from ..kernels import triton_api
 from ..runtime.devices import Device
+from .allocations import Untunable
+from .containers import leaves_in
+from .trial_memory import Region, repeatable
+
+# What tuning raises when it cannot keep its trials from the caller's memory.
+OBSTACLES = (Untunable, torch.OutOfMemoryError)
 
 _T = TypeVar("_T")
 _thread = threading.local()
@@ -61,13 +70,18 @@ def expect_later_tuning() -> None:
     _thread.is_quiet = True
 
 
-def warn_untuned(tuner: Any, config: Any) -> None:
+def warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) -> None:
+    """Without an `obstacle`, the reason is that nothing can be run here."""
     if getattr(_thread, "is_quiet", False):
         return
+    why, remedy = "with no GPU, inside a compiler or during a graph capture", "on real tensors"
+    if obstacle is not None:
+        is_memory = isinstance(obstacle, torch.OutOfMemoryError)
+        cause = "there is no room to copy the memory that it writes" if is_memory else obstacle
+        why, remedy = f"without risk to your tensors, because {cause}", "through Triton"
     warnings.warn(
-        f"{tuner.base_fn.__name__} cannot be tuned with no GPU, inside a compiler or during a "
-        f"graph capture, so it takes the first config that fits ({config}); call it once on real "
-        "tensors first",
+        f"{tuner.base_fn.__name__} cannot be tuned {why}, so it takes the first config that fits "
+        f"({config}); call it once {remedy} first",
         stacklevel=2,
     )
 
@@ -84,43 +98,41 @@ def attempt(action: Callable[[], _T]) -> _T | Exception:
         return error
 
 
-def fastest(tuner: Any, trials: Sequence[tuple[Callable[[], Any], dict[str, Any]]]) -> int:
-    """Each trial is a launch on copies, with the arguments that the tuner's hooks should see."""
+def has_hooks(tuner: Any) -> bool:
+    """Whether the user gave it a pre_hook or a post_hook, which may write any of its arguments."""
+    return bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
+
+
+def declared_writes(tuner: Any, named: Mapping[str, Any]) -> list[Any]:
+    """The leaves of the arguments that `restore_value` and `reset_to_zero` name."""
+    return leaves_in([named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)])
+
+
+def fastest(
+    tuner: Any,
+    trials: Sequence[tuple[Callable[[], Any], dict[str, Any]]],
+    regions: Sequence[Region],
+) -> int:
+    """Each trial is a launch, with the arguments that the tuner's hooks should see.
+
+    What a launch writes to `regions` is undone, which does all that `restore_value` asks for.
+    """
     benchmark = copy.copy(tuner).do_bench  # Reading it stores it in the tuner.
 
     def time(launch: Callable[[], Any], named: dict[str, Any]) -> float:
-        run = _between_hooks(tuner, launch, named)
-        timing = benchmark(run, quantiles=(0.5, 0.2, 0.8))
+        def between_hooks() -> None:
+            if tuner.user_defined_pre_hook:
+                tuner.pre_hook(named)
+            launch()
+            if tuner.user_defined_post_hook:
+                tuner.post_hook(named, exception=None)
+
+        timing = benchmark(repeatable(between_hooks, regions), quantiles=(0.5, 0.2, 0.8))
         return float(timing[0] if isinstance(timing, Sequence) else timing)
 
-    outcomes = [attempt(lambda trial=trial: time(*trial)) for trial in trials]  # type: ignore[misc]
+    outcomes = [attempt(functools.partial(time, *trial)) for trial in trials]
     times = [math.inf if isinstance(outcome, Exception) else outcome for outcome in outcomes]
     best = times.index(min(times))
     if isinstance(error := outcomes[best], Exception):
         raise error
     return best
-
-
-def _between_hooks(
-    tuner: Any, launch: Callable[[], Any], named: dict[str, Any]
-) -> Callable[[], None]:
-    """Even on copies, a repeated update could drive an index out of bounds or skew the timing."""
-    zeroed = [named[name] for name in tuner.reset_to_zero if named[name] is not None]
-    restored = [named[name] for name in tuner.restore_value if named[name] is not None]
-
-    def run() -> None:
-        saved = []
-        if tuner.user_defined_pre_hook:
-            tuner.pre_hook(named)
-        else:
-            for tensor in zeroed:
-                tensor.zero_()
-            saved = [tensor.clone() for tensor in restored]
-        launch()
-        if tuner.user_defined_post_hook:
-            tuner.post_hook(named, exception=None)
-        else:
-            for tensor, values in zip(restored, saved, strict=False):
-                tensor.copy_(values)
-
-    return run

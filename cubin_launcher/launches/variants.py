@@ -11,15 +11,16 @@ from .. import limits
 from ..plan import expr
 from ..plan.expr import Values
 from ..plan.layout import View
-from ..plan.plan import Plan, Variant, expressions_in
+from ..plan.plan import Launch, Plan, Variant, expressions_in
 from ..plan.scope import Guard, Scope
 from ..plan.symbolic import peek, pin
 from ..runtime import torch_api
 from ..runtime.devices import Device
-from ..runtime.request import Request
+from ..runtime.request import Request, TensorInfo
 from . import tuning
 from .checks import check_shared_memory
-from .containers import map_leaves
+from .containers import leaves_in, map_leaves
+from .reach import Reach
 from .rehearsal import Rehearsal
 from .sites import Candidate, Site
 
@@ -55,7 +56,6 @@ class _Chooser:
     def __init__(self, recording: Recording, request: Request, values: Values) -> None:
         self._recording, self._request, self._values = recording, request, values
         self._chosen: list[Variant] = []
-        self._rehearsal = Rehearsal(request, values)
 
     def choose_all(self) -> list[Variant]:
         for site, variants in zip(self._recording.sites, self._recording.plan.steps, strict=True):
@@ -102,8 +102,11 @@ class _Chooser:
             variant = self._first_that_fits(site)
             conditions += (_WHILE_CAPTURING,) if self._request.fact("capturing") else ()
         else:
-            config, variant = self._tune(site)
-            tuning.remember(site.tuner, device, key, config)
+            try:
+                config, variant = self._tune(site)
+                tuning.remember(site.tuner, device, key, config)
+            except tuning.OBSTACLES as obstacle:
+                variant = self._first_that_fits(site, obstacle)
         return replace(variant, conditions=tuple(dict.fromkeys(conditions + variant.conditions)))
 
     def _lower_if_fit(self, candidate: Candidate) -> Variant | Exception:
@@ -115,12 +118,12 @@ class _Chooser:
 
         return tuning.attempt(lower)
 
-    def _first_that_fits(self, site: Site) -> Variant:
+    def _first_that_fits(self, site: Site, obstacle: Exception | None = None) -> Variant:
         errors = []
         for candidate in site.candidates:
             outcome = self._lower_if_fit(candidate)
             if isinstance(outcome, Variant):
-                tuning.warn_untuned(site.tuner, candidate.config)
+                tuning.warn_untuned(site.tuner, candidate.config, obstacle)
                 return outcome
             errors.append(outcome)
         raise errors[0]
@@ -136,29 +139,39 @@ class _Chooser:
         if not fitting:
             raise next(outcome for outcome in outcomes if isinstance(outcome, Exception))
 
-        request, rehearsal = self._request, self._rehearsal
-        with self._scope().entered(), torch_api.working_on(request.device.ordinal, request.stream):
-            for variant in self._chosen[rehearsal.steps_done :]:
-                rehearsal.prepare(variant.launches)()
-                rehearsal.steps_done += 1
-            trial = rehearsal.fork()
-            named = self._hook_arguments(site, trial)
+        request = self._request
+        earlier = [launch for variant in self._chosen for launch in variant.launches]
+        tried = [launch for _, variant in fitting for launch in variant.launches]
+        named = site.named_arguments if tuning.has_hooks(site.tuner) else {}
+        hooked = [leaf for leaf in leaves_in([*named.values()]) if isinstance(leaf, View)]
+        pointers = [pointer for launch in tried for pointer in launch.pointers() if pointer.written]
+        with (
+            self._scope().entered(),
+            torch_api.working_on(request.device.ordinal, request.stream),
+            self._reach(site, [*earlier, *tried], hooked).trial_memory() as memory,
+        ):
+            rehearsal = Rehearsal(request, self._values, memory)
+            regions = rehearsal.run_up_to(earlier, {item.storage for item in pointers + hooked})
+
+            def real(leaf: Any) -> Any:
+                return rehearsal.tensor(leaf) if isinstance(leaf, View) else peek(leaf)
+
+            named = {name: map_leaves(real, value) for name, value in named.items()}
             trials = [
-                (trial.prepare(variant.launches), {**named, **config.all_kwargs()})
+                (rehearsal.prepare(variant.launches), {**named, **config.all_kwargs()})
                 for config, variant in fitting
             ]
-            return fitting[tuning.fastest(site.tuner, trials)]
+            return fitting[tuning.fastest(site.tuner, trials, regions)]
 
-    @staticmethod
-    def _hook_arguments(site: Site, trial: Rehearsal) -> dict[str, Any]:
-        tuner, named = site.tuner, site.named_arguments
-        if not (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
-            named = {name: named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)}
+    def _reach(self, site: Site, launches: list[Launch], hooked: list[View]) -> Reach:
+        def arguments_among(leaves: list[Any]) -> list[TensorInfo]:
+            indices = (leaf.storage.argument for leaf in leaves if isinstance(leaf, View))
+            return [self._request.tokens[i].payload for i in indices if i is not None]
 
-        def real(leaf: Any) -> Any:
-            if not isinstance(leaf, View):
-                return peek(leaf)
-            trial.make_writable([leaf.storage])
-            return trial.tensor(leaf)
-
-        return {name: map_leaves(real, value) for name, value in named.items()}
+        reach = Reach(self._request.device.ordinal)
+        reach.add_launches(launches, self._request, self._values)
+        for tensor in arguments_among(tuning.declared_writes(site.tuner, site.named_arguments)):
+            reach.add_declared_write(tensor)
+        for tensor in arguments_among(hooked):
+            reach.add_tensor(tensor, written=True)
+        return reach

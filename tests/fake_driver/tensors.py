@@ -8,6 +8,7 @@ import torch
 from cxx_host import package_dir
 
 import fake_driver
+from cubin_launcher.launches import allocations
 from cubin_launcher.runtime import torch_api
 
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -84,6 +85,7 @@ def stand_in_for_torch_cuda(patch):
         return gpu(torch.empty_strided(shape, strides, dtype=dtype), device)
 
     patch.setattr(torch_api, "empty", allocate)
+    patch.setattr(allocations, "torch_segments", lambda device: [])
     patch.setattr(torch_api, "bytes_at", _bytes_at)
     patch.setattr(torch_api, "working_on", lambda device, stream: contextlib.nullcontext())
 
