@@ -1,5 +1,7 @@
 """Which built-in steps share a launch, or need none. tests/gpu/test_operators.py has the values."""
 
+import re
+
 import pytest
 import torch
 from fake_driver.tensors import empty
@@ -105,3 +107,25 @@ def test_copies_of_arguments_share_a_launch_in_twos(driver):
 )
 def test_copies_that_depend_on_each_other_or_differ_stay_apart(driver, wrapper):
     assert symbols(driver, wrapper, empty(64), empty(64)) == ["elementwise"] * 2
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "dtypes", "instructions"),
+    [
+        (lambda x, y: x.mul_(y), "float16 bfloat16", {"mul.rn.f32"}),
+        (lambda x, y: x.add_(y), "float16 bfloat16", {"add.rn.f32"}),
+        (lambda x: x.to(torch.int16), "float32", {"cvt.rzi.s32.f32"}),
+        (lambda x: x.to(torch.uint8), "float64", {"cvt.rzi.s64.f64"}),
+        (lambda x: x.sub(3, alpha=0.3), "float32", {"fma.rn.f32"}),
+        (lambda x, y: x / y, "float32 float32", {"div.rn.f32"}),
+    ],
+)
+@pytest.mark.parametrize("fuses_by_default", "01")
+def test_arithmetic_has_torchs_instructions(
+    wrapper, dtypes, instructions, fuses_by_default, monkeypatch
+):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", fuses_by_default)
+    specs = [cl.TensorSpec((64,), dtype) for dtype in dtypes.split()]
+    ptx = cl.jit(wrapper).compile("sm_90", *specs)[0].path.with_suffix(".ptx").read_text()
+    pattern = r"\b(?:(?:add|mul|fma|div)[.\w]*\.b?f\d\d\w*|cvt\.rzi[.\w]*)"
+    assert set(re.findall(pattern, ptx)) == instructions

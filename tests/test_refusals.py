@@ -33,7 +33,6 @@ REFUSED = {
     "put on cpu": lambda x: torch.empty(4),
     "address is used as a plain number": lambda x: hex(x.data_ptr()),
     "streams and events": lambda x: torch.cuda.synchronize(),
-    "alpha= is given with a number first": lambda x: torch.add(2, x, alpha=3),
     "torch.full reads": lambda x: torch.full((2,), x[0], device=x.device),
     "converted to float": lambda x: x.to(float),
     "not traced with out=": lambda x: torch.add(x, x, out=x),

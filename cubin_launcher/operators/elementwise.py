@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from ..plan.symbolic import peek
-from .indexing import Axis, cast, merged_axes, offsets
+from .casts import cast
+from .indexing import Axis, merged_axes, offsets
 
 TRITON_TYPES = {torch.bool: tl.int1} | {
     getattr(torch, name): getattr(tl, name)
@@ -20,43 +21,51 @@ TRITON_TYPES = {torch.bool: tl.int1} | {
     )
 }
 
+# Triton's default for this differs between releases, and a fused multiply-add has other bits.
+OPTIONS = {"enable_fp_fusion": False}
+
 _TILE = 2048
 _TRANSPOSED_COLUMNS = 64
 
 
 @triton.jit
-def first(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def first(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a
 
 
 @triton.jit
-def negate(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def negate(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a * tl.full((), -1, tl.int8).to(a.dtype)  # Triton's -a is 0 - a, which loses -0.0.
 
 
 @triton.jit
-def add(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a + b
 
 
 @triton.jit
-def add_scaled(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
-    return a + scalar * b
+def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.fma(alpha, b, a) if a.dtype.is_floating() else a + alpha * b  # Torch rounds once.
 
 
 @triton.jit
-def subtract(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def subtract(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a - b
 
 
 @triton.jit
-def multiply(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def multiply(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a * b
 
 
 @triton.jit
-def divide(a: tl.tensor, b: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+def divide(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b  # For float32, / is approximate.
+
+
+@triton.constexpr_function
+def _is_division(function: Any) -> bool:
+    return function is divide
 
 
 @triton.jit
@@ -68,13 +77,16 @@ def _tile_offsets(
 
 @triton.jit
 def combine(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types.
-    x, y, real, integer, FUNCTION, IS_REAL, COMMON, COMPUTE
+    x, y, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
 ):
     """FUNCTION of two operands, where None stands for the scalar."""
     scalar = cast(real, COMPUTE) if IS_REAL else cast(integer, COMPUTE)
-    left = scalar if x is None else cast(x, COMMON).to(COMPUTE)
-    right = scalar if y is None else cast(y, COMMON).to(COMPUTE)
-    return FUNCTION(left, right, scalar).to(COMMON)
+    if _is_division(FUNCTION):
+        scalar = cast(cast(scalar, COMMON), COMPUTE)  # Only a dividend is rounded to the dtype.
+    left = scalar if x is None else cast(cast(x, COMMON), COMPUTE)
+    right = scalar if y is None else cast(cast(y, COMMON), COMPUTE)
+    alpha = real_alpha if COMPUTE.is_floating() else integer_alpha
+    return cast(FUNCTION(left, right, cast(alpha, COMPUTE)), COMMON)
 
 
 @triton.jit
@@ -87,7 +99,7 @@ def _tile_indices(  # type: ignore[no-untyped-def]
     return row, column, (row < rows)[:, None] & (column < columns)[None, :]
 
 
-@triton.jit(do_not_specialize=["integer"])
+@triton.jit(do_not_specialize=["integer", "integer_alpha"])
 def elementwise_step(  # type: ignore[no-untyped-def]
     out,
     a,
@@ -100,6 +112,8 @@ def elementwise_step(  # type: ignore[no-untyped-def]
     out_strides,
     a_strides,
     b_strides,
+    real_alpha: tl.float64,
+    integer_alpha: tl.int64,
     FUNCTION: tl.constexpr,
     IS_REAL: tl.constexpr,
     COMMON: tl.constexpr,
@@ -110,7 +124,9 @@ def elementwise_step(  # type: ignore[no-untyped-def]
     row, column, mask = _tile_indices(tl.program_id(0), rows, columns, ROWS, COLUMNS)
     x = None if a is None else tl.load(a + _tile_offsets(row, column, row_sizes, a_strides), mask)
     y = None if b is None else tl.load(b + _tile_offsets(row, column, row_sizes, b_strides), mask)
-    result = combine(x, y, real, integer, FUNCTION, IS_REAL, COMMON, COMPUTE)
+    result = combine(
+        x, y, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
+    )
     pointers = out + _tile_offsets(row, column, row_sizes, out_strides)
     tl.store(pointers, cast(result, out.dtype.element_ty), mask)
 
@@ -145,9 +161,16 @@ def two_copies(  # type: ignore[no-untyped-def]
 
 
 def apply(
-    function: Any, out: Any, a: Any = None, b: Any = None, *, scalar: Any = 0, dtype: Any
+    function: Any,
+    out: Any,
+    a: Any = None,
+    b: Any = None,
+    *,
+    scalar: Any = 0,
+    alpha: Any = 1,
+    dtype: Any,
 ) -> None:
-    """out = function(a, b, scalar) in `dtype`. `a` and `b` have out's shape, or are the scalar."""
+    """out = function(a, b, alpha) in `dtype`. `a` and `b` have out's shape, or are the scalar."""
     if out.numel() == 0:
         return
     tensors = [out if x is None else x for x in (out, a, b)]
@@ -164,6 +187,7 @@ def apply(
 
     common = TRITON_TYPES[dtype]
     widened = {tl.float16: tl.float32, tl.bfloat16: tl.float32, tl.int1: tl.int32}
+    scalar, alpha = (_as_parameter(number, dtype) for number in (scalar, alpha))
     is_real = isinstance(scalar, float)
     elementwise_step[(triton.cdiv(rows, tile_rows) * triton.cdiv(inner.size, tile_columns),)](
         out,
@@ -175,13 +199,23 @@ def apply(
         inner.size,
         tuple(axis.size for axis in outer),
         *zip(inner.strides, *(axis.strides for axis in outer), strict=True),
+        real_alpha=alpha if dtype.is_floating_point else 0.0,
+        integer_alpha=0 if dtype.is_floating_point else alpha,
         FUNCTION=function,
         IS_REAL=is_real,
         COMMON=common,
         COMPUTE=common if function is first else widened.get(common, common),
         ROWS=tile_rows,
         COLUMNS=tile_columns,
+        **OPTIONS,
     )
+
+
+def _as_parameter(number: Any, dtype: Any) -> Any:
+    """The kernel's integers are signed, and torch also takes those from 2^63 to 2^64."""
+    if isinstance(number, float) or not 2**63 <= number < 2**64:
+        return number
+    return float(number) if dtype.is_floating_point else number - 2**64
 
 
 def _fastest_input_axis(inner: Axis, outer: list[Axis]) -> int | None:

@@ -15,13 +15,14 @@ from ..launches.triton_call import TritonCall, bind_arguments
 from ..plan.layout import Storage
 from ..plan.symbolic import always_equal, cdiv, peek
 from ..runtime import torch_api
-from .elementwise import TRITON_TYPES, elementwise_step, first, two_copies
+from .elementwise import OPTIONS, TRITON_TYPES, elementwise_step, first, two_copies
 from .reduction import sum_step
 
 Arguments = dict[str, Any]
 
 _WALK = ("out", "a", "rows", "columns", "row_sizes", "out_strides", "a_strides")
-_ARITHMETIC = ("real", "integer", "FUNCTION", "IS_REAL", "COMMON", "COMPUTE")
+_NUMBERS = ("real", "integer", "real_alpha", "integer_alpha")
+_ARITHMETIC = (*_NUMBERS, "FUNCTION", "IS_REAL", "COMMON", "COMPUTE")
 
 
 def fused(sites: Sequence[Site], results: Collection[Storage], *, pairs: bool) -> list[Site]:
@@ -94,9 +95,7 @@ def _finishes(step: Arguments, total: Arguments, uses: Counter[Storage]) -> bool
 def _finished(call: TritonCall, total: Arguments, step: Arguments) -> TritonCall:
     taken = {name: step[name] for name in ("out", *_ARITHMETIC)}
     stored = TRITON_TYPES[torch_api.DTYPES[total["out"].dtype]]
-    # A mean must be rounded before a number is added, which a fused multiply-add would skip.
-    options = {"STORED": stored, "enable_fp_fusion": False}
-    return replace(call, args=(), kwargs=call.kwargs | total | taken | options)
+    return replace(call, args=(), kwargs=call.kwargs | total | taken | {"STORED": stored})
 
 
 def _can_pair(one: Arguments, other: Arguments) -> bool:
@@ -121,4 +120,4 @@ def _paired(one: Arguments, other: Arguments) -> TritonCall:
         for step in (one, other)
     )
     walks = (step[name] for step in (one, other) for name in _WALK)
-    return TritonCall(two_copies, (tiles + more,), (tiles, *walks), tile)
+    return TritonCall(two_copies, (tiles + more,), (tiles, *walks), tile | OPTIONS)

@@ -44,15 +44,3 @@ def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
         result += index % sizes[axis] * strides[axis]
         index //= sizes[axis]
     return result + index * strides[len(sizes) - 1]
-
-
-@triton.jit
-def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """By torch's routes: to a 16-bit float through float32, and to a narrow int through int64."""
-    if x.dtype != dtype and (dtype == tl.float16 or dtype == tl.bfloat16):
-        result = x.to(tl.float32).to(dtype)
-    elif x.dtype.is_floating() and dtype == tl.uint8:
-        result = x.to(tl.int64).to(dtype)
-    else:
-        result = x.to(dtype)
-    return result

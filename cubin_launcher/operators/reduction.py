@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from ..plan.symbolic import Int, peek
-from .elementwise import TRITON_TYPES, combine
-from .indexing import cast, merged_axes, offsets
+from .casts import cast
+from .elementwise import OPTIONS, TRITON_TYPES, combine
+from .indexing import merged_axes, offsets
 
 _TILE = 4096
 _KEPT_WHEN_INNERMOST = 128
@@ -20,7 +21,7 @@ _BLOCKS_TO_FILL_A_GPU = 1024
 _TILES_WORTH_A_BLOCK = 4
 
 
-@triton.jit(do_not_specialize=["integer"])
+@triton.jit(do_not_specialize=["integer", "integer_alpha"])
 def sum_step(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types.
     out,
     x,
@@ -38,6 +39,8 @@ def sum_step(  # type: ignore[no-untyped-def]  # Triton reads annotations as arg
     SUMMED: tl.constexpr,
     real: tl.float64 = 0.0,
     integer: tl.int64 = 0,
+    real_alpha: tl.float64 = 0.0,
+    integer_alpha: tl.int64 = 0,
     STORED: tl.constexpr = None,
     FUNCTION: tl.constexpr = None,
     IS_REAL: tl.constexpr = False,
@@ -57,13 +60,24 @@ def sum_step(  # type: ignore[no-untyped-def]  # Triton reads annotations as arg
         index = tile * SUMMED + tl.arange(0, SUMMED)
         pointers = starts[:, None] + offsets(index, summed_sizes, summed_strides)[None, :]
         mask = (position < kept)[:, None] & (index < summed)[None, :]
-        total += cast(tl.load(pointers, mask, other=0), SUM_TYPE).to(ACCUMULATOR)
+        total += cast(cast(tl.load(pointers, mask, other=0), SUM_TYPE), ACCUMULATOR)
     result = tl.sum(total, 1)
     if SCALED:
         result *= scale.to(ACCUMULATOR)
     if FUNCTION is not None:
         result = cast(result, STORED)
-        result = combine(result, None, real, integer, FUNCTION, IS_REAL, COMMON, COMPUTE)
+        result = combine(
+            result,
+            None,
+            real,
+            integer,
+            real_alpha,
+            integer_alpha,
+            FUNCTION,
+            IS_REAL,
+            COMMON,
+            COMPUTE,
+        )
     tl.store(out + part * kept + position, cast(result, out.dtype.element_ty), position < kept)
 
 
@@ -113,6 +127,7 @@ def _pass(
         KEPT=tile_kept,
         SUMMED=tile_summed,
         num_warps=8,
+        **OPTIONS,
     )
     if is_split:
         _pass(out, partial, [0], scale, accumulator, may_split=False)

@@ -16,6 +16,7 @@ from ..runtime.objects import plain_scalar
 from . import strides, views
 from .creation import allocate, check_device
 from .geometry import broadcast_shape, shown, wrap_dim
+from .pinned import check_on_gpu
 from .queries import is_contiguous
 from .tensor import LAUNCH_DIRECTLY, mark_changed, operation, record_gradient, sizes_from, view_of
 from .trace import suspended
@@ -27,6 +28,18 @@ def _check_computable(*dtypes: Any) -> None:
     for dtype in dtypes:
         if dtype not in elementwise.TRITON_TYPES:
             raise refuse(f"{dtype} can be copied and zeroed here, but no more", LAUNCH_DIRECTLY)
+
+
+def _check_fits(value: Any, dtype: Any) -> None:
+    """As torch checks a number that it converts on the host. A negative integer may wrap around."""
+    if dtype == torch.bool:
+        return
+    if dtype.is_floating_point and isinstance(value, float) and not math.isfinite(value):
+        return
+    limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    low = limits.min if dtype.is_signed or isinstance(value, float) else -limits.max
+    if not low <= value <= limits.max:
+        raise RuntimeError(f"value {peek(value)} cannot be converted to {dtype} without overflow")
 
 
 def _as_bits(x: Any) -> Any:
@@ -78,6 +91,7 @@ def _overlaps_partly(x: Any, source: Any) -> bool:
 
 
 def _copy(target: Any, source: Any) -> Any:
+    check_on_gpu(target, source)
     written, read = target, source.expand(target.shape)
     if target.dtype == source.dtype:
         written, read = _as_bits(written), _as_bits(read)
@@ -97,20 +111,12 @@ def _copy_into(x: Any, src: Any, non_blocking: bool = False) -> Any:
 def _fill(x: Any, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return _copy_into(x, value)
+    check_on_gpu(x)
     value = plain_scalar(value)
     is_zero = isinstance(value, int) and always_equal(value, 0)
     target = _as_bits(x) if is_zero else x
     _check_computable(target.dtype)
-    if target.dtype != torch.bool:
-        limits = (torch.finfo if target.is_floating_point() else torch.iinfo)(target.dtype)
-        low = -limits.max if target.dtype == torch.uint8 else limits.min
-        is_special = (
-            target.is_floating_point() and isinstance(value, float) and not math.isfinite(value)
-        )
-        if not (is_special or low <= value <= limits.max):
-            raise RuntimeError(
-                f"value {peek(value)} cannot be converted to {x.dtype} without overflow"
-            )
+    _check_fits(value, target.dtype)
     # Filling is the one write that torch allows where elements share memory.
     if _tracks_gradient(x, x):
         _updated(x)
@@ -176,7 +182,9 @@ def _to(
             raise refuse(f"a tensor is converted to {target.__name__}", "name a dtype of torch")
         elif target is not None and not isinstance(target, bool):
             device = target
-    check_device(x.device if device is None else device)
+    if device is not None:
+        check_on_gpu(x)
+        check_device(device)
     if not copy and dtype in (None, x.dtype):
         if memory_format in (None, torch.preserve_format) or is_contiguous(x, memory_format):
             return x
@@ -195,9 +203,11 @@ for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bo
     _define_cast(_name, getattr(torch, _name))
 _define_cast("char", torch.int8)
 _define_cast("byte", torch.uint8)
-operation("type_as")(lambda x, other: _to(x, other.dtype))
+operation("type_as")(lambda x, other: _to(x, other))
 operation("type")(lambda x, dtype, non_blocking=False: _to(x, dtype))
-operation("cuda")(lambda x, device=None, non_blocking=False: _to(x, device=device))
+operation("cuda")(
+    lambda x, device=None, non_blocking=False: _to(x, device="cuda" if device is None else device)
+)
 
 
 def _common_dtype(a: Any, b: Any) -> Any:
@@ -217,18 +227,31 @@ def _common_dtype(a: Any, b: Any) -> Any:
         return torch.result_type(*examples)
 
 
+def _checked_alpha(alpha: Any, dtype: Any) -> Any:
+    if isinstance(alpha, float) and not dtype.is_floating_point:
+        raise RuntimeError("for integer tensors, alpha must not be a float")
+    if dtype == torch.bool:
+        return int(alpha != 0)
+    if isinstance(alpha, bool):
+        raise RuntimeError("alpha may be a bool only for bool tensors")
+    _check_fits(alpha, torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype)
+    return alpha
+
+
 def _binary(function: Any, a: Any, b: Any, *, alpha: Any = 1, into: Any = None) -> Any:
-    """At most one of `a` and `b` is a number. `alpha` is given only with two tensors."""
+    """At most one of `a` and `b` is a number."""
+    check_on_gpu(a, b)
     tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
-    scalar = next((x for x in (a, b) if not isinstance(x, torch.Tensor)), alpha)
-    if not isinstance(scalar, (int, float)):
-        raise refuse(f"a tensor is combined with a {scalar.__class__.__name__}", LAUNCH_DIRECTLY)
+    scalar = next((x for x in (a, b) if not isinstance(x, torch.Tensor)), 0)
+    for number in (scalar, alpha):
+        if not isinstance(number, (int, float)):
+            what = f"a tensor is combined with a {number.__class__.__name__}"
+            raise refuse(what, LAUNCH_DIRECTLY)
     dtype = _common_dtype(a, b)
     if function is elementwise.divide and not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.get_default_dtype()
     _check_computable(dtype, *(x.dtype for x in tensors))
-    if isinstance(alpha, float) and not dtype.is_floating_point:
-        raise RuntimeError("for integer tensors, alpha must not be a float")
+    alpha = _checked_alpha(alpha, dtype)
 
     shape = broadcast_shape(tensors[0].shape, tensors[-1].shape)
     if into is None:
@@ -242,18 +265,14 @@ def _binary(function: Any, a: Any, b: Any, *, alpha: Any = 1, into: Any = None) 
     else:
         result = _updated(into, b)
     a, b = (x.expand(shape) if isinstance(x, torch.Tensor) else None for x in (a, b))
-    elementwise.apply(function, result, a, b, scalar=scalar, dtype=dtype)
+    elementwise.apply(function, result, a, b, scalar=scalar, alpha=alpha, dtype=dtype)
     return result
 
 
 def _add(a: Any, b: Any, *, alpha: Any = 1, into: Any = None) -> Any:
-    if isinstance(alpha, int) and always_equal(alpha, 1):
-        return _binary(elementwise.add, a, b, into=into)
-    if not isinstance(a, torch.Tensor):
-        raise refuse("alpha= is given with a number first", "multiply the tensor by it instead")
-    if isinstance(b, torch.Tensor):
-        return _binary(elementwise.add_scaled, a, b, alpha=alpha, into=into)
-    return _binary(elementwise.add, a, b * alpha, into=into)
+    is_one = isinstance(alpha, int) and always_equal(alpha, 1)
+    function = elementwise.add if is_one else elementwise.add_scaled
+    return _binary(function, a, b, alpha=alpha, into=into)
 
 
 def _subtract(a: Any, b: Any, *, alpha: Any = None, into: Any = None) -> Any:
@@ -261,7 +280,7 @@ def _subtract(a: Any, b: Any, *, alpha: Any = None, into: Any = None) -> Any:
         raise RuntimeError("subtraction with a bool tensor is not supported")
     if alpha is None:
         return _binary(elementwise.subtract, a, b, into=into)
-    return _add(a, b, alpha=-alpha, into=into)
+    return _add(a, b, alpha=alpha if isinstance(alpha, bool) else -alpha, into=into)
 
 
 def _multiply(a: Any, b: Any, *, into: Any = None) -> Any:
@@ -279,7 +298,7 @@ def _define_arithmetic(function: Callable[..., Any], operator: str, *names: str)
     def call(a: Any, other: Any, into: Any, options: dict[str, Any]) -> Any:
         if unknown := [k for k, v in options.items() if k != "alpha" and v is not None]:
             raise refuse(f"torch's {names[0]} is not traced with {unknown[0]}=", LAUNCH_DIRECTLY)
-        alpha = {"alpha": options["alpha"]} if "alpha" in options else {}
+        alpha = {"alpha": plain_scalar(options["alpha"])} if "alpha" in options else {}
         return function(plain_scalar(a), plain_scalar(other), into=into, **alpha)
 
     operation(*names, f"__{operator}__")(lambda a, other, **options: call(a, other, None, options))
@@ -312,6 +331,7 @@ def _negate(x: Any) -> Any:
 
 
 def _reduce(x: Any, dim: Any, keepdim: bool, dtype: Any, *, mean: bool) -> Any:
+    check_on_gpu(x)
     shape = view_of(x).shape
     chosen = [wrap_dim(d, len(shape)) for d in (() if dim is None else sizes_from((dim,)))]
     if len(set(chosen)) != len(chosen):
