@@ -156,6 +156,15 @@ void ArgumentReader::Add(PyObject* object) {
   }
 }
 
+// Whether the object is of a subclass of int or float, and was taken as that number.
+bool ArgumentReader::AddAsNumber(PyObject* object) {
+  if (!spelling_.has_plain_numbers) return false;
+  if (PyLong_Check(object)) return AddInteger(object), true;
+  if (!PyFloat_Check(object)) return false;
+  call_.Add(Kind::kFloat, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
+  return true;
+}
+
 void ArgumentReader::AddInteger(PyObject* object) {
   int overflow;
   const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -186,6 +195,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kForeignTensor:
       return AddForeignTensor(object, kOther);
     case Category::kConstant: {
+      if (AddAsNumber(object)) return;
       const int64_t number = AsInt(Invoke(info.handler, object));
       if (number == kOpaqueConstant) return AddOpaque(object);
       return void(call_.Add(Kind::kConstant, number));
@@ -198,6 +208,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kGroup:
       return AddGroup(info.tag, Keep(Invoke(info.handler, object)));
     case Category::kOpaque:
+      if (AddAsNumber(object)) return;
       return HasArrayInterface(object) ? AddForeignTensor(object, kOther) : AddOpaque(object);
   }
 }

@@ -12,6 +12,8 @@ struct Spelling {
   Ref names;     // A tuple; None stands for a parameter that cannot be given by name.
   Ref defaults;  // A tuple, for the last parameters.
   bool sees_requires_grad;
+  // For a library, which has no wrapper left that could tell an IntEnum from its value.
+  bool has_plain_numbers = false;
 };
 
 // Appends to a Call's arguments, and keeps alive whatever it had to make for them.
@@ -39,6 +41,7 @@ class ArgumentReader {
 
   void Add(PyObject* object);
   void AddInteger(PyObject* object);
+  bool AddAsNumber(PyObject* object);
   void AddGroup(int32_t tag, PyObject* tuple);
   void AddByCategory(PyObject* object);
   void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api);

@@ -206,6 +206,7 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
     state->uses_graphs = uses_graphs != 0;
     if (PyTuple_Check(source)) {
       const auto fields = ItemsOf(source);
+      state->spelling.has_plain_numbers = true;
       state->function = &static_cast<Library*>(AsPointer(fields[0]))->function(AsInt(fields[1]));
     } else {
       state->served = std::make_unique<ServedFunction>(name, source);
