@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from cuda.core import Program, ProgramOptions
 from cuda.pathfinder import find_nvidia_header_directory
-from libraries import vector
+from libraries import build_in_this_process, library_of, vector
 
 import cubin_launcher as cl
 from cubin_launcher.runtime import devices
@@ -88,3 +89,27 @@ def test_gpu_that_is_not_listed_answers_for_itself(monkeypatch):
     names = ("name", "multi_processor_count", "max_shared_mem", "shared_memory_per_multiprocessor")
     assert told("sm_135", *names) == ["new", 300, 409600, 409600 + 1024]
     assert devices.multiprocessor_range(135) == (1, 300)
+
+
+def test_shared_memory_of_an_unknown_architecture_is_not_guessed(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "max_shared_bytes", lambda capability: None)
+    kernel = cl.cuda_kernel("__global__ void k(float* x) {}", "k")
+
+    def library_for(size):
+        return library_of(lambda x: kernel[1, 32, size](x), vector(4))
+
+    build_in_this_process(library_for(48 * 1024), tmp_path, "sm_88")
+    with pytest.raises(cl.Error, match="the shared memory of sm_88 is needed"):
+        build_in_this_process(library_for(48 * 1024 + 1), tmp_path, "sm_88")
+
+
+def test_cubin_for_one_architecture_is_refused_for_the_rest_of_its_family():
+    def loaded(arch):
+        options = ProgramOptions(arch=arch, no_cache=True)  # NVRTC's cache would open the driver.
+        program = Program('extern "C" __global__ void k() {}', "c++", options)
+        return cl.load_kernel(bytes(program.compile("cubin").code), "k", signature="")
+
+    assert loaded("sm_100f").compile("sm_103").data
+    assert loaded("sm_100a").compile("sm_100").data
+    with pytest.raises(ValueError, match="must be for sm_103, got one for sm_100a"):
+        loaded("sm_100a").compile("sm_103")

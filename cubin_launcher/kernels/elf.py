@@ -35,6 +35,7 @@ class KernelLayout:
 class Contents:
     capability: int
     kernels: dict[str, KernelLayout]
+    is_arch_specific: bool  # As for sm_100a, whose code runs on no later member of the family.
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _read(elf: ELFFile, data: bytes) -> Contents:
         for symbol, other in _symbols(elf)
         if symbol["st_info"]["type"] == "STT_FUNC" and other & _ENTRY_POINT
     }
-    return Contents(_capability(elf), kernels)
+    return Contents(_capability(elf), kernels, _is_arch_specific(elf))
 
 
 def resources(data: bytes, symbol: str) -> Resources:
@@ -93,6 +94,14 @@ def resources(data: bytes, symbol: str) -> Resources:
 def _capability(elf: ELFFile) -> int:
     is_old = elf["e_ident"]["EI_ABIVERSION"] < 8
     return int(elf["e_flags"] if is_old else elf["e_flags"] >> 8) & 0xFF
+
+
+def _is_arch_specific(elf: ELFFile) -> bool:
+    """CUDA 12 sets a flag, and CUDA 13 starts a section with a record."""
+    flag = 0x800 if elf["e_ident"]["EI_ABIVERSION"] < 8 else 0x8
+    section = elf.get_section_by_name(".nv.compat")
+    has_record = section is not None and section.data().startswith(b"\x02\x09\x01")
+    return has_record or bool(elf["e_flags"] & flag)
 
 
 def _is_in_file(header: dict[str, object]) -> bool:

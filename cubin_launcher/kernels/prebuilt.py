@@ -38,18 +38,20 @@ class Prebuilt:
             key_fields = [store.digest(self._image), _linker_version()]
             build = functools.partial(self._assemble, capability)
         else:
-            self._check_runs_on(self._contents.capability, capability)
+            self._check_runs_on(self._contents, capability)
             key_fields = [store.digest(self._image)]
             build = functools.partial(self._package, self._image, None)
         types = [asdict(ctype) for ctype, _ in self._declarations]
         cubin = obtain(self._name, capability, [key_fields, types], build)
         return dataclasses.replace(cubin, details={**cubin.details, "names": self.parameter_names})
 
-    def _check_runs_on(self, built_for: int, capability: int) -> None:
-        if built_for // 10 != capability // 10 or built_for > capability:
+    def _check_runs_on(self, contents: elf.Contents, capability: int) -> None:
+        built_for, suffix = contents.capability, "a" * contents.is_arch_specific
+        newest = built_for if suffix else built_for // 10 * 10 + 9
+        if not built_for <= capability <= newest:
             raise ValueError(
                 f"{self._name}(): the CUBIN must be for sm_{capability}, got one for "
-                f"sm_{built_for}; compile it for this GPU, or load its PTX"
+                f"sm_{built_for}{suffix}; compile it for this GPU, or load its PTX"
             )
 
     def _package(self, data: bytes, ptx: bytes | None) -> Compiled:

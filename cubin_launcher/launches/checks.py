@@ -9,7 +9,7 @@ from ..plan.expr import Expr, const
 from ..plan.layout import NULL, View
 from ..plan.plan import Launch, Pointer, value_expr
 from ..plan.symbolic import Int, number, peek
-from ..runtime.devices import Device
+from ..runtime.devices import SHARED_MEMORY, Device
 from ..runtime.request import quoted
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -76,6 +76,7 @@ def check_grids(launches: Sequence[Launch]) -> None:
 def check_shared_memory(launches: Sequence[Launch], device: Device) -> None:
     for launch in launches:
         if (needed := number(launch.shared_bytes)) > device.max_shared_bytes:
+            device.require(SHARED_MEMORY)
             raise ValueError(
                 f"{launch.cubin.name}(): shared memory may be at most {device.max_shared_bytes} "
                 f"bytes, got {peek(needed)}, and no other config fits; add one with smaller tiles"
