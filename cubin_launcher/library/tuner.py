@@ -98,7 +98,9 @@ def _tune_plan(
 
     added: list[Tuned] = []
     for site, key in missing:
-        config = records.config_fields(tuning.known_winner(site.tuner, gpu, key))
+        if (winner := tuning.known_winner(site.tuner, gpu, key)) is None:
+            continue  # It could not be tuned safely, and a warning has said why.
+        config = records.config_fields(winner)
         name = records.kernel_name(site)
         entry = Tuned(f"sm_{gpu.capability}", name, records.plain(key), config, gpu.name)
         added += [entry] * (entry not in added)
