@@ -71,7 +71,9 @@ def _build_shim() -> dict[str, bytes]:
         runtime = pool.submit(runtime_objects, announce=None)
         objects = {f"python{k}": v for k, v in _compile_folders(["python"], includes).items()}
         flags = ["-L.", *(f"-l:{name}" for name in libraries)]
-        return {".so": link(MODULE_NAME, objects | runtime.result(), flags, libraries)}
+        shim = link(MODULE_NAME, objects | runtime.result(), flags, libraries)
+    installation.check_cxx_library(shim, compiler())
+    return {".so": shim}
 
 
 def runtime_objects(announce: str | None = "the runtime") -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import sysconfig
@@ -76,3 +77,29 @@ def cxx_library_name() -> str | None:
     """Such as libstdc++.so.6.0.30. Code built for a newer one does not load beside it."""
     path = loaded_library("stdc++")
     return path.name if path else None
+
+
+def check_cxx_library(shim: bytes, compiler: str) -> None:
+    """A conda environment has a libstdc++ of its own, which may be older than the compiler's."""
+    from elftools.elf.elffile import ELFFile
+
+    if (path := loaded_library("stdc++")) is None:
+        return
+    needed = {
+        version.name
+        for section in ELFFile(io.BytesIO(shim)).iter_sections("SHT_GNU_verneed")
+        for library, versions in section.iter_versions()
+        if library.name.startswith("libstdc++")
+        for version in versions
+    }
+    offered = {
+        next(names).name
+        for section in ELFFile(io.BytesIO(path.read_bytes())).iter_sections("SHT_GNU_verdef")
+        for _, names in section.iter_versions()
+    }
+    if lacking := sorted(needed - offered):
+        raise CompileError(
+            f"the shim that {compiler} built needs {', '.join(lacking)}, which {path} of this "
+            "process lacks; update that (conda install -c conda-forge libstdcxx), or set CXX to "
+            "an older compiler"
+        )

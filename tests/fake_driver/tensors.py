@@ -5,11 +5,11 @@ import ctypes
 import functools
 
 import torch
-from cxx_host import package_dir
 
 import fake_driver
+from cubin_launcher import store
 from cubin_launcher.launches import allocations
-from cubin_launcher.runtime import torch_api
+from cubin_launcher.runtime import installation, torch_api
 
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -92,14 +92,9 @@ def stand_in_for_torch_cuda(patch):
 
 @functools.cache
 def _allocator():
-    home = package_dir("torch")
-    flags = [
-        "-isystem",
-        f"{home}/include",
-        f"-L{home}/lib",
-        "-lc10",
-        f"-DTORCH_{torch.version.git_version}",
-    ]
+    c10 = installation.torch_libraries()["c10"]
+    flags = ["-isystem", str(installation.torch_headers()), str(c10), installation.abi_flag()]
+    flags += [f"-DTORCH_{store.digest(repr(installation.torch_build()).encode())}"]  # For the key.
     sources = [fake_driver.HERE / "allocator.cc"]
     return ctypes.PyDLL(fake_driver.build_library("allocator", sources, *flags))
 
