@@ -19,7 +19,7 @@ tests = $(patsubst %,tests/test_%.py,$(1))
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
 
-.PHONY: demo test test-oldest-triton lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
+.PHONY: demo test resolve lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/triton_square.py
@@ -30,12 +30,35 @@ test: $(SETUP)
 	@if $(HAS_GPU); then $(PYTHON) -m pytest -q -n $(JOBS) --gpu; \
 	else echo "No GPU here, so tests/gpu was left out."; fi
 
-test-oldest-triton: $(SETUP)
-	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/triton-3.6 'triton==3.6.*'
-	export PYTHONPATH=$(CURDIR)/build/triton-3.6:$$PYTHONPATH && \
-		$(PYTHON) -c 'import triton; assert triton.__version__.startswith("3.6.")' && \
-		$(PYTHON) -m pytest -q -n $(JOBS) \
-		$(call tests,compile triton_launch autotune jit fusion corpus formats)
+# Other versions of Python and of the dependencies. .ci/environment says which.
+ENVIRONMENTS ?= build/environments
+OTHER_VERSIONS = test-oldest test-newest test-vllm test-sglang
+TRACER_TESTS = $(call tests,jit hooks refusals differential results fusion interrupts installation)
+test-oldest: TESTS = $(TRACER_TESTS) $(call tests,compile triton_launch autotune corpus formats)
+test-newest: TESTS = $(TRACER_TESTS)
+test-vllm test-sglang: TESTS = tests
+build_library = $(1) -m cubin_launcher build tests/formats/ops.py --arch sm_90 --no-tune \
+	--tuning tests/formats/tuning-1.json --out build/libraries/$(2)
+
+.PHONY: $(OTHER_VERSIONS)
+$(OTHER_VERSIONS): OTHER = $(ENVIRONMENTS)/$*/bin/python
+$(OTHER_VERSIONS): export PYTHONPATH := $(PYTHONPATH):$(CURDIR)/benchmarks
+$(OTHER_VERSIONS): test-%: $(ENVIRONMENTS)/%/ready $(SETUP)
+	$(OTHER) -m cubin_launcher doctor
+	$(MAKE) demo PYTHON=$(OTHER)
+	$(OTHER) tests/quick_start.py
+	$(call build_library,$(OTHER),$*)
+	$(call build_library,$(PYTHON),usual)
+	$(PYTHON) tests/carried_library.py build/libraries/$*/ops/libops.so
+	$(OTHER) tests/carried_library.py build/libraries/usual/ops/libops.so
+	$(OTHER) -m pytest -q -n $(JOBS) $(TESTS)
+
+$(ENVIRONMENTS)/%/ready: pyproject.toml .ci/environment
+	.ci/environment $* $(@D)
+
+resolve: $(ENVIRONMENTS)/newest/ready
+	for what in extras vllm sglang; do \
+		$(<D)/bin/python .ci/resolve.py $$what >/dev/null || exit; done
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -18,8 +18,8 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Make room for two environments with torch
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Make room for four environments with torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - name: Leave ThreadSanitizer the addresses that it needs
         run: sudo sysctl vm.mmap_rnd_bits=28
       - run: .ci/run
