@@ -5,10 +5,10 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 JOBS ?= auto
 HAS_GPU = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 CXX_FILES = $(shell find csrc tests benchmarks examples -name '*.cc' -o -name '*.h')
-INCLUDES = $(shell $(PYTHON) -c 'import sysconfig, torch, triton, tvm_ffi.libinfo as info; \
-	print("", sysconfig.get_path("include"), info.find_include_path(), \
-	torch.__path__[0] + "/include", triton.__path__[0] + "/backends/nvidia/include", \
-	sep=" -isystem ")')
+INCLUDES = $(shell $(PYTHON) -c 'import triton, tvm_ffi.libinfo as info; \
+	from cubin_launcher.runtime.installation import python_headers, torch_headers; \
+	print("", python_headers(), info.find_include_path(), torch_headers(), \
+	triton.__path__[0] + "/backends/nvidia/include", sep=" -isystem ")')
 # The folders of the engines' headers. Without one, that adapter is neither checked nor tested.
 INCLUDES += $(addprefix -isystem ,$(ONNXRUNTIME_INCLUDE_DIR) $(TENSORRT_INCLUDE_DIR))
 UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
