@@ -73,6 +73,13 @@ class Symbolic:
 
         return numpy.asarray(pin(self), dtype=dtype)  # type: ignore[call-overload]
 
+    # NumPy gives a Python number the dtype of the other operand, and `__array__` would be 64 bits.
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        return function(*map(_pin_all, args), **{k: _pin_all(v) for k, v in kwargs.items()})
+
     def __reduce_ex__(self, protocol: object) -> Any:
         return self._plain_type, (pin(self),)
 
@@ -189,6 +196,10 @@ def pin(value: Any) -> Any:
     scope.pins.add(guard)
     scope.pinned[expr] = plain
     return plain
+
+
+def _pin_all(value: Any) -> Any:
+    return type(value)(map(_pin_all, value)) if type(value) in (list, tuple) else pin(value)
 
 
 def apply(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import decimal
 import functools
 import importlib
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from ..blame import is_library
 from ..plan.expr import MATH_FUNCTIONS
 from ..plan.symbolic import Symbolic, apply, larger, pin, settle, smaller, to_float
+from . import summation
 from .queries import length
 from .tensor import Size, TracedTensor
 from .trace import Hook, current_trace, suspended
@@ -44,6 +47,18 @@ def _log(x: Any, base: Any = None) -> Any:
     return logarithm(x) if base is None else logarithm(x) / logarithm(base)
 
 
+def _with_plain_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*map(pin, args), **kwargs)
+
+
+def _power(*args: Any, **kwargs: Any) -> Any:
+    has_modulus = len(args) == 3 and args[2] is not None
+    return pow(*map(pin, args), **kwargs) if has_modulus else NotImplemented
+
+
+# They accept only real numbers, or take a symbolic one for another kind of object.
+_NEED_PLAIN_NUMBERS = (math.ldexp, complex, decimal.Decimal)
+
 # By built-in: its stand-in, and the types of argument that call for it.
 REDIRECTS: dict[Any, tuple[Callable[..., Any], tuple[type, ...]]] = {
     builtin: (handler, (Symbolic,))
@@ -59,8 +74,14 @@ REDIRECTS: dict[Any, tuple[Callable[..., Any], tuple[type, ...]]] = {
         math.isnan: _of_one(lambda x: x != x),
         math.isinf: _of_one(lambda x: abs(x) == math.inf),
         math.isfinite: _of_one(lambda x: abs(x) < math.inf),
+        pow: _power,
+        **{function: _with_plain_numbers(function) for function in _NEED_PLAIN_NUMBERS},
     }.items()
 }
+if summation.IS_COMPENSATED:
+    REDIRECTS[sum] = (summation.traced_sum, ())
+if hasattr(math, "sumprod"):
+    REDIRECTS[math.sumprod] = (summation.traced_sumprod, ())
 REDIRECTS[len] = (length, (TracedTensor,))
 REDIRECTS[type] = (
     _of_one(lambda x: torch.Tensor if isinstance(x, TracedTensor) else x.__class__),
@@ -110,4 +131,8 @@ def _import_for_real(name: str, *args: Any) -> Any:
         return find_and_load(name, *args)
 
 
-HOOKS: list[Hook] = [(*IMPORT, _import_for_real)]
+HOOKS: list[Hook] = [
+    (*IMPORT, _import_for_real),
+    # It would seed with the hash of a symbolic integer, which is not the integer if that is large.
+    (random.Random, "seed", _with_plain_numbers(random.Random.seed)),
+]

@@ -105,6 +105,9 @@ def _make_probes() -> dict[str, _Probe]:
     read_mode, allocate = _hot(torch.is_grad_enabled), torch.empty
     is_for_real = functools.cache(lambda: active_trace() is None)
 
+    floats = [2.0**53, *[_FRACTION] * 3]
+    add_up, expected_sum = _hot(sum, floats), sum(floats)
+
     def observes_mode(*_: Any) -> bool:
         read_mode()
         return "grad_enabled" in current_trace().observed
@@ -120,6 +123,7 @@ def _make_probes() -> dict[str, _Probe]:
         "type()": _follows(type, lambda x, n, a: (n,)),
         "min()": _follows(min, lambda x, n, a: (n, 2)),
         "max()": _follows(max, lambda x, n, a: (n, 9)),
+        "sum()": lambda x, n, a: peek(add_up([2.0**53, a, a, a])) == expected_sum,
         "math.pow()": _follows(math.pow, lambda x, n, a: (a, 2.0)),
         **{f"math.{f}()": _follows(getattr(math, f), lambda x, n, a: (a,)) for f in of_a_float},
         "functools.lru_cache": lambda *_: is_for_real(),
