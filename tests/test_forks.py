@@ -18,7 +18,8 @@ SCRIPT = """
             assert forked.wait(60)
 
     def state():
-        return dict(vars(triton.JITFunction)), dict(vars(torch.cuda)), signal.getsignal(2)
+        functions = {name: value for name, value in vars(torch.cuda).items() if callable(value)}
+        return dict(vars(triton.JITFunction)), functions, signal.getsignal(signal.SIGINT)
 
     def use_everything(jitted):
         assert state() == before

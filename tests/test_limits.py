@@ -10,6 +10,7 @@ from libraries import library_of, manifest_in, vector
 
 import cubin_launcher as cl
 from cubin_launcher import limits
+from cubin_launcher.plan import encoding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
 
@@ -109,6 +110,16 @@ def test_size_whose_formula_doubles_with_each_step_is_left_to_the_plan(build_her
     assert result["shape"] is None
 
 
+def python_calls(action):
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
 def chained(x, count):
     for _ in range(count):
         x = scaled(x)
@@ -123,14 +134,59 @@ def side_by_side(x, count):
 @pytest.mark.parametrize("wrapper", [chained, side_by_side])
 def test_ten_times_the_launches_take_ten_times_the_python_calls(driver, wrapper):
     def calls_to_trace(count):
-        calls, jitted = itertools.count(), cl.jit(lambda x: wrapper(x, count))
-        sys.setprofile(lambda *_: next(calls))
-        try:
-            jitted(empty(64))
-        finally:
-            sys.setprofile(None)
-        return next(calls)
+        return python_calls(lambda: cl.jit(lambda x: wrapper(x, count))(empty(64)))
 
     _, hundred, thousand = map(calls_to_trace, (2, 100, 1000))
     assert thousand < 11 * hundred
     assert len(driver.launches) == 1102
+
+
+@pytest.mark.parametrize(
+    "argument", [int, float, str, lambda n: frozenset([n]), lambda n: {str(n): 0}]
+)
+def test_trace_does_the_same_work_however_many_plans_there_are(driver, argument):
+    jitted = cl.jit(lambda value: len(repr(value)))
+    work = [python_calls(lambda n=n: jitted(argument(n))) for n in range(60)]
+    assert jitted.trace_count == 60
+    assert min(work[-5:]) < 1.02 * min(work[10:15])
+
+
+def test_miss_is_explained_by_the_plan_that_came_closest(driver, caplog):
+    jitted = cl.jit(lambda mode, n: (hash(n) if n > 5 else 0, mode))
+    for args in [("a", 9), ("b", 1), ("b", 7), ("c", 1), ("b", 8)]:
+        with caplog.at_level("INFO", "cubin_launcher"):
+            assert jitted(*args) == (args[1] if args[1] > 5 else 0, args[0])
+    assert "mode was 'a' and is now 'c'" in caplog.messages[-2]
+    assert "n == 7, from" in caplog.messages[-1]
+
+
+def test_new_variant_is_the_only_one_that_is_encoded(driver, monkeypatch):
+    encoded, encode = [], encoding._Encoder._launch
+    monkeypatch.setattr(
+        encoding._Encoder, "_launch", lambda *args: encoded.append(args[1]) or encode(*args)
+    )
+    kernel, x = cl.triton_kernel(increment), empty(8)
+    for block in (8, 16, 32, 8, 16, 32):
+        kernel[(1,)](x, 8, block)
+    codes = [sent.code for sent in driver.launches]
+    assert len(encoded) == len(set(codes)) == 3 and codes[:3] == codes[3:]
+
+
+def test_loop_over_rows_pays_only_for_those_before_the_limit(driver, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STEPS", 20)
+
+    def refused(rows):
+        with pytest.raises(cl.TraceError, match="at most 20 steps"):
+            cl.jit(lambda x: [increment[(1,)](row, 8, 8) for row in x])(empty(rows, 8))
+
+    _, few, many = (python_calls(lambda n=n: refused(n)) for n in (21, 21, 5000))
+    assert many < 1.1 * few
+
+
+def test_ten_times_the_tensors_take_ten_times_the_python_calls(driver):
+    def work(count):
+        tensors = [empty(2) for _ in range(count)]
+        return python_calls(lambda: cl.jit(lambda xs: [x.new_empty(len(x)) for x in xs])(tensors))
+
+    _, fifty, five_hundred = map(work, (2, 50, 500))
+    assert five_hundred < 10.5 * fifty

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from .. import limits, locks
 from ..errors import TraceError
 from ..plan import encoding
 from ..plan.expr import Fault, Values
-from ..plan.plan import Variant, expressions_in
+from ..plan.plan import Input, Variant, expressions_in
 from ..plan.text import Printer, describe_plan
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
@@ -28,6 +28,7 @@ from ..runtime.request import (
     read_tokens,
 )
 from ..runtime.shim import native
+from .plan_index import PlanIndex
 from .variants import Recording, choose_variants
 
 _log = logging.getLogger("cubin_launcher")
@@ -47,6 +48,12 @@ class _Mismatch(NamedTuple):
     text: str
 
 
+class _Found(NamedTuple):
+    position: int
+    recording: Recording
+    variants: list[Variant]
+
+
 _OVERFLOW = _Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
 
 
@@ -63,6 +70,8 @@ class Dispatcher:
         """`review` sees a plan before it serves a call. It may raise, or give one in its place."""
         self._review = review
         self.recordings: list[Recording] = []
+        self._index = PlanIndex()
+        self._memos: dict[int, encoding.Memo] = defaultdict(encoding.Memo)  # By position.
         self._name, self._parameter_names = name, parameter_names
         self._record, self._traces = record, traces
         self._lock = locks.new_lock()
@@ -97,7 +106,8 @@ class Dispatcher:
         """The plan and the variants for a call that is not made."""
         facts = [int(read()) for read in torch_api.FACTS.values()]
         labels = self._check(tokens)
-        return self._prepare(Request(self._name, tokens, labels, device, 0, facts, None, has_data))
+        found = self._prepare(Request(self._name, tokens, labels, device, 0, facts, None, has_data))
+        return found.recording, found.variants
 
     def explain(self) -> str:
         with self._lock:
@@ -119,41 +129,50 @@ class Dispatcher:
         labels = self._check(tokens)
         request = Request(self._name, tokens, labels, devices.real_device(ordinal), stream, facts)
         while True:  # Again only if another thread's review has just replaced the plan.
-            recording, _ = self._prepare(request)
+            position, recording, _ = self._prepare(request)
             with self._lock:
-                for index, known in enumerate(self.recordings):
-                    if known is recording:
-                        return index, recording.revision, *encoding.encode(recording.plan)
+                if self.recordings[position] is recording:
+                    encoded = encoding.encode(recording.plan, memo=self._memos[position])
+                    return position, recording.revision, *encoded
 
-    def _prepare(self, request: Request) -> tuple[Recording, list[Variant]]:
+    def _prepare(self, request: Request) -> _Found:
         while True:
-            recording, variants = self._find_or_trace(request)
+            position, recording, _ = found = self._find_or_trace(request)
             with recording_in_turn:
                 if (better := self._review(recording, request)) is None:
-                    return recording, variants
-                with self._lock:
-                    better.revision = recording.revision + 1
-                    self.recordings[:] = [better if r is recording else r for r in self.recordings]
+                    return found
+                with self._lock, locks.between_forks:
+                    if self.recordings[position] is recording:
+                        better.revision = recording.revision + 1
+                        self._index.add(position, better.plan)
+                        self._memos.pop(position, None)
+                        self.recordings[position] = better
 
-    def _find_or_trace(self, request: Request) -> tuple[Recording, list[Variant]]:
+    def _find_or_trace(self, request: Request) -> _Found:
         values = Values(request.read)
-        mismatches: list[_Mismatch] = []
+        inputs = [token.as_input(keep_bytes=self._traces) for token in request.tokens]
         while True:
+            mismatches: list[_Mismatch] = []
             with self._lock:
-                for recording in self.recordings[len(mismatches) :]:
-                    mismatch = self._mismatch(recording, request, values)
+                count = len(self.recordings)
+                for position in self._index.look_up(request.device.capability, inputs, values):
+                    recording = self.recordings[position]
+                    mismatch = _mismatch(recording, request, inputs, values)
                     if mismatch is None:
                         with contextlib.suppress(Fault):
-                            return recording, _complete(recording, request, values)
+                            variants = _complete(recording, request, values)
+                            return _Found(position, recording, variants)
                     mismatches.append(mismatch or _OVERFLOW)
             with recording_in_turn:
-                if len(self.recordings) == len(mismatches):  # Or another thread has just traced.
-                    recording = self._add_recording(request, mismatches)
+                if len(self.recordings) == count:  # Or another thread has just traced.
+                    position, recording = self._add_recording(request, mismatches)
                     break
         with self._lock:
-            return recording, _complete(recording, request, values)
+            return _Found(position, recording, _complete(recording, request, values))
 
-    def _add_recording(self, request: Request, mismatches: list[_Mismatch]) -> Recording:
+    def _add_recording(
+        self, request: Request, mismatches: list[_Mismatch]
+    ) -> tuple[int, Recording]:
         closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
         if closest and len(self.recordings) >= limits.MAX_PLANS:
             raise TraceError(
@@ -164,31 +183,13 @@ class Dispatcher:
         if self._traces:
             _log.info("tracing %s: %s", self._name, closest.text if closest else "first call")
         recording = self._record(request)
-        self.recordings.append(recording)
+        with self._lock, locks.between_forks:
+            position = len(self.recordings)
+            self.recordings.append(recording)
+            self._index.add(position, recording.plan)
         if closest and self._traces:
             self._count_cause(closest)
-        return recording
-
-    def _mismatch(self, recording: Recording, request: Request, values: Values) -> _Mismatch | None:
-        plan, device = recording.plan, request.device
-        if plan.capability != device.capability or recording.stand_in not in (None, device):
-            return _Mismatch(-1, "the GPU", f"the GPU is now {device.name}")
-        inputs = [token.as_input(keep_bytes=self._traces) for token in request.tokens]
-        for index, (old, new) in enumerate(zip(plan.inputs, inputs, strict=False)):
-            if old != new:
-                label = request.labels[index] or "a keyword"
-                before, after = describe_input(old), describe_input(new)
-                change = f"was {before} and is now {after}" if before != after else "changed"
-                return _Mismatch(index, label, f"{label} {change}")
-        if len(plan.inputs) != len(inputs):
-            return _Mismatch(0, "the arguments", "the number of arguments changed")
-        for index, (guard, line) in enumerate(plan.guards.items()):
-            if not guard.holds(values):
-                show = Printer(plan.labels)
-                value = show.expr(guard.right if guard.left.is_constant else guard.left)
-                text = f"{show.guard(guard)}, from {line}, no longer holds"
-                return _Mismatch(len(inputs) + index, value, text)
-        return None
+        return position, recording
 
     def _count_cause(self, cause: _Mismatch) -> None:
         self._causes[cause.value] += 1
@@ -199,6 +200,29 @@ class Dispatcher:
                 "plan; see .explain()",
                 stacklevel=7,
             )
+
+
+def _mismatch(
+    recording: Recording, request: Request, inputs: Sequence[Input], values: Values
+) -> _Mismatch | None:
+    plan, device = recording.plan, request.device
+    if plan.capability != device.capability or recording.stand_in not in (None, device):
+        return _Mismatch(-1, "the GPU", f"the GPU is now {device.name}")
+    for index, (old, new) in enumerate(zip(plan.inputs, inputs, strict=False)):
+        if old != new:
+            label = request.labels[index] or "a keyword"
+            before, after = describe_input(old), describe_input(new)
+            change = f"was {before} and is now {after}" if before != after else "changed"
+            return _Mismatch(index, label, f"{label} {change}")
+    if len(plan.inputs) != len(inputs):
+        return _Mismatch(0, "the arguments", "the number of arguments changed")
+    for index, (guard, line) in enumerate(plan.guards.items()):
+        if not guard.holds(values):
+            show = Printer(plan.labels)
+            value = show.expr(guard.right if guard.left.is_constant else guard.left)
+            text = f"{show.guard(guard)}, from {line}, no longer holds"
+            return _Mismatch(len(inputs) + index, value, text)
+    return None
 
 
 def _complete(recording: Recording, request: Request, values: Values) -> list[Variant]:

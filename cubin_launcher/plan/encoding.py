@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections import ChainMap
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..kernels.cubin import Cubin
 from .expr import Expr, Values, bits_of, const, postorder
@@ -28,12 +29,35 @@ from .scope import Guard
 FORMAT = 1
 
 
-def encode(plan: Plan, fixed: Values | None = None) -> tuple[str, dict[str, bytes]]:
-    """The JSON, and the CUBINs by digest. With `fixed`, each expression becomes its value there."""
-    encoder = _Encoder(plan, fixed)
-    document = encoder.document()
-    images = {cubin.digest: cubin.data for cubin in encoder.cubins.values()}
-    return json.dumps(document, separators=(",", ":")), images
+class _EncodedVariant(NamedTuple):
+    variant: Variant  # Held, so that no other object can take its id.
+    first_slot: int
+    slot_count: int
+    text: str
+
+
+class Memo:
+    """What stays the same when a plan is encoded again because it has gained a variant."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[Path, tuple[int, Cubin]] = {}  # Each with its number.
+        self.variants: dict[int, _EncodedVariant] = {}  # By id.
+
+
+def encode(
+    plan: Plan, fixed: Values | None = None, memo: Memo | None = None
+) -> tuple[str, dict[str, bytes]]:
+    """The JSON, and the CUBINs by digest. With `fixed`, each expression becomes its value there.
+
+    A `memo` belongs to one plan.
+    """
+    memo = memo or Memo()
+    text = _Encoder(plan, fixed, memo).text()
+    return text, {cubin.digest: cubin.data for _, cubin in memo.kernels.values()}
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 class _Program:
@@ -69,16 +93,20 @@ class _Program:
 
 
 class _Encoder:
-    def __init__(self, plan: Plan, fixed: Values | None) -> None:
-        self._plan, self._fixed = plan, fixed
+    def __init__(self, plan: Plan, fixed: Values | None, memo: Memo) -> None:
+        self._plan, self._fixed, self._memo = plan, fixed, memo
         self._program = _Program(fixed)
         self._storages = dict(plan.arguments)
         for index, buffer in enumerate(plan.memory.buffers):
             self._storages[buffer.storage] = len(plan.inputs) + index
-        self.cubins = {launch.cubin.path: launch.cubin for launch in plan.launches()}
-        self._kernel_numbers = {path: index for index, path in enumerate(self.cubins)}
 
-    def document(self) -> dict[str, Any]:
+    def text(self) -> str:
+        document = self._all_but_steps()
+        steps = self._steps()  # Later: their slots follow those of the finished program.
+        document["kernels"] = [_kernel(cubin) for _, cubin in self._memo.kernels.values()]
+        return f'{_as_json(document).removesuffix("}")},"steps":[{",".join(steps)}]}}'
+
+    def _all_but_steps(self) -> dict[str, Any]:
         plan, program = self._plan, self._program
         program.require(plan.guards)
         return {
@@ -86,7 +114,7 @@ class _Encoder:
             "name": plan.name,
             "capability": plan.capability,
             "inputs": [_input(item) for item in plan.inputs],
-            "kernels": [_kernel(cubin) for cubin in self.cubins.values()],
+            "kernels": None,  # Known once the steps are encoded.
             "buffer_alignment": plan.buffer_alignment(),
             "workspace_bytes": program.slot(plan.memory.workspace_bytes),
             "workspace_budget": program.slot(plan.memory.workspace_budget),
@@ -118,29 +146,36 @@ class _Encoder:
             "version_bumps": plan.version_bumps,
             "written_inputs": plan.written_inputs(),
             "program": program.instructions,
-            "steps": self._steps(),  # Last: their slots follow those of the finished program.
         }
 
     def _result_node(self, node: ResultNode) -> dict[str, Any]:
         value = self._program.slot(node.value) if isinstance(node.value, Expr) else node.value
         return {"kind": node.kind, "tag": node.tag, "value": value, "data": node.data.hex()}
 
-    def _steps(self) -> list[list[dict[str, Any]]]:
+    def _steps(self) -> list[str]:
         steps, first_slot = [], len(self._program.instructions)
         for variants in self._plan.steps:
-            steps.append([self._variant(variant, first_slot) for variant in variants])
-            first_slot += max((len(variant["program"]) for variant in steps[-1]), default=0)
+            encoded = [self._variant(variant, first_slot) for variant in variants]
+            steps.append(f"[{','.join(variant.text for variant in encoded)}]")
+            first_slot += max((variant.slot_count for variant in encoded), default=0)
         return steps
 
-    def _variant(self, variant: Variant, first_slot: int) -> dict[str, Any]:
+    def _variant(self, variant: Variant, first_slot: int) -> _EncodedVariant:
+        known = self._memo.variants.get(id(variant))
+        if known is not None and known.first_slot == first_slot:
+            return known
         program = _Program(self._fixed, self._program, first_slot)
         program.require(variant.conditions)
         launches = [self._launch(launch, program) for launch in variant.launches]
-        return {"program": program.instructions, "launches": launches}
+        text = _as_json({"program": program.instructions, "launches": launches})
+        encoded = _EncodedVariant(variant, first_slot, len(program.instructions), text)
+        self._memo.variants[id(variant)] = encoded
+        return encoded
 
     def _launch(self, launch: Launch, program: _Program) -> dict[str, Any]:
+        kernels = self._memo.kernels
         return {
-            "kernel": self._kernel_numbers[launch.cubin.path],
+            "kernel": kernels.setdefault(launch.cubin.path, (len(kernels), launch.cubin))[0],
             "grid": program.slots(launch.grid),
             "block": program.slots(launch.block),
             "shared_bytes": program.slot(launch.shared_bytes),

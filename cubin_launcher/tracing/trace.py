@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -29,8 +28,11 @@ Hook = tuple[Any, str, Callable[..., Any]]
 class Lifetime:
     """Held by every traced tensor of one buffer, so it ends when eager would free the memory."""
 
-    def __init__(self, allocated: View) -> None:
-        self.allocated = allocated
+    def __init__(self, allocated: View, ended: list[Storage]) -> None:
+        self.allocated, self._ended = allocated, ended
+
+    def __del__(self) -> None:
+        self._ended.append(self.allocated.storage)  # No more: a collection may come at any moment.
 
 
 class Trace:
@@ -41,28 +43,35 @@ class Trace:
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
-        self.eager_peak: Collection[Storage] = ()  # Ordered, so that plans are reproducible.
         self.asked_stand_in = False
         self.observed: set[str] = set()
         self.hooks: list[Hook] = []
         self.device_hooks: list[Hook] = []
         self._candidate_calls: list[KernelCall] | None = None
-        self._live: dict[Storage, int] = {}
-        self._peak_bytes = 0
-        self._buffer_count = 0
+        self._buffer_bytes: dict[Storage, int] = {}  # In the order of allocation.
+        self._ended: list[Storage] = []  # In the order in which their lifetimes did.
+        self._live_bytes = self._peak_bytes = self._ends_counted = 0
+        self._at_peak = (0, 0)  # How many buffers had been allocated, and how many had ended.
 
     def allocate(
         self, size: Int, dtype: DType, shape: tuple[Int, ...], strides: tuple[Int, ...]
     ) -> Lifetime:
-        serial = self._buffer_count = self._buffer_count + 1
+        serial = len(self._buffer_bytes) + 1
         storage = Storage(f"buffer{serial}", serial=serial, bytes=size)
-        lifetime = Lifetime(View(storage, dtype, shape, strides))
-        self._live[storage] = peek(size)
-        weakref.finalize(lifetime, self._live.pop, storage)
-        live = self._live.copy()  # A collection may end a lifetime at any moment.
-        if (total := sum(live.values())) >= self._peak_bytes:
-            self._peak_bytes, self.eager_peak = total, live.keys()
-        return lifetime
+        self._buffer_bytes[storage] = peek(size)
+        ended = self._ended[self._ends_counted :]
+        self._ends_counted += len(ended)
+        self._live_bytes += self._buffer_bytes[storage] - sum(self._buffer_bytes[s] for s in ended)
+        if self._live_bytes >= self._peak_bytes:
+            self._peak_bytes, self._at_peak = self._live_bytes, (serial, self._ends_counted)
+        return Lifetime(View(storage, dtype, shape, strides), self._ended)
+
+    @property
+    def eager_peak(self) -> Collection[Storage]:
+        """The buffers that eager holds at its peak. Ordered, so that plans are reproducible."""
+        allocated, ended = [*self._buffer_bytes][: self._at_peak[0]], self._at_peak[1]
+        gone = set(self._ended[:ended])
+        return dict.fromkeys(storage for storage in allocated if storage not in gone)
 
     def add_site(self, site: Site) -> None:
         if len(self.sites) == limits.MAX_STEPS:

@@ -145,7 +145,8 @@ def _unbind(x: Any, dim: Int = 0) -> tuple[Any, ...]:
 
 @operation("__iter__")
 def _iterate(x: Any) -> Iterator[Any]:
-    return iter(_unbind(x))
+    # One row at a time, so that a loop which reaches a limit has not paid for all rows.
+    return (_select(x, 0, index) for index in range(view_of(x).shape[_axis(x, 0)]))
 
 
 @operation("split", "split_with_sizes")
