@@ -7,12 +7,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
-from . import locks
+import triton
+
+from . import locks, pickling
 from .kernels import triton_api
 from .kernels.cubin import Cubin
 from .launches.dispatcher import Dispatcher
 from .native_callable import NativeCallable, check_graphs
 from .runtime.ffi import ffi_function, tvm_ffi
+from .tracing.interpreter import is_interpreted
 from .tracing.tracer import record
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -24,6 +27,9 @@ class Function(NativeCallable):
     Call it as you would the wrapper. It raises TraceError for what cannot be traced, TypeError or
     ValueError for a bad argument, and whatever the wrapper itself raises; nothing is then launched.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Function:
+        return super().__new__(_Interpreted if triton.knobs.runtime.interpret else cls)
 
     def __init__(self, wrapper: Callable[..., Any], graphs: bool = False) -> None:
         functools.update_wrapper(self, wrapper, updated=())
@@ -63,12 +69,34 @@ class Function(NativeCallable):
         variants = self._dispatcher.compile(arch, self._entry.describe(*args, **kwargs))
         return [launch.cubin for variant in variants for launch in variant.launches]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self._wrapper, self._graphs)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        wrapper = self._wrapper
+        if own := pickling.find(self, wrapper):
+            return own.name if own.name == wrapper.__qualname__ else own.__reduce__()
+        found = pickling.find(wrapper, wrapper)
+        is_shadowed = found is not None and found.name != wrapper.__qualname__
+        return Function, (found if is_shadowed else wrapper, self._graphs)
 
     def explain(self) -> str:
         """Each plan's arguments, guards, buffers and launches, and the inputs that it writes."""
         return self._dispatcher.explain()
+
+
+class _Interpreted(Function):
+    """Made under TRITON_INTERPRET, where kernels are Python and there is nothing to launch."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    @locks.cached_property
+    def _entry(self) -> Any:
+        return self._make_entry()  # For .compile and .ffi; calls do not go through it.
+
+    def explain(self) -> str:
+        return (
+            f"{describe(self)[0]}: TRITON_INTERPRET was set when it was made, so each call runs "
+            "the plain wrapper and nothing is traced"
+        )
 
 
 @overload
@@ -95,7 +123,8 @@ def jit(wrapper: Any = ..., *, graphs: bool = False) -> Any:
 
 
 def check_wrapper(function: str, wrapper: Any) -> None:
-    if isinstance(triton_api.innermost(wrapper), triton_api.JITFunction):
+    kernel = triton_api.innermost(wrapper)
+    if isinstance(kernel, triton_api.JITFunction) or is_interpreted(kernel):
         raise TypeError(
             f"{function}(): expected a host function, got a Triton kernel; use cl.triton_kernel, "
             "or launch it from a wrapper"

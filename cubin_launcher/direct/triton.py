@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from .. import locks
+from .. import locks, pickling
+from ..errors import Error
 from ..function import Function
 from ..kernels import triton_api
 from ..kernels.cubin import Cubin
 from ..launches.triton_call import TritonCall, bind_arguments
+from ..tracing.interpreter import is_interpreted
 from ..tracing.trace import active_trace
 from .autotune import with_own_tuning
-from .launcher import Launchable, make_entry
+from .launcher import Launchable, Launcher, make_entry
 
 
 class TritonKernel(Launchable):
     """`kernel[grid](*args, **kwargs)` launches it, as in Triton, on any DLPack tensors."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+        self._kernel = self.__wrapped__ = kernel
         self._function = triton_api.innermost(kernel)
 
     def compile(self, arch: str | None, /, *args: Any, **kwargs: Any) -> Cubin:
@@ -35,7 +38,10 @@ class TritonKernel(Launchable):
         return Function(launch).compile(arch, *args, **kwargs)[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TritonKernel, (self._kernel,)
+        function = self._function.fn
+        if own := pickling.find(self, function):
+            return own.__reduce__()
+        return triton_kernel, (pickling.find(self._kernel, function) or self._kernel,)
 
     def __repr__(self) -> str:
         return f"<Triton kernel {self._function.__name__}>"
@@ -64,6 +70,28 @@ class TritonKernel(Launchable):
         kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
 
+class _InterpretedKernel(TritonKernel):
+    """Made under TRITON_INTERPRET: Triton's interpreter runs each launch."""
+
+    def __getitem__(self, grid: Any) -> Launcher:
+        return _InterpretedLaunch(self._function.__name__, self._kernel[grid])
+
+
+class _InterpretedLaunch:
+    def __init__(self, name: str, launch: Callable[..., Any]) -> None:
+        self._name, self._launch = name, launch
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        self._launch(*args, **kwargs)
+
+    @property
+    def ffi(self) -> NoReturn:
+        raise Error(
+            f"{self._name}(): .ffi needs a compiled kernel, got one that was defined under "
+            "TRITON_INTERPRET; unset that, or call the launcher itself"
+        )
+
+
 class _NativeLaunch:
     """Takes the place of the JITFunction under a kernel's decorators."""
 
@@ -80,9 +108,11 @@ class _NativeLaunch:
 
 def triton_kernel(kernel: Any) -> TritonKernel:
     """A @triton.jit or @gluon.jit kernel, with or without autotune and heuristics around it."""
+    if is_interpreted(triton_api.innermost(kernel)):
+        return _InterpretedKernel(kernel)
     if not isinstance(triton_api.innermost(kernel), triton_api.JITFunction):
         raise TypeError(
             f"triton_kernel(): expected a @triton.jit kernel, got {type(kernel).__name__}; use "
-            "cl.jit for a host function, and unset TRITON_INTERPRET"
+            "cl.jit for a host function"
         )
     return TritonKernel(kernel)

@@ -11,7 +11,7 @@ from .. import locks
 from ..overrides import override
 from ..runtime import torch_api
 from ..runtime.shim import native
-from . import device_hooks, kernel_hooks, python_hooks, shortcuts, torch_hooks
+from . import device_hooks, interpreter, kernel_hooks, python_hooks, shortcuts, torch_hooks
 from .device_hooks import StandIn
 from .trace import Trace, activated
 
@@ -21,7 +21,7 @@ _redirecting: list[int] = []
 
 @contextlib.contextmanager
 def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
-    trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS
+    trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS + interpreter.hooks()
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_api.plain_triton_launches())

@@ -1,0 +1,75 @@
+"""Pickling what a decorator made as pickle does a plain function: by the name that it has.
+
+The decorator's product takes the function's name, so the function itself is not found there.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import pkgutil
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+# Where a decorator keeps what it wraps: functools' convention, and Triton's.
+_INNER_ATTRIBUTES = ("__wrapped__", "fn")
+_MAX_DECORATORS = 64
+
+
+class Reference(NamedTuple):
+    """Is unpickled as the object that the module has under this dotted name."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+
+
+def find(value: object, function: object) -> Reference | None:
+    """Where `value` is, if it is one of the layers under the name of `function`.
+
+    None also if the running pickler sends that module's functions by value.
+    """
+    module, name = (getattr(function, key, None) for key in ("__module__", "__qualname__"))
+    if not (isinstance(name, str) and module in sys.modules) or _is_sent_by_value(module):
+        return None
+    layer: object = sys.modules[module]
+    for part in name.split("."):
+        layer = getattr(layer, part, None)
+    for _ in range(_MAX_DECORATORS):
+        if layer is value:
+            return Reference(module, name)
+        inner = next((key for key in _INNER_ATTRIBUTES if hasattr(layer, key)), None)
+        if inner is None:
+            break
+        layer, name = getattr(layer, inner), f"{name}.{inner}"
+    return None
+
+
+def _is_sent_by_value(module: str) -> bool:
+    """cloudpickle and its kin send code for __main__, which the receiver need not have."""
+    kind = _running_pickler()
+    if kind is None:
+        return False
+    registered = {"__main__"}
+    for base in kind.__mro__:
+        home = sys.modules.get(base.__module__)
+        registered |= getattr(home, "list_registry_pickle_by_value", set)()
+    if not any(f"{module}.".startswith(f"{name}.") for name in registered):
+        return False
+    try:
+        kind(io.BytesIO()).dump(lambda: None)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def _running_pickler() -> type | None:
+    """__reduce__ is not told who asks. A pickler that is written in Python is its caller."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "__reduce__":
+        frame = frame.f_back
+    caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+    return type(caller) if isinstance(caller, (pickle.Pickler, pickle._Pickler)) else None
