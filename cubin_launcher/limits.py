@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import stat
 from pathlib import Path
 
 MAX_STEPS = 10_000  # In a plan.
@@ -20,5 +21,11 @@ def check_size(what: object, size: int) -> None:
 
 
 def read_file(path: Path) -> bytes:
-    check_size(path, path.stat().st_size)
+    status = path.stat()
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # It may never end.
+        raise ValueError(
+            f"{path} must be a regular file, got a device, a pipe or a socket; copy its contents "
+            "to a file"
+        )
+    check_size(path, status.st_size)
     return path.read_bytes()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import store
+from .. import locks, store
 from . import elf
 
 _log = logging.getLogger("cubin_launcher")
@@ -29,7 +28,7 @@ class Cubin:
     layout: elf.KernelLayout = field(repr=False)
     details: dict[str, Any] = field(repr=False)  # What its own compiler reported.
 
-    @functools.cached_property
+    @locks.cached_property
     def digest(self) -> str:
         return store.digest(self.data)
 
@@ -43,28 +42,48 @@ class Compiled(NamedTuple):
 
 def obtain(name: str, capability: int, key_fields: object, build: Callable[[], Compiled]) -> Cubin:
     """From the build directory; `build` runs only if it has no whole entry for `key_fields`."""
-    arch = f"sm_{capability}"
-    entry = store.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
+    if cubin := find(name, capability, key_fields):
+        return cubin
+    log_compile(name, capability)
+    return keep(name, capability, key_fields, build())
+
+
+def log_compile(name: str, capability: int) -> None:
+    _log.debug("compiling %s for sm_%s", name, capability)
+
+
+def find(name: str, capability: int, key_fields: object) -> Cubin | None:
+    entry = _entry(name, capability, key_fields)
     stored = entry.read()
-    if stored is None:
-        _log.debug("compiling %s for %s", name, arch)
-        compiled = build()
-        metadata = {
-            "name": name,
-            "arch": arch,
-            "symbol": compiled.symbol,
-            "layout": asdict(elf.read(compiled.data).kernels[compiled.symbol]),
-            "details": compiled.details,
-        }
-        files = {".cubin": compiled.data} | ({".ptx": compiled.ptx} if compiled.ptx else {})
-        stored = entry.write(store.Stored(metadata, files))
+    return None if stored is None else _cubin_of(entry, stored)
+
+
+def keep(name: str, capability: int, key_fields: object, compiled: Compiled) -> Cubin:
+    metadata = {
+        "name": name,
+        "arch": f"sm_{capability}",
+        "symbol": compiled.symbol,
+        "layout": asdict(elf.read(compiled.data).kernels[compiled.symbol]),
+        "details": compiled.details,
+    }
+    files = {".cubin": compiled.data} | ({".ptx": compiled.ptx} if compiled.ptx else {})
+    entry = _entry(name, capability, key_fields)
+    return _cubin_of(entry, entry.write(store.Stored(metadata, files)))
+
+
+def _entry(name: str, capability: int, key_fields: object) -> store.Entry:
+    arch = f"sm_{capability}"
+    return store.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
+
+
+def _cubin_of(entry: store.Entry, stored: store.Stored) -> Cubin:
     metadata = stored.metadata
     layout: dict[str, Any] = {
         key: None if value is None else tuple(value) for key, value in metadata["layout"].items()
     }
     return Cubin(
-        name=name,
-        arch=arch,
+        name=metadata["name"],
+        arch=metadata["arch"],
         path=entry.path(".cubin"),
         data=stored.files[".cubin"],
         symbol=metadata["symbol"],

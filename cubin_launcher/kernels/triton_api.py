@@ -1,6 +1,7 @@
 """The private names of Triton's compiler and JIT that the package uses, for Triton 3.6 to 3.9.
 
-An upgrade also concerns triton_writes.py, which walks its IR, and whatever reads an Autotuner's
+An upgrade also concerns triton_writes.py, which walks its IR; triton_reach.py and
+triton_settings.py, which read jit functions and knobs; and whatever reads an Autotuner's
 attributes: launches/tuning.py, launches/variants.py, tracing/kernel_hooks.py, direct/autotune.py.
 """
 
@@ -10,10 +11,12 @@ import ast
 import contextlib
 import copy
 import functools
+import shutil
+import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +25,11 @@ import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime import driver
+from triton.runtime import cache, driver
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.cache import get_cache_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import (
     JITCallable,
@@ -35,7 +38,9 @@ from triton.runtime.jit import (
     create_function_from_signature,
 )
 
+from .. import store
 from ..overrides import override
+from .triton_reach import Description
 
 __all__ = [
     "Autotuner",
@@ -48,6 +53,9 @@ __all__ = [
 
 ACTIVE_DRIVER = (type(driver), "active")
 AUTOTUNER_BENCHMARK = (Autotuner, "_bench")
+
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+_read_knob = vars(knobs.env_base)["__get__"]
 
 _DESCRIPTOR_FIELDS = {"base", "shape", "strides", "block_shape", "padding"}
 
@@ -78,7 +86,7 @@ def tensor_map_element_type(descriptor: Any, layout: dict[str, Any]) -> int:
 
 def passes_padded_fp4_shape() -> bool:
     """Whether the kernel gets the tensor map's doubled innermost size, or the user's."""
-    return tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7)
+    return _VERSION < (3, 7)
 
 
 class TargetOnlyDriver:
@@ -117,15 +125,99 @@ class Specialization:
     source: Any
     options: Any
 
-    def cache_key(self) -> str:
-        backend = _backend(self.capability)
-        environment = get_cache_invalidating_env_vars()
-        return get_cache_key(self.source, backend, self.options, environment)
+    def describe(self) -> Description:
+        source = self.source
+        return Description(source.fn, source.signature, source.constants, source.attrs)
 
-    def compile(self) -> Any:
-        target = _backend(self.capability).target
+    def cache_key(self) -> Hashable:
+        """Tells the kernels of one build apart, to count them. Nothing is stored under it."""
+        return self.source.hash(), self.describe().values, repr(self.options)
+
+    def generate_ir(self) -> Any:
+        """Runs Triton's front end. As text, the module includes its source locations."""
+        backend, context = _backend(self.capability), _new_context(self.capability)
+        functions = backend.get_codegen_implementation(self.options)
         with _targeting(self.capability):
-            return triton.compile(self.source, target=target, options=self.options.__dict__)
+            return self.source.make_ir(
+                backend.target, self.options, functions, backend.get_module_map(), context
+            )
+
+    def compile(self, module: Any, key: str | None) -> Any:
+        """Compiles `module`. Triton's own key has blind spots, so its cache is used only with
+        `key` added to that, and not at all for None."""
+        source = copy.copy(self.source)
+        source.make_ir = lambda *_: module
+        target, options = _backend(self.capability).target, vars(self.options)
+        environment = compiler_environment() | {"cubin_launcher_key": key or ""}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_targeting(self.capability))
+            if key is None or knobs.compilation.store_binary_only:
+                stack.enter_context(_temporary_cache())
+            return triton.compile(source, target, options, _env_vars=environment)
+
+    def override_files(self) -> list[str]:
+        """The files that Triton would read in place of the results of its stages."""
+        if not knobs.compilation.override:
+            return [self.options.ir_override] if self.options.ir_override else []
+        manager = cache.get_override_manager(self.source.hash())
+        stages = ("ttir", "glir", "ttgir", "llir", "ptx", "cubin")
+        found = (manager.get_file(f"{self.source.name[:150]}.{stage}") for stage in stages)
+        return [path for path in found if path]
+
+
+@contextlib.contextmanager
+def _temporary_cache() -> Iterator[None]:
+    """For this thread. It keeps every stage, since the IR tells what a kernel writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        forced = {
+            "TRITON_CACHE_DIR": folder,
+            "TRITON_CACHE_MANAGER": None,
+            "TRITON_STORE_BINARY_ONLY": False,
+        }
+
+        def read(knob: Any, *owner: Any) -> Any:
+            return forced[knob.key] if knob.key in forced else _read_knob(knob, *owner)
+
+        with override(knobs.env_base, "__get__").applied(read):
+            yield
+
+
+def compiler_environment() -> dict[str, str]:
+    """The environment variables that Triton's C++ reads."""
+    return dict(get_cache_invalidating_env_vars())
+
+
+def compiler_version(capability: int) -> list[str]:
+    return [cache.triton_key(), _backend(capability).hash()]
+
+
+def assembler(capability: int) -> str:
+    """The path of ptxas."""
+    path: str = get_ptxas(capability).path
+    return shutil.which(path) or path
+
+
+def pipeline_hooks(capability: int) -> list[object]:
+    """What is registered to change Triton's passes: the stages' hook, and instrumentation."""
+    registry = sys.modules.get("triton._instrumentation")
+    hooks = [
+        knobs.runtime.add_stages_inspection_hook,
+        getattr(_backend(capability), "instrumentation", None),
+        *getattr(registry, "_callbacks", {}).values(),
+    ]
+    return [hook for hook in hooks if hook is not None]
+
+
+def key_declared_by_hook() -> object:
+    hook = knobs.runtime.add_stages_inspection_hook
+    return hook() if hook is not None and _VERSION >= (3, 7) else None
+
+
+def backend_methods(capability: int) -> list[object]:
+    """Those that make code, which programs replace when the hooks are not enough."""
+    backend = type(_backend(capability))
+    names = [name for name in vars(backend) if name.startswith(("make_", "gluon_", "add_stages"))]
+    return [getattr(backend, name) for name in names]
 
 
 # By identity, since a kernel hashes by its source. Making a binder takes about a millisecond.
@@ -193,7 +285,11 @@ def _restore(kernel: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
 
 
 def source_key(kernel: Any) -> str:
-    return f"{triton.__version__}-{innermost(kernel).cache_key}"
+    """Keys the winners of tuning. Triton's own key misses what is reached through a module's
+    attribute or a tuple."""
+    function = innermost(kernel)
+    reached = store.digest(repr(Description(function).values).encode())
+    return f"{triton.__version__}-{function.cache_key}-{reached}"
 
 
 def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -205,11 +301,16 @@ def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) ->
     return list(private.prune_configs(kwargs))
 
 
-@contextlib.contextmanager
-def parsed_ir(text: str, capability: int) -> Iterator[Any]:
+def _new_context(capability: int) -> Any:
     context = ir.context()
     ir.load_dialects(context)
     _backend(capability).load_dialects(context)
+    return context
+
+
+@contextlib.contextmanager
+def parsed_ir(text: str, capability: int) -> Iterator[Any]:
+    context = _new_context(capability)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.mlir"
         path.write_text(text, encoding="utf-8")

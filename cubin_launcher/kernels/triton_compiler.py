@@ -1,16 +1,24 @@
-"""A specialised Triton kernel to a Cubin."""
+"""A specialised Triton kernel to a Cubin.
+
+The key is the IR that Triton's front end generates, with the settings of the later stages. However
+a function or a constant reaches the kernel, it is in the IR.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
+from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
-from .. import store
+from .. import limits, store
 from ..errors import CompileError
 from . import elf, triton_api
-from .cubin import Compiled, Cubin, obtain
+from .cubin import Compiled, Cubin, find, keep, log_compile, obtain
+from .triton_settings import Settings, current_settings
 from .triton_writes import Writes, find_writes
 
 # Global scratch and profiling scratch, which Triton appends to every kernel.
@@ -29,6 +37,10 @@ _LAUNCH_METADATA = (
     "tensordesc_meta",
 )
 
+_T = TypeVar("_T")
+_ir_digests: dict[Hashable, str] = {}
+_compiled_here: dict[Hashable, tuple[Compiled, object]] = {}
+
 
 def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubin:
     """Raises CompileError, whose cause is Triton's own error."""
@@ -37,29 +49,87 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
             f"a Triton kernel's __name__ must have only letters, digits and _$.-, got {name!r}; "
             "rename it"
         )
+    settings, capability = current_settings(specialization), specialization.capability
+    front_end = _FrontEnd(name, specialization)
+    key = store.digest(f"{front_end.digest(settings)}-{settings.key}-{_own_key()}".encode())
+    if settings.allows_reuse:
+        return obtain(name, capability, key, lambda: _build(front_end, settings, key))
 
-    def build() -> Compiled:
-        try:
-            kernel = specialization.compile()
-        except Exception as error:  # Triton's passes raise plain RuntimeErrors too.
-            raise CompileError(f"Triton cannot compile {name}:\n{_log_of(error)}") from error
-        details = {key: getattr(kernel.metadata, key, None) for key in _LAUNCH_METADATA}
-        try:
-            layout = elf.read(kernel.kernel).kernels[kernel.name]
-        except ValueError as error:  # Triton's own cache has no checksums.
-            raise CompileError(
-                f"Triton gave no whole CUBIN for {name}: {error}; delete Triton's cache, which is "
-                "$TRITON_CACHE_DIR or ~/.triton/cache"
-            ) from error
-        count = len(layout.parameter_sizes) - HIDDEN_PARAMETERS
-        writes = Writes([True] * count, writes_by_address=True)
-        if text := kernel.asm.get("ttir") or kernel.asm.get("ttgir"):
-            with triton_api.parsed_ir(text, specialization.capability) as module:
-                writes = find_writes(module, kernel.name, count)
-        details |= writes._asdict()
-        return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
+    # As in Triton, even such a kernel is compiled only once in a process.
+    identity = (key, *map(id, settings.hooks))
+    if (known := _compiled_here.get(identity)) is None:
+        log_compile(name, capability)
+        known = _build(front_end, settings, key), settings.hooks  # Held, so that no id recurs.
+        _remember(_compiled_here, identity, known)
+    compiled = known[0]
+    contents = [store.digest(compiled.data), store.digest(compiled.ptx or b""), compiled.details]
+    return find(name, capability, contents) or keep(name, capability, contents, compiled)
 
-    return obtain(name, specialization.capability, [specialization.cache_key(), _own_key()], build)
+
+class _FrontEnd:
+    """Generates a kernel's IR at most once, so that what is compiled is what was keyed."""
+
+    def __init__(self, name: str, specialization: triton_api.Specialization) -> None:
+        self.name, self.specialization = name, specialization
+        self._module = None
+
+    def module(self) -> Any:
+        if self._module is None:
+            with _reporting(self.name):
+                self._module = self.specialization.generate_ir()
+        return self._module
+
+    def digest(self, settings: Settings) -> str:
+        description = self.specialization.describe()
+        if not description.is_complete:
+            return store.digest(str(self.module()).encode())
+        identity = (description.values, *description.places, settings.key)
+        if (digest := _ir_digests.get(identity)) is None:
+            digest = store.digest(str(self.module()).encode())
+            _remember(_ir_digests, identity, digest)
+        return digest
+
+
+def _build(front_end: _FrontEnd, settings: Settings, key: str) -> Compiled:
+    name, specialization, module = front_end.name, front_end.specialization, front_end.module()
+    # A file that was replaced for a while has other time stamps, even if it has its contents back.
+    stamps = settings.file_stamps()
+    with _reporting(name):
+        kernel = specialization.compile(module, f"{key}{stamps}" if settings.allows_reuse else None)
+    if current_settings(specialization).key != settings.key or settings.file_stamps() != stamps:
+        raise CompileError(
+            f"one of Triton's settings or files changed while {name} was compiled; call it again"
+        )
+    details = {field: getattr(kernel.metadata, field, None) for field in _LAUNCH_METADATA}
+    try:
+        layout = elf.read(kernel.kernel).kernels[kernel.name]
+    except ValueError as error:  # Triton's own cache has no checksums.
+        raise CompileError(
+            f"Triton gave no whole CUBIN for {name}: {error}; delete Triton's cache, which is "
+            "$TRITON_CACHE_DIR or ~/.triton/cache"
+        ) from error
+    count = len(layout.parameter_sizes) - HIDDEN_PARAMETERS
+    writes = Writes([True] * count, writes_by_address=True)
+    if not settings.replaces_code:
+        text = kernel.asm.get("ttir") or kernel.asm["ttgir"]
+        with triton_api.parsed_ir(text, specialization.capability) as parsed:
+            writes = find_writes(parsed, kernel.name, count)
+    details |= writes._asdict()
+    return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
+
+
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Triton's passes raise plain RuntimeErrors too.
+        raise CompileError(f"Triton cannot compile {name}:\n{_log_of(error)}") from error
+
+
+def _remember(memory: dict[Hashable, _T], key: Hashable, value: _T) -> None:
+    if len(memory) >= limits.MAX_PLANS:
+        memory.clear()
+    memory[key] = value
 
 
 @functools.cache
