@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from .errors import Error
 
 FORMAT = 1
 
-_FOLDERS = ("kernels", "shim", "tuning")
+_FOLDERS = ("kernels", "shim", "sources", "tuning")
 _ENTRY_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|(\w+\.)?o)")
 
 _chosen_dir: Path | None = None
@@ -83,17 +84,36 @@ class Entry:
             "metadata": stored.metadata,
         }
         text = json.dumps(record, indent=1).encode()
-        try:
-            self._stem.parent.mkdir(parents=True, exist_ok=True)
+        with _writing(self._stem):
             for suffix, data in {**stored.files, ".json": text}.items():
                 publish({self.path(suffix): data})
-        except OSError as error:
-            raise Error(
-                f"cannot write {self._stem.name} to the build directory {self._stem.parent}: "
-                f"{error.strerror}; make room there, or choose another with cl.set_build_dir or "
-                "CUBIN_LAUNCHER_BUILD_DIR"
-            ) from error
         return Stored(json.loads(text)["metadata"], stored.files)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise Error(
+            f"cannot write {path.name} to the build directory {path.parent}: "
+            f"{error.strerror}; make room there, or choose another with cl.set_build_dir or "
+            "CUBIN_LAUNCHER_BUILD_DIR"
+        ) from error
+
+
+def source_copy(name: str, text: str) -> Path:
+    """Where a source that was given as text is kept for debuggers and profilers."""
+    file = re.sub(r"[^\w.]+", "_", name, flags=re.ASCII).strip("_.")[-96:] or "header"
+    return build_dir() / "sources" / digest(text.encode())[:20] / file
+
+
+def write_source_copies(texts: Mapping[Path, str]) -> None:
+    for path, text in texts.items():
+        if not (path.is_file() and path.read_bytes() == text.encode()):
+            with _writing(path):
+                publish({path: text.encode()})
 
 
 def _checksum(stored: Stored) -> str:
@@ -116,12 +136,14 @@ def publish(files: Mapping[Path, bytes]) -> None:
 
 def own_files(root: Path) -> list[Path]:
     """The files of entries under a build directory, whole or not, and drafts that were left."""
-    return [
+    entries = [
         path
         for folder in _FOLDERS
         for path in sorted((root / folder).glob("*"))
-        if path.is_file() and (_ENTRY_FILE.fullmatch(path.name) or is_draft(path))
+        if _ENTRY_FILE.fullmatch(path.name) or is_draft(path)
     ]
+    copies = sorted(root.glob(f"sources/{'[0-9a-f]' * 20}/*"))
+    return [path for path in entries + copies if path.is_file()]
 
 
 def is_draft(path: Path) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import locks
 from ..kernels import source_scan
 from ..kernels.cubin import Cubin
 from ..launches.checks import read_dimensions
@@ -44,7 +44,7 @@ class CudaKernel(Launchable):
     def __repr__(self) -> str:
         return f"<CUDA kernel {self._definition.name}>"
 
-    @functools.cached_property
+    @locks.cached_property
     def _targets(self) -> tuple[Any, Any]:
         definition = self._definition
 
@@ -151,10 +151,10 @@ def _define(
 class _CompileOnce:
     def __init__(self, compile_for: Callable[[int], Cubin]) -> None:
         self._compile_for = compile_for
-        self._lock, self._cached = threading.Lock(), functools.cache(compile_for)
+        self._lock, self._cached = locks.new_lock(), functools.cache(compile_for)
 
     def __call__(self, capability: int) -> Cubin:
-        with self._lock:
+        with locks.delaying_forks(), self._lock:
             return self._cached(capability)
 
     def __reduce__(self) -> tuple[Any, ...]:

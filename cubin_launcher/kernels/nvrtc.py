@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
+import os
 import re
 import warnings
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from .. import store
 from ..errors import CompileError
-from . import elf, source_scan
+from . import elf, nvrtc_run, source_scan
 from .arch import compiler_target
 from .c_types import CType, demangle
-from .cubin import Compiled, Cubin, obtain
+from .cubin import Compiled, Cubin, find, keep, log_compile
+from .file_digests import mark_of_library
+from .includes import IncludeLists
 
 _OWN_HEADERS = Path(__file__).parent / "include"
 
@@ -67,14 +68,10 @@ class Source:
     def texts(self) -> list[str]:
         return [self.text, *(text for _, text in self.headers)]
 
-    def option_values(self, flags: tuple[str, ...]) -> list[str]:
-        return [value for option in self.options if (value := _value_of(option, flags))]
-
-    def included_files(self) -> dict[Path, source_scan.Include]:
-        folders = [self.path.parent] if self.path else []
-        folders += map(Path, self.option_values(_INCLUDE_PATH_FLAGS))
-        forced = [f'#include "{name}"' for name in self.option_values(_PRE_INCLUDE_FLAGS)]
-        return source_scan.included_files(self.texts + forced, folders)
+    def copies(self) -> list[Path]:
+        """For each of `texts`, the file that assertions and line information cite."""
+        own = self.path or store.source_copy("source.cu", self.text)
+        return [own, *(store.source_copy(name, text) for name, text in self.headers)]
 
 
 def normalize_options(options: Sequence[str]) -> tuple[str, ...]:
@@ -99,39 +96,41 @@ def _value_of(option: str, flags: tuple[str, ...]) -> str | None:
 
 def compile_kernel(source: Source, capability: int) -> Cubin:
     """Raises CompileError with NVRTC's log. Warnings are shown whether or not NVRTC had to run."""
-    files = source.included_files()
     key_fields = {
         "text": source.text + _PROBE,
         "path": source.path and str(source.path),
-        "options": source.options,
+        "kernel": source.kernel,
+        "options": _options(source, capability),
         "headers": source.headers,
-        "files": {str(path): store.digest(file.data) for path, file in files.items()},
-        "toolkit": _toolkit_key(),
+        "environment": nvrtc_run.environment(),
+        "toolkit": [_toolkit_key(), len(_system_folders())],
     }
-    readable = _without_byte_order_marks(source, files)
-    cubin = obtain(source.kernel, capability, key_fields, lambda: _build(readable, capability))
+    cubin, here = _obtain(source, capability, key_fields), str(store.build_dir())
+    if cubin.details["cited"] and os.access(here, os.W_OK):
+        if cubin.details["build_dir"] != here:  # It cites files from before the directory moved.
+            cubin = _obtain(source, capability, [key_fields, here])
+        copies = source.copies()
+        store.write_source_copies({copies[n]: source.texts[n] for n in cubin.details["cited"]})
     if log := cubin.details["log"]:
         warnings.warn(f"NVRTC, compiling {source.kernel}:\n{log}", stacklevel=2)
     return cubin
 
 
-def _without_byte_order_marks(source: Source, files: dict[Path, source_scan.Include]) -> Source:
-    """NVRTC rejects a header that starts with one, so it gets such headers from memory."""
-    uses = Counter(name for file in files.values() for name in file.spellings)
-    uses.update(name for name, _ in source.headers)
-    headers, options = list(source.headers), list(source.options)
-    for path, (data, spellings) in files.items():
-        if data.startswith(codecs.BOM_UTF8):
-            text = data.decode("utf-8-sig", errors="replace")
-            headers += [(name, text) for name in sorted(spellings) if uses[name] == 1]
-            options.append(f"-I{path.parent}")
-    return replace(source, headers=tuple(headers), options=tuple(options))
+def _obtain(source: Source, capability: int, key_fields: object) -> Cubin:
+    lists = IncludeLists(source.kernel, key_fields, _system_folders())
+    for states in lists.current_states():
+        if cubin := find(source.kernel, capability, [key_fields, states]):
+            return cubin
+    log_compile(source.kernel, capability)
+    compiled, files = _build(source, capability)
+    return keep(source.kernel, capability, [key_fields, lists.add(files)], compiled)
 
 
-def _build(source: Source, capability: int) -> Compiled:
+def _build(source: Source, capability: int) -> tuple[Compiled, dict[str, bytes | None]]:
+    """Also returns the files that NVRTC looked for."""
     describe = f"decltype(cubin_launcher_probe::describe(&{source.kernel}))"
     expressions = [f"&{source.kernel}", f"&cubin_launcher_probe::signature<{describe}>"]
-    output = _run(source, source.text + "\n" + _PROBE, capability, expressions)
+    output = _run(source, "\n" + _PROBE, capability, expressions)
     if output.cubin == b"":
         raise CompileError(
             f"NVRTC made no machine code for {source.kernel} with the options "
@@ -152,13 +151,24 @@ def _build(source: Source, capability: int) -> Compiled:
     names = source_scan.parameter_names(source.texts, source.kernel)
     if len(names) != len(types):  # A macro or a parameter pack.
         names = [None] * len(types)
-    details = {"types": list(map(asdict, types)), "names": names, "log": output.log}
-    return Compiled(output.cubin, output.ptx, symbol, details)
+    made = output.cubin + (output.ptx or b"")
+    details = {
+        "types": list(map(asdict, types)),
+        "names": names,
+        "log": output.log,
+        "build_dir": str(store.build_dir()),
+        "cited": [
+            position
+            for position, path in enumerate(source.copies())
+            if path != source.path and path.parent.name.encode() in made
+        ],
+    }
+    return Compiled(output.cubin, output.ptx, symbol, details), output.files
 
 
 def _explain_failure(source: Source, capability: int, log: str) -> CompileError:
     """Compiles the text alone, to tell a fault in it from a fault in the kernel's name."""
-    alone = _run(source, source.text, capability, [])
+    alone = _run(source, "", capability, [])
     if alone.cubin is None:
         hint = ""
         if missing := re.search(r'open source file "([^"]+)"', alone.log):
@@ -179,55 +189,39 @@ def _explain_failure(source: Source, capability: int, log: str) -> CompileError:
     )
 
 
-class _Output(NamedTuple):
-    cubin: bytes | None
-    ptx: bytes | None
-    lowered: list[str]
-    log: str
-
-
-def _run(source: Source, text: str, capability: int, expressions: list[str]) -> _Output:
+def _options(source: Source, capability: int) -> list[str]:
     options = [f"--gpu-architecture={compiler_target(capability)}"]
-    # NVRTC's own cache initialises the driver, after which a forked child could not use the GPU.
+    # NVRTC's own cache would load the driver, and keep a second copy of each result.
     options += ["--no-cache"] if version() >= (12, 9) else []
     options += [f"-I{source.path.parent}"] if source.path else []
-    options += [*source.options, *(f"-I{folder}" for folder in _system_folders())]
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(
-            text.encode(),
-            # NVRTC searches beside this name. A bare one would let files in the working directory
-            # be included, unseen by the key.
-            bytes(source.path or _OWN_HEADERS / "source.cu"),
-            len(source.headers),
-            [text.encode() for _, text in source.headers],
-            [name.encode() for name, _ in source.headers],
-        )
+    return [*options, *source.options]
+
+
+def _run(source: Source, ending: str, capability: int, expressions: list[str]) -> nvrtc_run.Output:
+    copies = list(map(_spelling, source.copies()))
+    text, *headers = map('#line 1 "{}"\n{}'.format, copies, source.texts)
+    names = [name for name, _ in source.headers]
+    output = nvrtc_run.run(
+        (source.text if source.path else text) + ending,
+        # NVRTC searches beside this name. With a bare one it would search the working directory.
+        source.path or _OWN_HEADERS / "source.cu",
+        dict(zip(names, headers, strict=True)),
+        [*_options(source, capability), *(f"-I{folder}" for folder in _system_folders())],
+        expressions,
+        copies,
     )
-    try:
-        for expression in expressions:
-            _checked(nvrtc.nvrtcAddNameExpression(program, expression.encode()))
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
-        log = log.replace(f"{_OWN_HEADERS}/", "")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            return _Output(None, None, [], log)
-        lowered = [_checked(nvrtc.nvrtcGetLoweredName(program, e.encode())) for e in expressions]
-        ptx = _fetch(program, "PTX").rstrip(b"\0")
-        return _Output(_fetch(program, "CUBIN"), ptx, [name.decode() for name in lowered], log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    log = output.log.replace(f"{_OWN_HEADERS}/", "")
+    # A copy is written only if a CUBIN cites it, so the log has the names that the user knows.
+    known = zip(copies, ["source.cu", *names], strict=True)
+    for copy, name in list(known)[1 if source.path else 0 :]:
+        log = log.replace(copy, name)
+    return output._replace(log=log)
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
-    if returned[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise CompileError(f"NVRTC failed with {returned[0].name}")
-    return returned[-1]
-
-
-def _fetch(program: Any, product: str) -> bytes:
-    buffer = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{product}Size")(program)))
-    _checked(getattr(nvrtc, f"nvrtcGet{product}")(program, buffer))
-    return bytes(buffer)
+def _spelling(copy: Path) -> str:
+    """NVRTC writes a path into line information unescaped, where ptxas cannot parse some."""
+    is_plain = str(copy).isprintable() and not re.search(r'["\\]', str(copy))
+    return str(copy if is_plain else Path(*copy.parts[-3:]))
 
 
 @functools.cache
@@ -252,9 +246,5 @@ def _system_folders() -> tuple[Path, ...]:
 
 @functools.cache
 def _toolkit_key() -> list[Any]:
-    """NVRTC's size tells its patch releases apart, and these headers carry their versions."""
-    library = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-    markers = ("cuda_runtime_api.h", "cuda/std/__cccl/version.h", "stdint.h", "cstdint")
-    paths = (folder / marker for folder in _system_folders() for marker in markers)
-    headers = [store.digest(path.read_bytes()) for path in paths if path.is_file()]
-    return [version(), library.stat().st_size, headers]
+    builtins = nvrtc_run.library().parent.glob("libnvrtc-builtins.so.{}.{}".format(*version()))
+    return [version(), *map(mark_of_library, [nvrtc_run.library(), *builtins])]

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import importlib.metadata
 from dataclasses import asdict
+from pathlib import Path
 
 from .. import store
 from ..errors import CompileError
 from . import c_types, elf, source_scan
 from .arch import compiler_target
 from .cubin import Compiled, Cubin, obtain
+from .file_digests import mark_of_library
 
 
 class Prebuilt:
@@ -35,7 +37,7 @@ class Prebuilt:
 
     def compile(self, capability: int) -> Cubin:
         if self._contents is None:
-            key_fields = [store.digest(self._image), _linker_version()]
+            key_fields = [store.digest(self._image), compiler_target(capability), _linker_version()]
             build = functools.partial(self._assemble, capability)
         else:
             self._check_runs_on(self._contents, capability)
@@ -116,12 +118,15 @@ def _parse(kernel: str, declaration: str) -> tuple[c_types.CType, str | None]:
 
 @functools.cache
 def _linker_version() -> list[object]:
+    from cuda import pathfinder
     from cuda.bindings import nvjitlink
 
     try:
-        return [nvjitlink.version(), importlib.metadata.version("cuda-core")]
+        version = nvjitlink.version()
     except RuntimeError as error:
         raise CompileError(
             "assembling PTX needs nvJitLink; pip install 'cuda-toolkit[nvjitlink]', or this "
             f"package's cu12 or cu13 extra:\n{error}"
         ) from error
+    library = Path(pathfinder.load_nvidia_dynamic_lib("nvJitLink").abs_path)
+    return [version, mark_of_library(library), importlib.metadata.version("cuda-core")]

@@ -1,57 +1,16 @@
-"""What NVRTC does not report, read from the source text: included files and parameter names."""
+"""What NVRTC does not report, read from the source text: the names of kernels and parameters."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable
 
-_INCLUDE = re.compile(
-    r'(?:#[ \t]*include(?:_next)?|__has_include[ \t]*\()[ \t]*(?:["<]([^">\n]+)[">]|(\w))'
-)
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
-_HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".cu", ".inc", ".inl", ".tpp", ".def"}
 
 
 def _without_comments(text: str) -> str:
     joined = re.sub(r"\\\r?\n", "", text)
     return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", joined)
-
-
-class Include(NamedTuple):
-    data: bytes
-    spellings: set[str]
-
-
-def included_files(texts: Iterable[str], folders: Sequence[Path]) -> dict[Path, Include]:
-    """Every file in `folders` that `texts` may include, whatever #if says."""
-    found: dict[Path, Include] = {}
-    pending: list[tuple[str, Path | None]] = [(text, None) for text in texts]
-    searched_whole = False
-
-    def visit(folder: Path, name: str) -> None:
-        path = folder / name
-        if not path.is_file():
-            return
-        if path.resolve() not in found:
-            found[path.resolve()] = Include(data := path.read_bytes(), set())
-            pending.append((data.decode(errors="surrogateescape"), path.parent))
-        found[path.resolve()].spellings.add(name)
-
-    while pending:
-        text, beside = pending.pop()
-        for name, macro in _INCLUDE.findall(_without_comments(text)):
-            if not macro:
-                for folder in [beside, *folders] if beside else folders:
-                    visit(folder, name)
-            elif not searched_whole:  # Only the preprocessor knows which file a macro names.
-                searched_whole = True
-                for folder in folders:
-                    for path in folder.rglob("*"):
-                        if path.suffix in _HEADER_SUFFIXES:
-                            visit(folder, str(path.relative_to(folder)))
-    return found
 
 
 def kernel_declarations(text: str) -> list[tuple[str, list[str]]]:
