@@ -289,6 +289,7 @@ def _multiply(a: Any, b: Any, *, into: Any = None) -> Any:
 
 def _divide(a: Any, b: Any, *, into: Any = None) -> Any:
     if isinstance(b, (int, float)):  # On a GPU, torch multiplies by the reciprocal.
+        _common_dtype(a, b)  # It raises for the pairs that torch refuses.
         b = to_float(b)
         return _multiply(a, 1.0 / b if b != 0 else math.copysign(math.inf, b), into=into)
     return _binary(elementwise.divide, a, b, into=into)
