@@ -14,7 +14,8 @@ from .kernels import triton_api
 from .kernels.cubin import Cubin
 from .launches.dispatcher import Dispatcher
 from .native_callable import NativeCallable, check_graphs
-from .runtime.ffi import ffi_function, tvm_ffi
+from .runtime import ffi_functions
+from .runtime.ffi import tvm_ffi
 from .tracing.interpreter import is_interpreted
 from .tracing.tracer import record
 
@@ -54,7 +55,7 @@ class Function(NativeCallable):
     @locks.cached_property
     def ffi(self) -> tvm_ffi.Function:
         """The same function in tvm-ffi's convention: positional arguments, arrays for tuples."""
-        return ffi_function(self._entry)
+        return ffi_functions.from_entry(self._entry)
 
     @property
     def trace_count(self) -> int:

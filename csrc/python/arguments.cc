@@ -32,12 +32,31 @@ struct TypeInfo {
   const DLPackExchangeAPI* api;
 };
 
-// Asks Python once per type. Entries are never removed, and keep their type and handler alive.
-[[gnu::noinline]] const TypeInfo& LookUp(PyTypeObject* type) {
-  static auto& known = *new std::unordered_map<PyTypeObject*, TypeInfo>;
-  if (auto found = known.find(type); found != known.end()) return found->second;
+struct KnownType {
+  TypeInfo info;
+  Ref handler;
+  Ref watcher;  // A weak reference, so that a class can be freed with whatever it holds.
+};
 
-  Ref answer = Invoke(CUBIN_LAUNCHER_HOOK("classify"), reinterpret_cast<PyObject*>(type));
+// The GIL guards these. Never destroyed: at exit there is no interpreter left.
+auto& known_types = *new std::unordered_map<PyTypeObject*, KnownType>;
+PyTypeObject* last_type = nullptr;
+const TypeInfo* last_info = nullptr;
+
+// Called before another type can take the address.
+PyObject* ForgetType(PyObject* address, PyObject*) {
+  last_type = nullptr;
+  // Taken out first, because releasing its references can run Python.
+  const auto entry = known_types.extract(static_cast<PyTypeObject*>(PyLong_AsVoidPtr(address)));
+  Py_RETURN_NONE;
+}
+
+// Asks Python once per type.
+[[gnu::noinline]] const TypeInfo& LookUp(PyTypeObject* type) {
+  if (auto found = known_types.find(type); found != known_types.end()) return found->second.info;
+
+  auto* object = reinterpret_cast<PyObject*>(type);
+  const Ref answer = Invoke(CUBIN_LAUNCHER_HOOK("classify"), object);
   const auto fields = ItemsOf(answer);
   TypeInfo info{static_cast<Category>(AsInt(fields[0])), static_cast<int32_t>(AsInt(fields[1])),
                 fields[2], nullptr};
@@ -46,14 +65,13 @@ struct TypeInfo {
         PyCapsule_GetPointer(info.handler, "dlpack_exchange_api"));
     if (info.api == nullptr) throw PythonError();
   }
-  Py_INCREF(type);
-  answer.release();
-  return known.emplace(type, info).first->second;
+  static PyMethodDef forget = {"forget_type", ForgetType, METH_O, nullptr};
+  const Ref callback(PyCFunction_New(&forget, Ref(PyLong_FromVoidPtr(type))));
+  KnownType known{info, Ref::Borrow(info.handler), Ref(PyWeakref_NewRef(object, callback))};
+  return known_types.try_emplace(type, std::move(known)).first->second.info;
 }
 
 const TypeInfo& Classify(PyTypeObject* type) {
-  static PyTypeObject* last_type = nullptr;  // The GIL guards both.
-  static const TypeInfo* last_info = nullptr;
   if (type != last_type) {
     last_info = &LookUp(type);
     last_type = type;
@@ -88,6 +106,11 @@ Ref DescribeTensor(const DLTensor& tensor) {
   return Ref(Py_BuildValue("(LOOKii)", static_cast<long long>(PackDType(tensor.dtype)), shape.get(),
                            strides.get(), static_cast<unsigned long long>(AddressOf(tensor)),
                            static_cast<int>(tensor.device.device_type), tensor.device.device_id));
+}
+
+// One that stands for an object keeps it alive, for the plan that may be made with it.
+Ref DescribeNumber(int64_t number, bool stands_for_object) {
+  return stands_for_object ? Invoke(CUBIN_LAUNCHER_HOOK("held"), FromInt(number)) : FromInt(number);
 }
 
 Ref DescribePayload(const Argument& argument) {
@@ -196,8 +219,10 @@ void ArgumentReader::AddByCategory(PyObject* object) {
       return AddForeignTensor(object, kOther);
     case Category::kConstant: {
       if (AddAsNumber(object)) return;
-      const int64_t number = AsInt(Invoke(info.handler, object));
+      Ref answer = Invoke(info.handler, object);
+      const int64_t number = AsInt(answer);
       if (number == kOpaqueConstant) return AddOpaque(object);
+      if (!PyLong_CheckExact(answer)) Keep(std::move(answer));  // A Number lasts while it is held.
       return void(call_.Add(Kind::kConstant, number));
     }
     case Category::kConverted: {
@@ -272,6 +297,7 @@ void ArgumentReader::AddCupyArray(PyObject* object) {
 }
 
 PyObject* ArgumentReader::Keep(Ref object) {
+  if (first_kept_ == nullptr) return first_kept_ = std::move(object);
   if (kept_ == nullptr) kept_ = Ref(PyList_New(0));
   if (PyList_Append(kept_, object) != 0) throw PythonError();
   return object;
@@ -338,9 +364,11 @@ PyObject* ArgumentReader::Place(std::string_view function) {
 Ref DescribeArguments(const std::vector<Argument>& arguments) {
   return MakeTuple(arguments.size(), [&](size_t i) {
     const Argument& argument = arguments[i];
-    return Ref(Py_BuildValue("(siLO)", kKindNames[static_cast<int>(argument.kind)].data(),
-                             argument.tag, static_cast<long long>(argument.value),
-                             DescribePayload(argument).get()));
+    const bool is_numbered = argument.kind == Kind::kConstant && argument.value != kOpaqueConstant;
+    const Ref tag = DescribeNumber(argument.tag, argument.kind == Kind::kGroup);
+    const Ref value = DescribeNumber(argument.value, is_numbered);
+    return Ref(Py_BuildValue("(sOOO)", kKindNames[static_cast<int>(argument.kind)].data(),
+                             tag.get(), value.get(), DescribePayload(argument).get()));
   });
 }
 

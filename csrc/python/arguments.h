@@ -53,6 +53,7 @@ class ArgumentReader {
 
   const Spelling& spelling_;
   Call& call_;
+  Ref first_kept_;  // Most calls keep at most one, and so make no list.
   Ref kept_;
   uint8_t kinds_ = 0;
   size_t geometries_ = 0;

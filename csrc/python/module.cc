@@ -4,6 +4,7 @@
 #include "../tensors.h"
 #include "entry.h"
 #include "launcher.h"
+#include "owner.h"
 #include "redirect.h"
 
 namespace cubin_launcher::python {
@@ -137,6 +138,7 @@ PyMODINIT_FUNC PyInit_cubin_launcher_shim() {
   return Guarded([] {
     Ref module(PyModule_Create(&module_definition));
     if (PyModule_AddObjectRef(module, "Entry", MakeEntryType()) != 0) throw PythonError();
+    if (PyModule_AddObjectRef(module, "Owner", MakeOwnerType()) != 0) throw PythonError();
     if (PyModule_AddObjectRef(module, "subscript", MakeSubscript()) != 0) throw PythonError();
     return module;
   });

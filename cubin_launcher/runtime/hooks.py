@@ -9,8 +9,9 @@ import torch
 
 from .. import errors
 from . import foreign, torch_api
-from .ffi import ffi_function, tvm_ffi
+from .ffi_functions import from_callable, from_entry
 from .foreign import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
+from .numbering import held
 from .objects import Category, category_of, classify, constant, make_group
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "classify",
     "constant",
     "cupy_framework",
+    "held",
     "make_group",
 ]
 
@@ -69,8 +71,8 @@ def view(base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) 
 
 def launch_as_ffi(target: Any, config: Any) -> Any:
     if hasattr(target, "closure"):
-        return ffi_function(target, config)
-    return tvm_ffi.convert(lambda *args: target(config, *args))
+        return from_entry(target, config)
+    return from_callable(lambda *args: target(config, *args))
 
 
 def dense_copy(tensor: Any) -> Any:

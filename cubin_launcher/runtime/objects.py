@@ -7,18 +7,18 @@ import enum
 import functools
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 import torch
 
-from .. import locks
 from ..specs import Dim, TensorSpec
+from . import numbering
+from .numbering import DICT, KEYWORDS, LIST, OPAQUE, TUPLE, constant
 
-# Mirror GroupTag in csrc/call.h.
-TUPLE, LIST, DICT, KEYWORDS = range(4)
-OPAQUE = -1
+__all__ = ["DICT", "KEYWORDS", "LIST", "OPAQUE", "TUPLE", "constant"]
 
 
 class Category(enum.IntEnum):
@@ -38,9 +38,9 @@ _ARRAY_PACKAGES = {
     "jaxlib": Category.JAX_ARRAY,
 }
 
-_numbered: list[Any] = [tuple, list, dict, dict]
-_numbers: dict[tuple[type, Any], int] = {}
-_numbering = locks.new_lock()
+_classified: weakref.WeakKeyDictionary[type, tuple[Category, int, Any]] = (
+    weakref.WeakKeyDictionary()
+)
 
 # Compared by identity, yet with nothing in them that a wrapper would expect to change.
 _IDENTITIES = (
@@ -60,30 +60,30 @@ def category_of(value: Any) -> Category:
     return classify(kind)[0]
 
 
-def constant(number: int) -> Any:
-    return _numbered[number]
-
-
 def number_of(value: Any) -> int:
-    """Equal values of one type share a number. OPAQUE if the value cannot be hashed."""
-    # A tl.constexpr's == gives a constexpr, and makes 1 equal to True and 0.0 to -0.0.
-    is_constexpr = type(value).__name__ == "constexpr"
-    key = (type(value), (repr(value.value), value.value) if is_constexpr else value)
-    try:
-        return _numbers[key]
-    except TypeError:
-        return OPAQUE
-    except KeyError:
-        with _numbering:
-            if key not in _numbers:
-                _numbered.append(value)
-                _numbers[key] = len(_numbered) - 1
-            return _numbers[key]
+    """Equal values of one type share a number, which keeps them alive; OPAQUE if unhashable."""
+    number = _numberer(type(value))(value)
+    return number if number == OPAQUE else numbering.held(number)
 
 
-@functools.cache
+def _numberer(kind: type) -> Callable[[Any], int]:
+    if kind.__name__ == "constexpr":
+        return numbering.constexpr_by_content
+    is_permanent = kind in (torch.dtype, torch.memory_format, torch.layout)
+    is_identity = kind.__eq__ is object.__eq__ and kind.__weakrefoffset__ != 0
+    return numbering.by_identity if is_permanent or is_identity else numbering.by_content
+
+
 def classify(kind: type) -> tuple[Category, int, Any]:
     """The category; a group's tag; and what numbers, converts, lists or exports such an object."""
+    if (known := _classified.get(kind)) is None:
+        known = _classified[kind] = _classify(kind)
+    category, tag, handler = known
+    return category, numbering.held(tag) if tag > KEYWORDS else tag, handler
+
+
+def _classify(kind: type) -> tuple[Category, int, Any]:
+    """The answer must not refer to the class, or the class would never be freed."""
     if issubclass(kind, torch.Tensor):
         return Category.TORCH_TENSOR, 0, kind.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
     if issubclass(kind, (numpy.generic, numpy.ndarray)):
@@ -99,14 +99,14 @@ def classify(kind: type) -> tuple[Category, int, Any]:
     if kind is types.MethodType:  # It hashes by its object's identity, and that object can change.
         return Category.OPAQUE, 0, None
     if kind in (TensorSpec, Dim, object) or issubclass(kind, _IDENTITIES):
-        return Category.CONSTANT, 0, number_of
+        return Category.CONSTANT, 0, _numberer(kind)
     is_value = kind.__hash__ not in (None, object.__hash__)
     is_gluon_layout = is_value and kind.__module__.startswith("triton.")
     if not is_gluon_layout and (items := _items_getter(kind)):
         tags = {tuple: TUPLE, list: LIST, dict: DICT}
-        return Category.GROUP, tags[kind] if kind in tags else number_of(kind), items
+        return Category.GROUP, tags[kind] if kind in tags else numbering.by_identity(kind), items
     if is_value:
-        return Category.CONSTANT, 0, number_of
+        return Category.CONSTANT, 0, _numberer(kind)
     return Category.OPAQUE, 0, None
 
 
@@ -138,7 +138,7 @@ def field_names(kind: type) -> tuple[str, ...]:
 
 
 def make_group(tag: int, items: Sequence[Any]) -> Any:
-    kind = _numbered[tag]
+    kind = constant(tag)
     if issubclass(kind, dict):
         return kind(zip(items[::2], items[1::2], strict=True))
     if issubclass(kind, (tuple, list)):
