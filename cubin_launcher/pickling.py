@@ -9,6 +9,7 @@ import io
 import pickle
 import pkgutil
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -27,13 +28,24 @@ class Reference(NamedTuple):
         return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
 
 
-def find(value: object, function: object) -> Reference | None:
+class Packed(NamedTuple):
+    """Is unpickled as what these bytes are a pickle of."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def find(value: object, function: object, pickler: type | None = None) -> Reference | None:
     """Where `value` is, if it is one of the layers under the name of `function`.
 
     None also if the running pickler sends that module's functions by value.
     """
     module, name = (getattr(function, key, None) for key in ("__module__", "__qualname__"))
-    if not (isinstance(name, str) and module in sys.modules) or _is_sent_by_value(module):
+    if not (isinstance(name, str) and module in sys.modules):
+        return None
+    if _is_sent_by_value(module, pickler or _running_pickler()):
         return None
     layer: object = sys.modules[module]
     for part in name.split("."):
@@ -48,19 +60,39 @@ def find(value: object, function: object) -> Reference | None:
     return None
 
 
-def _is_sent_by_value(module: str) -> bool:
+def pack(value: object, special: type, reduce: Callable[[Any], tuple[Any, ...]]) -> Packed | None:
+    """`value` pickled so that `reduce` takes apart each instance of `special`. None unless
+    the running pickler sends code, and would fail on `value` by itself."""
+    kind: Any = _running_pickler()
+    if kind is None or not _can_pickle(kind, lambda: None) or _can_pickle(kind, value):
+        return None
+
+    class Extended(kind):  # type: ignore[misc]
+        def reducer_override(self, item: Any) -> Any:
+            if not isinstance(item, special):
+                return super().reducer_override(item)
+            found = find(item, getattr(item, "fn", None), kind)
+            return found.__reduce__() if found else reduce(item)
+
+    Extended(file := io.BytesIO()).dump(value)
+    return Packed(file.getvalue())
+
+
+def _is_sent_by_value(module: str, kind: type | None) -> bool:
     """cloudpickle and its kin send code for __main__, which the receiver need not have."""
-    kind = _running_pickler()
     if kind is None:
         return False
     registered = {"__main__"}
     for base in kind.__mro__:
         home = sys.modules.get(base.__module__)
         registered |= getattr(home, "list_registry_pickle_by_value", set)()
-    if not any(f"{module}.".startswith(f"{name}.") for name in registered):
-        return False
+    is_listed = any(f"{module}.".startswith(f"{name}.") for name in registered)
+    return is_listed and _can_pickle(kind, lambda: None)
+
+
+def _can_pickle(kind: type, value: object) -> bool:
     try:
-        kind(io.BytesIO()).dump(lambda: None)
+        kind(io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
     return True

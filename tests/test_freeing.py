@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import gc
+import json
 import weakref
 
 import pytest
@@ -13,6 +14,8 @@ from kernels import increment, scaled
 from routes import foreign
 
 import cubin_launcher as cl
+from cubin_launcher.frameworks.recipe import Recipe
+from cubin_launcher.plan import encoding
 from cubin_launcher.runtime.ffi import tvm_ffi
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
@@ -150,3 +153,12 @@ def test_plan_keeps_the_constants_and_types_that_only_it_has(driver):
         del made
         gc.collect()
     assert jitted.trace_count == 2 and "Keyed" in jitted.explain()
+
+
+def test_encoded_plan_keeps_its_constants_for_a_framework_that_drops_the_plan(driver):
+    jitted = cl.jit(lambda: frozenset(["only here"]))
+    jitted.compile("sm_90")
+    text, _ = encoding.encode(jitted._dispatcher.recordings[0].plan)
+    del jitted
+    gc.collect()
+    assert Recipe(json.loads(text)).build([], []) == frozenset(["only here"])

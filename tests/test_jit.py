@@ -342,3 +342,13 @@ def test_cached_helper_may_call_a_function_that_another_thread_is_waiting_to_tra
     assert cl.jit(lambda: helper())() == 3
     other.join()
     assert inner.trace_count == 1
+
+
+@pytest.mark.parametrize("on_type", [True, False])
+def test_captured_array_with_only_the_cuda_array_interface_is_refused(driver, on_type):
+    interface = {"shape": (8,), "typestr": "<f4", "data": (4096, False), "version": 3}
+    array = type("DeviceArray", (), {"__cuda_array_interface__": interface} if on_type else {})()
+    array.__cuda_array_interface__ = interface
+    kernel = cl.cuda_kernel("__global__ void k(float* x) {}", "k")
+    with pytest.raises(cl.TraceError, match="a real DeviceArray is captured from outside"):
+        cl.jit(lambda: kernel[1, 1](array)).compile("sm_90")

@@ -123,7 +123,18 @@ def test_pickle_of_the_first_release_loads(driver):
 
 def test_function_of_a_script_goes_by_name_to_a_spawned_child_and_else_by_value(run_python):
     script = """
-        import multiprocessing, pickle, cloudpickle, cubin_launcher as cl
+        import multiprocessing, pickle, cloudpickle, triton, cubin_launcher as cl
+        import triton.language as tl
+
+        @triton.jit
+        def seven():
+            return 7
+
+        @cl.triton_kernel
+        @triton.heuristics({"N": lambda args: 1})
+        @triton.jit
+        def store(x, N: tl.constexpr):
+            tl.store(x, seven() + N)
 
         @cl.jit
         def last(x):
@@ -140,5 +151,9 @@ def test_function_of_a_script_goes_by_name_to_a_spawned_child_and_else_by_value(
             made = pickle.loads(sent)
             made.compile("sm_90", cl.TensorSpec((), "float32"))
             print(made.trace_count, b"ndim" in sent)
+            assert pickle.loads(pickle.dumps(store)) is store
+            made = pickle.loads(cloudpickle.dumps(store))
+            cubins = [k.compile("sm_90", cl.TensorSpec((1,), "int32")) for k in (made, store)]
+            assert made is not store and cubins[0].data == cubins[1].data
     """
     assert run_python(script).split() == ["True", "1", "1", "True"]

@@ -41,7 +41,11 @@ class TritonKernel(Launchable):
         function = self._function.fn
         if own := pickling.find(self, function):
             return own.__reduce__()
-        return triton_kernel, (pickling.find(self._kernel, function) or self._kernel,)
+        if found := pickling.find(self._kernel, function):
+            return triton_kernel, (found,)
+        # Triton's own kernels hold a lock, which cloudpickle does not take.
+        packed = pickling.pack(self._kernel, triton_api.JITCallable, triton_api.reduce_by_value)
+        return triton_kernel, (packed or self._kernel,)
 
     def __repr__(self) -> str:
         return f"<Triton kernel {self._function.__name__}>"

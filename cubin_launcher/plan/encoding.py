@@ -36,6 +36,15 @@ class _EncodedVariant(NamedTuple):
     text: str
 
 
+class _Text(str):
+    """JSON that keeps alive the constants and types that it knows by number, as the plan does."""
+
+    numbered: tuple[tuple[Input, ...], tuple[ResultNode, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Memo:
     """What stays the same when a plan is encoded again because it has gained a variant."""
 
@@ -52,7 +61,8 @@ def encode(
     A `memo` belongs to one plan.
     """
     memo = memo or Memo()
-    text = _Encoder(plan, fixed, memo).text()
+    text = _Text(_Encoder(plan, fixed, memo).text())
+    text.numbered = plan.inputs, plan.result
     return text, {cubin.digest: cubin.data for _, cubin in memo.kernels.values()}
 
 

@@ -20,5 +20,5 @@ def from_callable(function: Callable[..., Any]) -> tvm_ffi.Function:
 
 def _collectable(function: tvm_ffi.Function, held: object) -> tvm_ffi.Function:
     """csrc/python/owner.h says how."""
-    function._owner = native().Owner(function.__chandle__(), held)  # type: ignore[attr-defined]
+    function._owner = native().Owner(function.__chandle__(), held)
     return function
