@@ -110,7 +110,9 @@ def compare(title: str, name: str, tensors: int, integers: int, shim: Any) -> No
 
 def main() -> None:
     source = Path(__file__).with_name("unchecked_shim.cc").read_text()
-    shim = tvm_ffi.cpp.load_inline("unchecked_shim", cpp_sources=source, extra_ldflags=["-ldl"])
+    shim = tvm_ffi.cpp.load_inline(
+        "unchecked_shim", cpp_sources=source, extra_cflags=["-std=c++20"], extra_ldflags=["-ldl"]
+    )
     compare("3 tensors and a length", "add_first", 3, 1, shim)
     compare("10 tensors and 10 integers", "add_twenty", 10, 10, shim)
 
