@@ -37,21 +37,21 @@ TRACER_TESTS = $(call tests,jit hooks refusals differential results fusion inter
 test-oldest: TESTS = $(TRACER_TESTS) $(call tests,compile triton_launch autotune corpus formats)
 test-newest: TESTS = $(TRACER_TESTS)
 test-vllm test-sglang: TESTS = tests
-build_library = $(1) -m cubin_launcher build tests/formats/ops.py --arch sm_90 --no-tune \
-	--tuning tests/formats/tuning-1.json --out build/libraries/$(2)
 
-.PHONY: $(OTHER_VERSIONS)
+.PHONY: $(OTHER_VERSIONS) test-carried-library
 $(OTHER_VERSIONS): OTHER = $(ENVIRONMENTS)/$*/bin/python
 $(OTHER_VERSIONS): export PYTHONPATH := $(PYTHONPATH):$(CURDIR)/benchmarks
 $(OTHER_VERSIONS): test-%: $(ENVIRONMENTS)/%/ready $(SETUP)
 	$(OTHER) -m cubin_launcher doctor
 	$(MAKE) demo PYTHON=$(OTHER)
 	$(OTHER) tests/quick_start.py
-	$(call build_library,$(OTHER),$*)
-	$(call build_library,$(PYTHON),usual)
-	$(PYTHON) tests/carried_library.py build/libraries/$*/ops/libops.so
-	$(OTHER) tests/carried_library.py build/libraries/usual/ops/libops.so
 	$(OTHER) -m pytest -q -n $(JOBS) $(TESTS)
+
+# Each way between the oldest tvm-ffi and the newest, which .venv has.
+CARRY = -m pytest -q tests/test_library_releases.py -k another_release
+test-carried-library: $(ENVIRONMENTS)/oldest/ready $(SETUP)
+	OTHER_PYTHON=$(<D)/bin/python $(PYTHON) $(CARRY)
+	OTHER_PYTHON=$(PYTHON) $(<D)/bin/python $(CARRY)
 
 $(ENVIRONMENTS)/%/ready: pyproject.toml .ci/environment
 	.ci/environment $* $(@D)

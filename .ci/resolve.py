@@ -49,23 +49,39 @@ def dry_run(*arguments):
     return [package["metadata"] for package in json.loads(done.stdout)["install"]]
 
 
+def name_of(requirement):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def without_missing(wanted, complaint):
+    """A server may need a wheel from an index of its own. What needs that wheel is replaced by
+    its other requirements, which must still fit. None if that is not pip's complaint."""
+    found = re.search(
+        r"satisfies the requirement ([^\s;]+).*?(?: \(from (\S+)\))? \(from v", complaint
+    )
+    if found is None:
+        return None
+    missing, parent = name_of(found[1]), found[2] and name_of(found[2])
+    rest = [need for need in wanted if name_of(need) != (parent or missing)]
+    if rest == wanted:
+        return None
+    note(f"leaving out {found[1]}, of which the index has no wheel")
+    for package in dry_run("--no-deps", *set(wanted) - set(rest)) if parent else ():
+        rest += [need for need in package["requires_dist"] if name_of(need) != missing]
+    return rest
+
+
 def check_beside(server):
     # Unpinned, pip would go back to any old release that fits.
     (newest,) = dry_run("--no-deps", server)
-    release = f"{server}=={newest['version']}"
-    wanted, needs = [release], newest["requires_dist"]
+    wanted = [release := f"{server}=={newest['version']}"]
     while True:
         try:
-            packages = dry_run(ROOT, *wanted)
+            packages = dry_run(f"{ROOT}[cu13]", *wanted)
             break
         except Unresolved as error:
-            # A server may need a wheel from an index of its own. The rest must still fit.
-            missing = re.search(r"No matching distribution found for ([\w.-]+)", str(error))
-            rest = [n for n in needs if not missing or re.match(r"[\w.-]+", n)[0] != missing[1]]
-            if rest == needs:
+            if (wanted := without_missing(wanted, str(error))) is None:
                 sys.exit(f"pip cannot put the package beside {release}:\n{error}")
-            note(f"{release} needs {', '.join(set(needs) - set(rest))}, which the index lacks")
-            wanted = needs = rest
     print(*sorted(f"{package['name']}=={package['version']}" for package in packages), sep="\n")
     whole = wanted == [release]
     note(f"pip resolves the package with {release if whole else f'the rest of {release}'}")
