@@ -5,13 +5,15 @@ import os
 import pickle
 import re
 import shutil
+import signal
+import threading
 from pathlib import Path
 
 import pytest
 from kernels import SAXPY
 
 import cubin_launcher as cl
-from cubin_launcher import limits, store
+from cubin_launcher import limits, locks, store
 from cubin_launcher.kernels import nvrtc_run
 
 KERNEL = "\n__global__ void k(int* x) { *x = N; }"
@@ -124,6 +126,33 @@ def test_text_does_not_include_from_the_working_directory(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(cl.CompileError, match='open source file "n.h"'):
         compiled(f'#include "n.h"{KERNEL}')
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_child_forked_while_another_thread_compiles_can_compile_that_kernel(monkeypatch, build_dir):
+    kernel, parent = cl.cuda_kernel(f"#define N 1{KERNEL}", "k"), os.getpid()
+    compiling, forked = threading.Event(), threading.Event()
+
+    def run_after_fork(*args, run=nvrtc_run.run):
+        if os.getpid() == parent:
+            compiling.set()
+            forked.wait(60)
+        return run(*args)
+
+    monkeypatch.setattr(nvrtc_run, "run", run_after_fork)
+    monkeypatch.setattr(locks, "_LONGEST_DELAY_SECONDS", 0)  # As if the compile outlasted it.
+    (thread := threading.Thread(target=kernel.compile, args=["sm_90"])).start()
+    assert compiling.wait(60)
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            os._exit(kernel.compile("sm_90").symbol != "_Z1kPi")
+        finally:
+            os._exit(1)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_pickle_names_what_the_first_release_named():

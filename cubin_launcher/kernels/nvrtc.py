@@ -102,7 +102,6 @@ def compile_kernel(source: Source, capability: int) -> Cubin:
         "kernel": source.kernel,
         "options": _options(source, capability),
         "headers": source.headers,
-        "environment": nvrtc_run.environment(),
         "toolkit": [_toolkit_key(), len(_system_folders())],
     }
     cubin, here = _obtain(source, capability, key_fields), str(store.build_dir())

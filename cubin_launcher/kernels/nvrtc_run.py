@@ -35,11 +35,6 @@ def library() -> Path:
     return Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
-def environment() -> dict[str, str]:
-    """The variables that NVRTC may see, such as NVRTC_APPEND_FLAGS."""
-    return {name: value for name, value in os.environ.items() if name.startswith("NVRTC_")}
-
-
 def run(
     text: str,
     path: Path,
@@ -82,6 +77,7 @@ def _ask(request: dict[str, Any]) -> dict[str, Any]:
     # In a program that embeds Python, sys.executable is that program.
     python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
     executable = python if python.is_file() else sys.executable
+    # No other variable reaches NVRTC, so none can change a CUBIN.
     inherited = {name: os.environ[name] for name in ("PYTHONHOME", "TMPDIR") if name in os.environ}
     folders = filter(None, [os.getenv("LD_LIBRARY_PATH"), str(library().parent)])
     # A precompiled header is valid only in the process that made it.
@@ -91,7 +87,7 @@ def _ask(request: dict[str, Any]) -> dict[str, Any]:
             [executable, "-S", nvrtc_process.__file__],
             input=marshal.dumps(request),
             capture_output=True,
-            env=environment() | inherited | own,
+            env=inherited | own,
         )
     except OSError as error:
         raise CompileError(f"cannot start {executable} to run NVRTC in: {error}") from error
