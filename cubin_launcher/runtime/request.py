@@ -90,7 +90,7 @@ def plain_value(token: Token) -> Any:
             return token.payload.decode()
         case "dtype":
             return torch_api.DTYPES[dtypes.BY_PACKED[token.value]]
-        case "constant":
+        case "constant" if token.value != objects.OPAQUE:
             return objects.constant(token.value)
     return token.payload
 
@@ -195,7 +195,7 @@ def check_usable(function: str, tokens: Sequence[Token], labels: Sequence[str]) 
 
 
 def _check_constant(subject: str, token: Token) -> None:
-    value = token.payload if token.value == objects.OPAQUE else plain_value(token)
+    value = plain_value(token)
     if isinstance(value, TensorSpec):
         raise TypeError(
             f"{subject} must be a tensor, got a TensorSpec; those are for .compile() and libraries"
