@@ -1,14 +1,17 @@
 """cl.to_jax under JAX's transformations. The real target gets XLA's CPU buffers as a GPU's."""
 
+import gc
+import weakref
+
 import fake_driver
 import numpy
 import pytest
-from kernels import bumped, in_place_if_short, scaled, with_views
+from kernels import bumped, in_place_if_short, scale, scaled, with_views
 from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
 from cubin_launcher import dtypes
-from cubin_launcher.runtime.ffi import tvm_ffi
+from cubin_launcher.runtime.ffi import address_of, tvm_ffi
 from cubin_launcher.runtime.shim import native
 
 jax = pytest.importorskip("jax")
@@ -19,7 +22,7 @@ jnp, P = jax.numpy, jax.sharding.PartitionSpec
 def run_on_cpu(key, *buffers):
     def relabelled(buffer):
         dtype = dtypes.BY_NAME[str(buffer.dtype)].packed
-        return native().ffi.tensor_at(buffer.shape, buffer.strides, dtype, buffer.data_ptr(), 0)
+        return native().ffi.tensor_at(buffer.shape, buffer.strides, dtype, address_of(buffer), 0)
 
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 99):  # As jax-tvm-ffi does on a GPU.
         native().ffi.xla_target()(key, 99, *map(relabelled, buffers))
@@ -221,3 +224,39 @@ def test_copy_that_one_function_declines_is_still_made_for_another(driver):
         cl.to_jax(bump_and_return, lambda inputs, results, grads: grads, writes=()),
     )
     assert [len(launches_of(f, jnp.ones(8))[1]) for f in functions] == [1, 2]
+
+
+def test_empty_arrays_are_served(driver):
+    function = cl.to_jax(scaled, backward=lambda inputs, results, grads: (2 * grads[0],))
+    x = jnp.zeros((0, 3))
+    assert jax.jit(function)(x).shape == (0, 3)
+    assert jax.jit(jax.grad(lambda x: function(x).sum()))(x).shape == (0, 3)
+    result, launches = launches_of(cl.to_jax(bumped), x)
+    assert (result.shape, launches) == ((0, 3), [])
+
+
+def test_one_array_for_two_written_parameters_is_refused(driver):
+    function, x = cl.to_jax(lambda a, b: bumped(a) or bumped(b)), jnp.zeros(4)
+    with pytest.raises(ValueError, match=r"'a' and 'b' are both written.*\.copy\(\)"):
+        launches_of(lambda x: function(x, x), x)
+    _, (first, second) = launches_of(lambda x: function(x, x.copy()), x)
+    assert first.integers[0] != second.integers[0]
+
+
+def test_array_that_is_read_stays_apart_from_the_written_one(driver):
+    function = cl.to_jax(lambda source, target: scale[(1,)](source, target, 2.0, 4, 16) and None)
+    for model in (lambda x: function((y := x + 1).copy(), y), lambda x: function(y := x + 1, y)):
+        _, (launch,) = launches_of(model, jnp.zeros(4))
+        assert launch.integers[0] != launch.integers[1]
+
+
+def test_dropped_function_is_freed(driver):
+    def wrapper(x):
+        return scaled(x)
+
+    for adapt in (cl.to_jax, cl.jit):
+        launches_of(adapt(wrapper), jnp.zeros(4))
+    reference = weakref.ref(wrapper)
+    del wrapper
+    gc.collect()
+    assert reference() is None

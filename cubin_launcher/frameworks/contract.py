@@ -46,6 +46,14 @@ def refuse_new_write(adapter: str, name: str, written: Sequence[str]) -> ValueEr
     )
 
 
+def refuse_copy_of_shared(name: str, written: str, other: str) -> ValueError:
+    return ValueError(
+        f"{name}(): '{written}' is copied before it is written, so it must not overlap another "
+        f"argument, got '{other}', which would miss the writes; pass a .clone(), or list "
+        f"'{written}' in writes="
+    )
+
+
 def as_tuple(result: Any) -> tuple[Any, ...]:
     """How a backward is given the results and their gradients."""
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -120,13 +121,47 @@ class JaxFunction:
             for owner, tree in given.items()
             for path, value in jax.tree_util.tree_flatten_with_path(tree)[0]
         ]
+        if self._may_write and self._returned is None:
+            self._learn_writes_if_empty(args, kwargs)
         structure = jax.tree_util.tree_structure((args, kwargs))
         site = CallSite(
             self.__name__, self._function, leaves, structure, is_differentiated=bool(self._backward)
         )
         returned = self._choose_returned(site)
         run = self._with_backward(site, self._in_order(kwargs)) if self._backward else site.run
-        return functools.partial(_finish, site, run, returned)
+        finish = functools.partial(_finish, site, run, returned)
+        if len(site.written) > 1:
+            return functools.partial(self._run_if_distinct, site, finish)
+        return finish
+
+    def _learn_writes_if_empty(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first call decides which inputs are returned, and an empty array is never written."""
+
+        def is_empty(value: Any) -> bool:
+            return is_array(value) and 0 in value.shape
+
+        def filled(x: Any) -> Any:
+            return jax.numpy.zeros([max(n, 1) for n in x.shape], x.dtype) if is_empty(x) else x
+
+        def call_filled() -> None:
+            filled_args, filled_kwargs = jax.tree_util.tree_map(filled, (args, kwargs))
+            self(*filled_args, **filled_kwargs)
+
+        if any(map(is_empty, jax.tree_util.tree_leaves((args, kwargs)))):
+            with contextlib.suppress(Exception):  # The wrapper need not accept those sizes.
+                jax.eval_shape(call_filled)
+
+    def _run_if_distinct(self, site: CallSite, run: Callable[..., Any], arrays: list[Any]) -> Any:
+        """XLA would give the kernel two buffers, where torch gives it one."""
+        firsts: dict[int, int] = {}
+        for position in site.written:
+            if (first := firsts.setdefault(id(arrays[position]), position)) != position:
+                raise ValueError(
+                    f"{self.__name__}(): '{site.arrays[first].label}' and "
+                    f"'{site.arrays[position].label}' are both written, so each gets memory of its "
+                    "own, got one array for both; pass a .copy() for one"
+                )
+        return run(arrays)
 
     def _choose_returned(self, site: CallSite) -> list[int]:
         """Positions among the call's arrays."""
