@@ -155,9 +155,10 @@ def test_kernel_and_overload_are_chosen_as_for_cuda_tensors():
     with pytest.raises(NotImplementedError, match=r"kernel for cuda, got kernels for \['cpu'\]"):
         traced(define("(Tensor x) -> str", lambda x: "cpu", device_types="cpu"))
 
-    factory = define("(Device device) -> str", lambda device: "cpu", device_types="cpu")
-    factory.register_kernel("cuda", lambda device: "cuda")
-    assert traced(lambda x: (factory(x.device), factory("cpu"))) == ("cuda", "cpu")
+    factory = define("(Device device) -> str", lambda device: "cuda", device_types="cuda")
+    assert traced(lambda x: factory(x.device)) == "cuda"
+    with pytest.raises(NotImplementedError, match="must have a kernel for cpu"):
+        traced(lambda x: factory("cpu"))
 
     first = define("(Tensor x, int n) -> str", lambda x, n: "int", name="both")
     second = define("(Tensor x, str n) -> str", lambda x, n: "str", name="both", overload=".text")

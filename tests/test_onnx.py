@@ -215,10 +215,20 @@ def test_model_with_layers_functions_and_operators(driver, tmp_path):
     assert set(names[3:]) == {"scaled_2"}
     assert [bool(name) for name in custom_nodes(folder)[2].output] == [True, False, True]
     session = session_of(folder / "model.onnx", on_cpu(folder))
-    for rows in (1, 7, 64):
+    for rows in (0, 1, 7, 64):
         results = session.run(None, {"x": np.ones((rows, 32), "f4")})
-        assert [y.shape for y in results] == [(rows, 32), (rows - 1, 32)]
+        assert [y.shape for y in results] == [(rows, 32), (max(rows - 1, 0), 32)]
     assert type(gate._entry).__name__ == "Entry"  # The functions are their own again.
+
+
+def test_sizes_start_at_one_if_a_wrapper_cannot_take_zero(driver, tmp_path, caplog):
+    last_row = cl.jit(lambda x: sigmoid(x[-1]))
+    _, folder = export(lambda x, _: last_row(x), tmp_path)
+    assert "take no empty input, because for a size of 0" in caplog.text
+    session = session_of(folder / "model.onnx", on_cpu(folder))
+    assert session.run(None, {"x": np.ones((1, 32), "f4")})[0].shape == (32,)
+    with pytest.raises(Exception, match="from 1 to 64"):
+        session.run(None, {"x": np.ones((0, 32), "f4")})
 
 
 def test_size_given_as_a_number_stays_dynamic(driver, tmp_path):
@@ -230,7 +240,8 @@ def test_size_given_as_a_number_stays_dynamic(driver, tmp_path):
     _, folder = export(lambda x, _: halved(x, x.shape[0] * 6) + 1, tmp_path)
     session = session_of(folder / "model.onnx", on_cpu(folder))
     assert session.run(None, {"x": np.ones((5, 32), "f4")})[0].shape == (15,)
-    assert driver.launches[0].integers[3] == 30
+    assert session.run(None, {"x": np.ones((0, 32), "f4")})[0].shape == (0,)
+    assert [launch.integers[3] for launch in driver.launches] == [30, 0]
 
 
 def test_later_layers_see_what_a_kernel_wrote(tmp_path):
@@ -280,6 +291,7 @@ def test_what_a_graph_would_get_wrong_is_refused(forward, message, tmp_path):
     ("arguments", "message"),
     [
         (lambda x, gain: (y := x * gain, y.view(-1)), "whose memory another argument shares"),
+        (lambda x, gain: (y := x * gain, y), "whose memory another argument shares"),
         (lambda x, gain: (gain[:8], x), "keeps no state"),
     ],
 )

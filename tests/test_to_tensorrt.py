@@ -160,6 +160,28 @@ def test_profile_may_start_at_zero():
     assert layer.launch([(9, 32)])[0] == (2, 1, 1)
 
 
+def test_impl_takes_empty_inputs(driver):
+    layer = Layer(plugin_of(scaled, MATRIX)(ITensor(((0, 8, 64), 32))))
+    assert layer.enqueue([torch.ones(0, 32)])[0].shape == (0, 32)
+    assert not driver.launches
+
+
+def test_one_tensor_for_a_written_parameter_and_another_is_refused():
+    plugin = plugin_of(lambda a, b: bumped(a) or scaled(b), VECTOR, VECTOR, writes=())
+    with pytest.raises(ValueError, match="'a' is copied before it is written.*got it twice"):
+        plugin(x := ITensor((32,)), x)
+    assert Layer(plugin(x, ITensor((32,)))).output_shapes([(32,)] * 2) == [(32,)]
+
+
+@pytest.mark.parametrize("shape", [(), (8, 32)])
+def test_expression_builder_of_an_earlier_call_is_not_used(shape, trt):
+    """TensorRT 10.13 and 10.14 leave it set, though it is gone by then."""
+    spec = cl.TensorSpec(shape, "float32")
+    plugin = plugin_of(lambda x: x.new_zeros(3), spec)
+    trt.plugin.SymInt32.__base__._exprBuilder = "gone"
+    assert Layer(plugin(ITensor(shape))).output_shapes([shape]) == [(3,)]
+
+
 def test_each_layer_is_traced_at_sizes_that_suit_it():
     def split(x, weight, bias, heads):
         assert x.shape[-1] == len(weight) and len(bias) in (1, len(x))

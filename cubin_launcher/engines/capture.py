@@ -26,10 +26,10 @@ class Outputs(NamedTuple):
 
 
 def capture(
-    model: Any, inputs: Any, dynamic_shapes: Any, serve: Callable[[NodeCall], Outputs]
+    model: Any, inputs: Any, dynamic_shapes: Any, least: int, serve: Callable[[NodeCall], Outputs]
 ) -> Any:
-    """The ExportedProgram."""
-    calls = _Calls(model, serve)
+    """The ExportedProgram. No dynamic size of a call starts below `least`."""
+    calls = _Calls(model, least, serve)
 
     def read_attribute(function: Any, name: str) -> Any:
         if name == "_entry":
@@ -57,9 +57,9 @@ def _count_sharing(tensor: Any, others: Sequence[Any]) -> int:
 
 
 class _Calls(torch.overrides.TorchFunctionMode):
-    def __init__(self, model: Any, serve: Callable[[NodeCall], Outputs]) -> None:
+    def __init__(self, model: Any, least: int, serve: Callable[[NodeCall], Outputs]) -> None:
         super().__init__()
-        self._model, self._serve = model, serve
+        self._model, self._least, self._serve = model, least, serve
         # By storage: the function whose result in eager shares that memory with other tensors,
         # and those with their versions at the time.
         self._shared: dict[Any, tuple[str, list[tuple[Any, int]]]] = {}
@@ -86,7 +86,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
     def of_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(function, Function):
             raise _refuse_export(function.__name__)
-        call = NodeCall(function._wrapper, args, kwargs)
+        call = NodeCall(function._wrapper, args, kwargs, self._least)
         outputs = self._call(call, call.tensors)
         return call.result(outputs.plan, outputs.tensors)
 
@@ -107,7 +107,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
     def _call_operator(self, operator: Operator, values: Any) -> tuple[NodeCall, Outputs]:
         if not isinstance(plans := operator.plans, TracedPlans):
             raise _refuse_export(plans.name)
-        call = NodeCall(plans.wrapper, *plans.wrapper_arguments(values))
+        call = NodeCall(plans.wrapper, *plans.wrapper_arguments(values), self._least)
         return call, self._call(call, tensors_in([values[i] for i in plans.written]))
 
     def _call(self, call: NodeCall, writable: Sequence[Any]) -> Outputs:

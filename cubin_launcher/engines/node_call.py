@@ -94,10 +94,10 @@ for _name in (
 
 
 class NodeCall:
-    """Equal for calls that one export serves."""
+    """Equal for calls that one export serves. No dynamic size starts below `least`."""
 
-    def __init__(self, wrapper: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.wrapper, self.name = wrapper, describe(wrapper)[0]
+    def __init__(self, wrapper: Callable[..., Any], args: Any, kwargs: Any, least: int) -> None:
+        self.wrapper, self.name, self._least = wrapper, describe(wrapper)[0], least
         self.tensors = tensors_in((args, kwargs))
         self._dims: dict[Any, Dim] = {}
         self._places: dict[Any, Formula] = {}  # Where each dynamic size first appears.
@@ -119,6 +119,9 @@ class NodeCall:
             return call.wrapper, repr(declared), _values_in(declared)  # Only repr tells 1 from 1.0.
 
         return bool(key(self) == key(other))
+
+    def may_be_empty(self) -> bool:
+        return any(dim.min == 0 for dim in self._dims.values())
 
     def body(self) -> Callable[..., Any]:
         return _NodeBody(self.wrapper, is_flat=True)
@@ -157,7 +160,8 @@ class NodeCall:
         return None if node.kind == "none" else _Omitted(self.name)
 
     def _add_size(self, size: Any, index: int, axis: int) -> None:
-        if (found := torch_api.dynamic_size(size)) is None or found.expression in self._dims:
+        found = torch_api.dynamic_size(size, self._least)
+        if found is None or found.expression in self._dims:
             return
         if found.high is None:
             raise refusal(
@@ -173,7 +177,7 @@ class NodeCall:
 
     def _declare(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            sizes = [(torch_api.dynamic_size(size), size) for size in value.shape]
+            sizes = [(torch_api.dynamic_size(size, self._least), size) for size in value.shape]
             shape = [self._dims[found.expression] if found else int(size) for found, size in sizes]
             return TensorSpec(shape, value.dtype)
         if isinstance(value, _Omitted):

@@ -6,6 +6,8 @@ that knows what holds in all plans, namely the results' shapes and the inputs th
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -25,6 +27,8 @@ from ..runtime import torch_api
 from .capture import Outputs, capture
 from .node_call import NodeCall
 from .onnx_session import MODEL_FILE
+
+_log = logging.getLogger("cubin_launcher")
 
 _SYMBOLIC = {**formulas.OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
@@ -55,8 +59,37 @@ def export_onnx(
     for engine in engines.ENGINES:
         if options.get(engine.name):
             engine.find_headers(options[engine.name])  # Before the slow part.
-    nodes = _Nodes(name, read_archs(arch)[0])
-    capture(model, inputs, dynamic_shapes, nodes.declare)
+    export = functools.partial(_export, model, inputs, dynamic_shapes, folder, arch, options)
+    nodes = _Nodes(name, read_archs(arch)[0], least=0)
+    try:
+        export(nodes)
+    except Exception as error:
+        # Torch gives a Dim with no min the min 0, so the user may never have meant that size.
+        if not nodes.may_be_empty:
+            raise
+        reason = f"{type(error).__name__}: {error}"
+    else:
+        return folder
+    export(_Nodes(name, read_archs(arch)[0], least=1))
+    _log.warning(
+        "export_onnx(): the nodes take no empty input, because for a size of 0: %s. Give each "
+        "torch.export.Dim min=1 if that is meant",
+        reason,
+    )
+    return folder
+
+
+def _export(
+    model: torch.nn.Module,
+    inputs: tuple[Any, ...],
+    dynamic_shapes: Any,
+    folder: Path,
+    arch: str | Sequence[str] | None,
+    options: dict[str, Any],
+    nodes: _Nodes,
+) -> None:
+    name, captured = nodes.name, functools.partial(capture, model, inputs, dynamic_shapes)
+    captured(nodes.least, nodes.declare)
     if not nodes.known:
         raise ValueError(
             "export_onnx(): the model must call a jit function or a cl.to_torch operator, got "
@@ -67,7 +100,7 @@ def export_onnx(
     with tempfile.TemporaryDirectory(prefix=".export", dir=folder) as private:
         built = nodes.library.build(private, arch, **options)
         archive = read_archive(built)
-        program = capture(model, inputs, dynamic_shapes, lambda call: nodes.emit(call, archive))
+        program = captured(nodes.least, lambda call: nodes.emit(call, archive))
         exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, verbose=False)
         _drop_unused_outputs(exported.model.graph, engines.domain_of(name))
         exported.save(built.with_name(MODEL_FILE))
@@ -75,17 +108,18 @@ def export_onnx(
         for pattern in (TVM_FFI_FILE, *libraries, f"{MODEL_FILE}.data", MODEL_FILE):
             for path in built.parent.glob(pattern):
                 path.replace(folder / path.name)
-    return folder
 
 
 class _Nodes:
-    def __init__(self, name: str, capability: int) -> None:
-        self.library, self._name, self._capability = Library(name), name, capability
+    def __init__(self, name: str, capability: int, *, least: int) -> None:
+        self.library, self.name, self._capability = Library(name), name, capability
+        self.least, self.may_be_empty = least, False
         self.known: list[
             tuple[NodeCall, str, Plan]
         ] = []  # With its export's name and a typical plan.
 
     def declare(self, call: NodeCall) -> Outputs:
+        self.may_be_empty |= call.may_be_empty()
         if (found := self._find(call)) is None:
             label = store.readable(call.name).lstrip("_0123456789")[:80] or "call"
             name = f"{label}_{len(self.known)}"
@@ -114,9 +148,9 @@ class _Nodes:
         results, written = overloads[0]["result_tensors"], written_parameters(overloads)
         inputs = [call.tensors[index] for index in written]
         outputs = torch.onnx.ops.symbolic_multi_out(
-            f"{engines.domain_of(self._name)}::{name}",
+            f"{engines.domain_of(self.name)}::{name}",
             call.tensors,
-            {"library_digest": store.digest(archive.data), "plugin_namespace": self._name},
+            {"library_digest": store.digest(archive.data), "plugin_namespace": self.name},
             dtypes=[getattr(torch, r["dtypes"][0]) for r in results] + [x.dtype for x in inputs],
             shapes=[_shape(call, r["shape"]) for r in results] + [x.shape for x in inputs],
             version=1,

@@ -90,11 +90,14 @@ class Callbacks:
     def _describe(self, descs: Sequence[Any], arguments: bytes | None) -> tuple[Any, ...]:
         """Called first with shapes that have only a rank, then with expressions."""
         values = decode(arguments, [*map(self._operand, descs)])[0]
-        is_fake = any(size.is_fake for desc in descs for size in desc.shape_expr)
+        is_fake = descs[0].shape_expr._is_dummy  # A tensor of rank 0 has no size to ask.
         described = []
         for dtype, shape, _ in (self._answers.types if is_fake else self._answers.results)(values):
             check_type(self._name, dtype, len(shape))
-            sizes = [0] * len(shape) if is_fake else self._evaluate(shape, descs, arguments)
+            # Not plain numbers: TensorRT 10.13 and 10.14 would hand those to the expression
+            # builder of an earlier call, which is gone.
+            fakes = [trtp.ShapeExpr() for _ in shape]
+            sizes = fakes if is_fake else self._evaluate(shape, descs, arguments)
             kind = trt.DataType(TENSORRT.dtypes[dtype])
             described.append(trtp.from_shape_expr(tuple(sizes), kind))
         return tuple(described)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import operator as operators
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..frameworks.torch_operator import Operator
+from ..frameworks.torch_plans import Plans
 from ..frameworks.torch_schema import flatten, map_tensors_in, spec_of
 
 
@@ -53,6 +54,16 @@ def add_converter(operator: Operator, add_layer: Callable[[Any, Any, Any, int], 
     )(convert)
 
 
+def copied_and_given_twice(plans: Plans, values: Sequence[Any]) -> str | None:
+    """The name of such a parameter. A plugin's inputs are separate, so the other argument would
+    miss what the kernel writes, which it sees in eager."""
+    given = [*map(id, flatten(values))]
+    for position in sorted(plans.copied_by_plans):
+        if any(x is not None and given.count(id(x)) > 1 for x in flatten([values[position]])):
+            return plans.parameters[position].name
+    return None
+
+
 def _obstacle(operator: Operator, node: Any) -> str | None:
     example = _example_of(operator, node)
     if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in flatten(example)):
@@ -61,6 +72,8 @@ def _obstacle(operator: Operator, node: Any) -> str | None:
         return "Torch-TensorRT takes no uint8 weight; store it as int8"
     if partial := operator.partial_outputs(example):
         return f"result {partial[0]} is a slice of a larger tensor; return a .clone() of it"
+    if name := copied_and_given_twice(operator.plans, operator.positional(node.args, node.kwargs)):
+        return f"'{name}' is written, and is also given for another parameter"
     for index, output in _used_outputs(operator, node).items():
         # Its as_strided takes every tensor to be row-major.
         is_restrided = any(u.target is torch.ops.aten.as_strided.default for u in output.users)

@@ -14,7 +14,7 @@ from ..frameworks.torch_schema import flatten, map_tensors_in
 from ..runtime.objects import plain_scalar
 from .tensorrt_answers import ExportedAnswers, Operand, TracedAnswers, check_type, operands_in
 from .tensorrt_arguments import A_TENSOR, encode
-from .tensorrt_converter import add_converter
+from .tensorrt_converter import add_converter, copied_and_given_twice
 from .tensorrt_lowering import Unfit
 
 _log = logging.getLogger("cubin_launcher")
@@ -140,6 +140,11 @@ class Plugin:
             raise TypeError(
                 f"{plans.name}(): the plugin must get {count} tensors, as in the operator's "
                 f"example, got {len(tensors)}; register another operator for this call"
+            )
+        if shared := copied_and_given_twice(plans, values):
+            raise ValueError(
+                f"{plans.name}(): '{shared}' is copied before it is written, so no other argument "
+                "may be that tensor, got it twice; pass it through an identity layer"
             )
         return self._callbacks.layer(tensors, encode(accepted, unused))
 

@@ -85,13 +85,17 @@ class Recipe:
     conditions(a, fact) yields what must hold for the plan to serve the call, given `signature`, the
     overload's part of a manifest. shapes(a) has those of the outputs. buffers(a) has the shape,
     strides and dtype in which the storage of each is allocated, or None for an argument's.
-    views[i](a, source) makes an output of its storage, and build(a, tensors) the result of its
-    tensors. hollow(tensors) is the same with None for every other value.
+    placements(a) has the strides and the byte offset of each output in that storage, and
+    values(a) all else in the result. views[i](a, source) makes an output of its storage, and
+    build(a, tensors) the result of its tensors. hollow(tensors) is the same with None for every
+    other value.
     """
 
     conditions: Callable[[Sequence[Any], Callable[[str], int]], Iterator[Any]]
     shapes: Callable[[Sequence[Any]], tuple[tuple[Any, ...], ...]]
     buffers: Callable[[Sequence[Any]], tuple[Any, ...]]
+    placements: Callable[[Sequence[Any]], tuple[tuple[tuple[Any, ...], Any], ...]]
+    values: Callable[[Sequence[Any]], tuple[Any, ...]]
     build: Callable[[Sequence[Any], Sequence[Any]], Any]
     hollow: Callable[[Sequence[Any]], Any]
 
@@ -117,12 +121,14 @@ class Recipe:
         writer.define("shapes(a)", lambda: [writer.slots(r["shape"]) for r in results])
         buffers = [plan["buffers"][s - input_count] if s >= input_count else None for s in storages]
         writer.define("buffers(a)", lambda: [b and writer.layout(b) for b in buffers])
+        writer.define("placements(a)", lambda: [writer.placement(r) for r in results])
+        writer.define("values(a)", lambda: [writer.value(node) for node in plan["result"]])
         for position, result in enumerate(results):
             writer.define(f"view{position}(a, source)", functools.partial(writer.view, result))
         writer.define("build(a, tensors)", lambda: writer.result(hollow=False))
         writer.define("hollow(tensors)", lambda: writer.result(hollow=True))
         exec(compile("\n".join(writer.lines), "<recipe>", "exec"), writer.names)
-        for name in ("conditions", "shapes", "buffers", "build", "hollow"):
+        for name in ("conditions", "shapes", "buffers", "placements", "values", "build", "hollow"):
             setattr(self, name, writer.names[name])
         self.views = tuple(writer.names[f"view{position}"] for position in range(len(results)))
 
@@ -255,6 +261,19 @@ class _Writer:
         dtype = self.name(torch_api.DTYPES[dtypes.BY_PACKED[layout["dtype"]]])
         return _tuple([self.slots(layout["shape"]), self.slots(layout["strides"]), dtype])
 
+    def placement(self, result: dict[str, Any]) -> str:
+        return _tuple([self.slots(result["strides"]), self.slot(result["byte_offset"])])
+
+    def value(self, node: dict[str, Any]) -> str:
+        """Of a tensor or a container, only its kind."""
+        kind = node["kind"]
+        if kind in ("tensor", "group"):
+            return self.name((kind, node["tag"], node["value"] if kind == "group" else None))
+        if kind in ("int", "unsigned", "float"):
+            number = self.slot(node["value"], is_float=kind == "float")
+            return f"{number} % 2**64" if kind == "unsigned" else number
+        return self.name(_constant(node))
+
     def view(self, result: dict[str, Any]) -> str:
         if result["whole"]:
             return "source"
@@ -272,12 +291,7 @@ class _Writer:
             if kind == "tensor":
                 return f"tensors[{next(count)}]"
             if kind != "group":
-                if hollow and not is_key:
-                    return "None"
-                if kind in ("int", "unsigned", "float"):
-                    number = self.slot(node["value"], is_float=kind == "float")
-                    return f"{number} % 2**64" if kind == "unsigned" else number
-                return self.name(_constant(node))
+                return "None" if hollow and not is_key else self.value(node)
             container = objects.constant(tag)
             is_dict = issubclass(container, dict)
             items = [write(is_key=is_dict and i % 2 == 0) for i in range(node["value"])]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +12,11 @@ from ..function import Function
 from ..library.loading import Export
 from ..runtime import torch_api
 from ..tracing.trace import active_trace
-from . import contract, torch_autograd, torch_handoff, torch_schema
+from . import contract, torch_aliases, torch_autograd, torch_handoff, torch_schema
+from .overlap import tensors_overlap
 from .recipe import Recipe
-from .torch_plans import ExportedPlans, Plans, TracedPlans, device_of, device_ordinal, fact_of
+from .torch_conditions import conditions_of
+from .torch_plans import ExportedPlans, Plans, TracedPlans, device_of, device_ordinal
 
 _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
@@ -60,9 +61,14 @@ def _plans_of(function: Function | Export, example: Any, writes: Any) -> Plans:
     return TracedPlans(function, example, writes)
 
 
+def _hand_over_hidden_write(context: Any) -> None:
+    operator = torch_api.compile_time_object(context, "self")
+    torch_handoff.give(operator._hidden_write(torch_api.compile_time_example(context, "args")))
+
+
 class Operator:
     _is_replaced = False
-    _library: Any
+    _libraries: list[Any]
 
     def __init__(self, name: str, plans: Plans, backward: Callable[..., Any] | None) -> None:
         self.name, self.plans, self._backward = name, plans, backward
@@ -73,14 +79,18 @@ class Operator:
             raise contract.refuse_backward_with_writes("to_torch", plans.name, written)
         # A gradient belongs to one result, so with a backward no two results may share a buffer.
         self._copies_views = backward is not None
-        run = self._marking_writes(plans.entry.copied_outputs if backward else plans.entry.outputs)
+        launch = plans.checking_copies(
+            plans.entry.copied_outputs if backward else plans.entry.outputs
+        )
+        run = self._marking_writes(launch)
 
         namespace, short_name = name.split("::")
         if replaced := _operators.pop(name, None):  # Defined again, as in a notebook.
             replaced._is_replaced = True
-            torch_api.destroy_library(replaced._library)
+            while replaced._libraries:
+                torch_api.destroy_library(replaced._libraries.pop())
         _operators[name] = self
-        library = self._library = torch.library.Library(namespace, "FRAGMENT")
+        self._libraries = [library := torch.library.Library(namespace, "FRAGMENT")]
         self._schema = torch_schema.schema_text(plans.parameters, plans.written, plans.output_count)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         library.define(short_name + self._schema, tags=tags)
@@ -91,6 +101,12 @@ class Operator:
             self.target, run, self._check_recordable, self._differentiate
         )
         library.impl(short_name, kernel, "Autograd", with_keyset=True)
+        if plans.written or plans.may_copy:  # A graph bumps the versions of its inputs itself.
+            self._libraries.append(
+                torch_aliases.register(
+                    self.target, library, plans, launch, self._fake, self._recipe
+                )
+            )
         self.function = self._make_callable()
 
     def _make_callable(self) -> Callable[..., Any]:
@@ -99,7 +115,7 @@ class Operator:
         tensors = [i for i, p in enumerate(parameters) if p.type in ("Tensor", "Tensor?")]
         can_skip = not self._copied and all(p.type != "Tensor[]" for p in parameters)
         count = len(parameters) if can_skip else -1
-        run = self._marking_writes(self.plans.entry)
+        run = self._marking_writes(self.plans.checking_copies(self.plans.entry))
         is_compiling, is_observed = torch.compiler.is_dynamo_compiling, torch_api.is_observed
         is_grad_enabled = torch.is_grad_enabled
 
@@ -149,10 +165,49 @@ class Operator:
                 "later cl.to_torch returned"
             )
         if self._copied:
-            args = tuple([x.clone() if i in self._copied else x for i, x in enumerate(args)])
+            args = self._with_copies(args)
+        if is_compiling and self._written and not torch.compiler.is_exporting():
+            # torch.compile's disk caches know only the operator's name, and would otherwise give
+            # a graph that was made for other writes.
+            torch_api.note_in_graph(self._schema)
         outputs = self.target(*args)
         recipe = torch_handoff.take() if is_compiling else self._recipe(args)
         return self._result(recipe, args, outputs if isinstance(outputs, tuple) else (outputs,))
+
+    def _with_copies(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For an export. A tensor that is given twice has one copy, or none if writes= has it."""
+        if torch.compiler.is_dynamo_compiling():
+            torch_api.at_compile_time()(_hand_over_hidden_write)
+            hidden = torch_handoff.take()
+        else:
+            hidden = self._hidden_write(args)
+        if hidden is not None:
+            raise contract.refuse_copy_of_shared(self.plans.name, *hidden)
+        for position in self._positions_to_copy(args):
+            tensor, copy = args[position], args[position].clone()
+            args = tuple([copy if value is tensor else value for value in args])
+        return args
+
+    def _positions_to_copy(self, args: Sequence[Any]) -> list[int]:
+        handled = [args[position] for position in self._written if position not in self._copied]
+        positions = []
+        for position in self._copied:
+            if not any([args[position] is other for other in handled]):  # noqa: C419 (for Dynamo)
+                positions.append(position)
+                handled.append(args[position])
+        return positions
+
+    def _hidden_write(self, args: Sequence[Any]) -> tuple[str, str] | None:
+        """The names of a parameter whose copy this call writes, and of another that it overlaps."""
+        for position in self._positions_to_copy(args):
+            tensor = args[position]
+            for name, other in zip(self._names, args, strict=True):
+                if not (isinstance(tensor, torch.Tensor) and isinstance(other, torch.Tensor)):
+                    continue
+                is_hidden = other is not tensor and tensors_overlap(tensor, other)
+                if is_hidden and position in self._recipe(args).written:
+                    return self._names[position], name
+        return None
 
     def partial_outputs(self, args: Sequence[Any]) -> list[int]:
         """The positions at which the operator gives a buffer, and the result a view of that."""
@@ -167,8 +222,6 @@ class Operator:
         """False if, say, the wrapper looks at one of torch's modes that is now on."""
         self._recipe(args)
         tensors = [x for x in torch_schema.flatten(args) if isinstance(x, torch.Tensor)]
-        if self._written and len({*map(id, tensors)}) < len(tensors):
-            return False  # A graph cannot write one tensor through two parameters.
         is_on = {**torch_api.FACTS, "requires_grad": lambda: any(x.requires_grad for x in tensors)}
         return not any(is_on[mode]() for mode in self.plans.observed_modes)
 
@@ -209,9 +262,7 @@ class Operator:
     def _fake(self, *args: Any) -> Any:
         recipe, flat, device = self._recipe(args), torch_schema.flatten(args), device_of(args)
         # These become guards of the compiled graph, which is right only where the plan is.
-        for condition in recipe.conditions(
-            flat, functools.partial(fact_of, ordinal=device.index or 0)
-        ):
+        for condition in conditions_of(self.plans, recipe, flat, device.index or 0):
             torch_api.assume(condition)
         torch_handoff.give(recipe)  # For `call`, where torch.compile could not pick it.
 

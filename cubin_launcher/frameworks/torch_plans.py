@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import store
+from .. import dtypes, store
 from ..function import Function, describe
 from ..launches.dispatcher import Dispatcher
 from ..launches.variants import Recording
@@ -18,14 +20,17 @@ from ..library.loading import Export
 from ..plan import encoding
 from ..plan.expr import Values
 from ..plan.plan import Plan, expressions_in
+from ..plan.symbolic import always_equal
 from ..runtime import devices, torch_api
 from ..runtime.devices import Device
-from ..runtime.request import Request, Token, as_aligned
+from ..runtime.request import Request, Token, as_aligned, read_tokens
 from ..runtime.shim import native
 from ..tracing.results import map_tensors
+from ..tracing.tensor import view_of
 from ..tracing.tracer import in_new_thread, record, scope_without
 from . import contract, encoded, torch_schema
 from .encoded import EncodedPlan
+from .overlap import Extent, extents_overlap, tensors_overlap
 from .recipe import Recipe
 from .torch_schema import Parameter
 
@@ -35,7 +40,8 @@ _MODES = ("grad_enabled", "inference_mode", "autocast")
 
 class Plans:
     """`written` and `copied` are positions of parameters: those that the operator writes, and among
-    them those that the caller must copy first."""
+    them those that the caller must copy first. `copied_by_plans` has those of which some plan so
+    far writes a copy."""
 
     name: str
     parameters: list[Parameter]
@@ -43,6 +49,8 @@ class Plans:
     output_count: int
     written: frozenset[int]
     copied: frozenset[int] = frozenset()
+    copied_by_plans: frozenset[int] = frozenset()
+    may_copy = False  # Whether a plan ever could.
 
     def __init__(self) -> None:
         self.observed_modes: set[str] = set()
@@ -55,6 +63,10 @@ class Plans:
     def dense_entry(self) -> Any:
         """An entry whose `node` form runs on results that the caller owns."""
         return self.entry
+
+    def checking_copies(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, which is a form of `entry`, refusing a call in which a copy hides a write."""
+        return run
 
     def recipe_for(self, flat: Sequence[Any], ordinal: int) -> Recipe:
         """For the flat arguments of a call, with plain sizes."""
@@ -104,7 +116,9 @@ class TracedPlans(Plans):
         self.parameters, values = torch_schema.from_example(example, names)
         self._is_explicit, self._is_fixed = writes is not None, False
         self.written = self._positions(writes) or frozenset()
-        self._copies: dict[int, frozenset[int]] = {}  # By the id of a recording.
+        self.may_copy = self._is_explicit and not is_dense
+        # By the id of a recording: the flat arguments of which it writes copies.
+        self._copies: dict[int, frozenset[int]] = {}
         names = [parameter.name for parameter in self.parameters]
         self._dispatcher = Dispatcher(
             self.name, names, self._record, traces=True, review=self._review
@@ -119,6 +133,34 @@ class TracedPlans(Plans):
     def dense_entry(self) -> Any:
         args, kwargs = self.wrapper_arguments(self.example)
         return TracedPlans(self._function, (*args, kwargs), self._writes, is_dense=True).entry
+
+    def checking_copies(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """A plan cannot compare addresses, so this is done in Python once one has a copy."""
+        places = [i for i, p in enumerate(self.parameters) if p.type.startswith("Tensor")]
+        is_plain = all(self.parameters[place].type == "Tensor" for place in places)
+        # With one tensor nothing can overlap, and a tensor in writes= is never copied.
+        if not self.may_copy or (is_plain and len(places) < 2) or {*places} == self.written:
+            return run
+        get_tensors = operator.itemgetter(*places) if is_plain else _tensors_among
+        storage_id = torch_api.storage_id
+
+        def check_and_run(*args: Any) -> Any:
+            if self.copied_by_plans:
+                tensors = get_tensors(args)
+                if len({*map(storage_id, tensors)}) < len(tensors):
+                    self._review_shared(args, tensors)
+            return run(*args)
+
+        return check_and_run
+
+    def _review_shared(self, args: Sequence[Any], tensors: Sequence[Any]) -> None:
+        copied = _tensors_among([args[position] for position in self.copied_by_plans])
+        if any(a is not b and tensors_overlap(a, b) for a in copied for b in tensors):
+            # The review raises only if the plan of this very call makes that copy.
+            tokens = read_tokens(self.entry.describe(*args))
+            self._dispatcher.prepare_example(
+                tokens, devices.device_for_example(device_ordinal(args))
+            )
 
     def wrapper_arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         if len(values) != len(self.parameters):
@@ -139,11 +181,17 @@ class TracedPlans(Plans):
 
     def _record(self, request: Request, copies: frozenset[int] = frozenset()) -> Recording:
         def call(*values: Any, **unknown: Any) -> Any:
-            copied = (
-                map_tensors(torch.clone, value) if position in copies else value
-                for position, value in enumerate(values)
-            )
-            return self._call_wrapper(*copied, **unknown)
+            made: dict[int, Any] = {}  # A tensor that is given twice has one copy.
+
+            def copy(tensor: Any) -> Any:
+                index = view_of(tensor).storage.argument
+                if index in copies and index not in made:
+                    made[index] = tensor.clone()
+                return made[index] if index in copies else tensor
+
+            result = self._call_wrapper(*map_tensors(copy, values), **unknown)
+            has_empty = any(t.kind == "tensor" and 0 in t.payload.shape for t in request.tokens)
+            return self._with_usual_buffers(result) if has_empty else result
 
         call.__wrapped__ = self.wrapper  # type: ignore[attr-defined]
         recording = record(call, request, scope_without(request, *_MODES), dense=self._is_dense)
@@ -151,28 +199,60 @@ class TracedPlans(Plans):
         self.observed_modes |= recording.observed & {*_MODES, "requires_grad"}
         return recording
 
+    def _with_usual_buffers(self, result: Any) -> Any:
+        """Wrappers often return an empty input as it is. A graph expects a buffer wherever the
+        example's plan has one, and with no elements a new tensor is as good."""
+        usual = iter(next(iter(self._recipes.values())).outputs if self._recipes else ())
+
+        def replace_if_empty(tensor: Any) -> Any:
+            output, view = next(usual, None), view_of(tensor)
+            is_buffer = output is not None and output.argument is None
+            is_empty = any(always_equal(size, 0) for size in view.shape)
+            is_input = view.storage.argument is not None
+            return torch.empty_like(tensor) if is_buffer and is_empty and is_input else tensor
+
+        return map_tensors(replace_if_empty, result)
+
     def _review(self, recording: Recording, request: Request) -> Recording | None:
         plan, owners = recording.plan, torch_schema.owners(request.tokens)
         # A tensor that is given twice may be written through either of its parameters.
         tensors = [(t.value, owners[i]) for i, t in enumerate(request.tokens) if t.kind == "tensor"]
-        holders = [{p for first, p in tensors if first == index} for index in plan.written_inputs()]
+        holders = {i: {p for first, p in tensors if first == i} for i in plan.written_inputs()}
         count = len(plan.outputs())
         if not self._is_fixed:
-            self.written = self.written if self._is_explicit else frozenset().union(*holders)
+            self.written = (
+                self.written if self._is_explicit else frozenset().union(*holders.values())
+            )
             self.output_count, self._is_fixed = count, True
         if count != self.output_count:
             raise ValueError(
                 f"{self.name}(): the operator must return {self.output_count} tensors, as for its "
                 f"example, got {count}; register another operator for this call"
             )
-        others = frozenset().union(*(own for own in holders if not own & self.written))
+        others = frozenset(index for index, own in holders.items() if not own & self.written)
         if not others:
+            self._check_copies_are_harmless(self._copies[id(recording)], request)
             self._check_alignment_is_harmless(plan, request)
             return None
+        positions = frozenset().union(*(holders[index] for index in others))
         if not self._is_explicit:
-            labels = [self.parameters[position].name for position in sorted(others)]
+            labels = [self.parameters[position].name for position in sorted(positions)]
             raise contract.refuse_new_write("to_torch", self.name, labels)
+        self.copied_by_plans |= positions
         return self._record(request, self._copies[id(recording)] | others)
+
+    def _check_copies_are_harmless(self, copies: frozenset[int], request: Request) -> None:
+        """The inputs of an engine's node are values, so their addresses mean nothing."""
+        tensors = {t.value: t.payload for t in request.tokens if t.kind == "tensor"}
+        extents = {
+            index: Extent(info.shape, info.strides, dtypes.BY_PACKED[info.dtype].itemsize)
+            for index, info in tensors.items()
+        }
+        for copied, other in itertools.product(sorted(copies) if self.may_copy else (), tensors):
+            distance = tensors[other].address - tensors[copied].address
+            if other != copied and extents_overlap(extents[copied], extents[other], distance):
+                labels = request.labels
+                raise contract.refuse_copy_of_shared(self.name, labels[copied], labels[other])
 
     def _check_alignment_is_harmless(self, plan: Plan, request: Request) -> None:
         """A recipe takes every tensor to be aligned, since a compiled graph cannot know."""
@@ -234,6 +314,10 @@ class ExportedPlans(Plans):
 
     def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
         return encoded.plan_of_export(self._export, tokens, device, dense=False)
+
+
+def _tensors_among(args: Sequence[Any]) -> list[Any]:
+    return [value for value in torch_schema.flatten(args) if isinstance(value, torch.Tensor)]
 
 
 def device_of(values: Sequence[Any]) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,20 @@ def flatten(args: Sequence[Any]) -> list[Any]:
     return flat
 
 
+def unflatten(flat: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """`flat` is what flatten gave for `like`, with some tensors replaced."""
+    items = iter(flat)
+    return [
+        [next(items) for _ in value] if isinstance(value, (list, tuple)) else item
+        for value, item in zip(like, items, strict=False)
+    ]
+
+
+def positions_in(args: Sequence[Any]) -> list[int]:
+    """For each flat argument, the position of its parameter."""
+    return [position for position, value in enumerate(args) for _ in flatten([value])]
+
+
 def map_tensors_in(args: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
     """Whatever is not a plain value or a list counts as a tensor."""
 
@@ -108,7 +123,7 @@ def spec_of(tensor: Any) -> TensorSpec:
 
 
 def owners(tokens: Sequence[Token]) -> list[int]:
-    """For each flat argument, the position of its parameter."""
+    """What positions_in gives, for the tokens of a call."""
     positions: list[int] = []
     while len(positions) < len(tokens):
         token = tokens[len(positions)]
@@ -117,15 +132,17 @@ def owners(tokens: Sequence[Token]) -> list[int]:
     return positions
 
 
-def with_plain_sizes(flat: Sequence[Any]) -> list[Any]:
+def with_plain_sizes(flat: Sequence[Any], chosen: Mapping[Any, int] | None = None) -> list[Any]:
+    """Symbolic sizes become their example's, or what `chosen` says for their symbols."""
     made: dict[int, ExampleTensor] = {}
+    hint = functools.partial(torch_api.hint, chosen=chosen)
 
     def plain(value: Any) -> Any:
         if isinstance(value, TensorSpec):
             return plain(torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta"))
         if not isinstance(value, torch.Tensor):
-            return torch_api.hint(value)
-        extents = ([*map(torch_api.hint, sizes)] for sizes in (value.shape, value.stride()))
+            return hint(value)
+        extents = ([*map(hint, sizes)] for sizes in (value.shape, value.stride()))
         example = ExampleTensor(*extents, value.dtype)  # type: ignore[call-arg]
         return example if value.is_meta else made.setdefault(id(value), example)
 

@@ -49,10 +49,14 @@ def _by_reshaping(
     source: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, offset: Any, covers: bool
 ) -> Any:
     """None if no chain of plain views leads there."""
-    if math.prod(shape) == 0:
+    if _surely(math.prod(shape) == 0):
         return source.new_empty(shape, dtype=dtype)
     order = _outermost_first(strides)
-    moving = [dim for dim in order if shape[dim] != 1 and (covers or strides[dim] != 0)]
+    is_still = [
+        _surely(size == 1) or (not covers and _surely(stride == 0))
+        for size, stride in zip(shape, strides, strict=True)
+    ]
+    moving = [dim for dim in order if not is_still[dim]]
     part = source.permute(_outermost_first(source.stride()))
     if part.is_contiguous():
         part = part.view(-1)
@@ -70,15 +74,32 @@ def _by_reshaping(
 def _sliced(flat: Any, shape: list[Any], strides: list[Any], offset: Any) -> Any:
     """`flat` folded so that each stride is an axis, and narrowed along each."""
     outer = [flat.shape[0], *strides]
-    if any(span % step != 0 for span, step in zip(outer, strides, strict=False)):
-        return None
+    for span, step in zip(outer, strides, strict=False):
+        if not (_surely(step != 0) and _surely(span % step == 0)):
+            return None
     part = flat.view([span // step for span, step in zip(outer, [*strides, 1], strict=True)])
     for dim, (size, step) in enumerate(zip([*shape, 1], [*strides, 1], strict=True)):
-        start = offset % outer[dim] // step
-        if start + size > part.shape[dim]:
+        start = (offset % outer[dim] if dim else offset) // step
+        if not _surely(start + size <= part.shape[dim]):
             return None
         part = part.narrow(dim, start, size)
     return part
+
+
+def _surely(condition: Any) -> bool:
+    """False also where it depends on data, as the length of x[mask] does."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It brings in SymPy.
+
+    return bool(guard_or_false(condition))
+
+
+def _is_inner(stride: Any, other: Any) -> bool:
+    """Where data decides whether two strides are equal, the one that divides the other is inner."""
+    if _surely(stride < other) or _surely(stride >= other):
+        return bool(stride < other)
+    if _surely(stride == 0) or _surely(other % stride == 0):
+        return True
+    return False if _surely(stride % other == 0) else bool(stride < other)
 
 
 def _outermost_first(strides: Sequence[Any]) -> list[int]:
@@ -86,7 +107,7 @@ def _outermost_first(strides: Sequence[Any]) -> list[int]:
     order: list[int] = []
     for dim, stride in enumerate(strides):
         place = len(order)
-        while place > 0 and strides[order[place - 1]] < stride:
+        while place > 0 and _is_inner(strides[order[place - 1]], stride):
             place -= 1
         order.insert(place, dim)
     return order

@@ -8,7 +8,7 @@ import functools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -269,7 +269,7 @@ def call_without_kernels(
     Torch still converts the arguments and the result as the schema says."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Answering(TorchDispatchMode):  # type: ignore[misc]
+    class Answering(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             return answer(func, args, kwargs or {})
 
@@ -291,21 +291,106 @@ def call_kernel(overload: Any, key: str, args: Any, kwargs: Any) -> Any:
 
 any_requires_grad = _private_function(lambda: torch._C._any_requires_grad)
 assume = _private_function(lambda: torch._check)
+storage_id = _private_function(lambda: torch._C._storage_id)
+share_storage = _private_function(lambda: torch._C._is_alias_of)
+
+
+@_private
+def on_functionalisation(operator: Any, rule: Callable[..., Any], library: Any) -> None:
+    """`rule(mode, operator, types, args, kwargs)` then says what a functional graph holds for a
+    call. It gets functional tensors, which the next five functions are about."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=library)
+
+
+@_private
+def are_functional(types: Iterable[type]) -> bool:
+    return {*types} == {torch._subclasses.functional_tensor.FunctionalTensor}
+
+
+@_private
+def base_of(tensor: Any) -> Any:
+    """What torch takes it for a view of, or else itself."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    return tensor if (base := get_base(tensor)) is None else base
+
+
+@_private
+def is_whole_storage(tensor: Any) -> bool:
+    """Whether it is the tensor from which all others of its storage were made."""
+    return bool(tensor.is_base_tensor())
+
+
+@_private
+def storage_below(tensor: Any) -> Any:
+    """That of its present value, which is another one after each write."""
+    return tensor.from_functional().untyped_storage()
+
+
+@_private
+def storages_of_graph_inputs() -> set[Any]:
+    """Of the graph that is being recorded, as storage_below gives them."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    nodes = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
+    values = (node.meta.get("val") for node in nodes)
+    dense = (x for x in values if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    return {tensor.untyped_storage() for tensor in dense}
+
 
 # For a size that depends on data, and so has no example.
 _UNKNOWN_SIZE_HINT = 64
 
 
 @_private
-def hint(value: Any) -> Any:
-    """The plain number that a symbolic one has in the example, with no guard."""
+def hint(value: Any, chosen: Mapping[Any, int] | None = None) -> Any:
+    """The plain number that a symbolic one has in the example, with no guard. `chosen` gives some
+    of its symbols other values."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return value
-    if value.node.hint is not None:
+    if value.node.hint is not None and not chosen:
         return value.node.hint
-    known = value.node.shape_env.backed_var_to_val
-    symbols = value.node.expr.free_symbols
-    return int(value.node.expr.subs({s: known.get(s, _UNKNOWN_SIZE_HINT) for s in symbols}))
+    sizes, expression = value.node.shape_env, value.node.expr
+
+    def example(symbol: Any) -> Any:
+        if symbol in sizes.backed_var_to_val:
+            return sizes.backed_var_to_val[symbol]
+        known = sizes.var_to_range[symbol]
+        return max(known.lower, min(_UNKNOWN_SIZE_HINT, known.upper))
+
+    examples = {symbol: example(symbol) for symbol in expression.free_symbols}
+    return value.node.pytype(expression.subs(examples | dict(chosen or {})))
+
+
+@_private
+def sizes_that_may_be_small(values: Iterable[Any]) -> dict[Any, tuple[Any, int]]:
+    """Among the symbols of these numbers, those that can be 0 or 1, such as the length of x[mask].
+    For each its torch.SymInt and its least value. Torch takes any other to be at least 2."""
+    found = {}
+    for value in values:
+        if isinstance(value, torch.SymInt):
+            sizes = value.node.shape_env
+            for symbol in sorted(value.node.expr.free_symbols, key=str):
+                known = sizes.var_to_range[symbol]
+                if symbol.is_integer and 0 <= known.lower < 2 <= known.upper:
+                    example = sizes.backed_var_to_val.get(symbol)
+                    number = sizes.create_symintnode(symbol, hint=example and int(example))
+                    found[symbol] = number, int(known.lower)
+    return found
+
+
+@_private
+def holds_where(condition: Any, replacements: Mapping[Any, Any]) -> bool:
+    """Whether that is certain once some symbols are replaced. Adds no guard."""
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    expression = condition.node.expr.subs(replacements)
+    if not expression.free_symbols:
+        return bool(expression)
+    return bool(condition.node.shape_env._maybe_evaluate_static(expression))
 
 
 class DynamicSize(NamedTuple):
@@ -316,16 +401,16 @@ class DynamicSize(NamedTuple):
 
 
 @_private
-def dynamic_size(size: Any) -> DynamicSize | None:
-    """None for a size that is fixed."""
+def dynamic_size(size: Any, least: int) -> DynamicSize | None:
+    """None for a size that is fixed. No symbol counts as less than `least`."""
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     if not isinstance(size, torch.SymInt) or not (expression := size.node.expr).free_symbols:
         return None
     known = size.node.shape_env.var_to_range
-    # A Dim with no min starts at 0 or 2, by how torch traces it. Users mean 1.
+    # A range that starts at 2 may be torch's own assumption.
     ranges = {
-        s: ValueRanges(1 if known[s].lower <= 2 else known[s].lower, known[s].upper)
+        s: ValueRanges(1 if known[s].lower == 2 else max(known[s].lower, least), known[s].upper)
         for s in expression.free_symbols
     }
     bounds = bound_sympy(expression, ranges)
@@ -379,6 +464,12 @@ def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
     from torch._dynamo.comptime import comptime
 
     return comptime
+
+
+@_private
+def note_in_graph(text: str) -> None:
+    """Adds a node that holds the text, and of which Inductor makes no code."""
+    torch.ops.aten._assert_scalar.default(True, text)
 
 
 @_private

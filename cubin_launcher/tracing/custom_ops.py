@@ -184,7 +184,7 @@ def _converted_result(call: _Call, result: Any) -> Any:
 def _call_under_autocast(operator: PythonOperator, call: _Call) -> Any:
     """The rule of register_autocast casts the tensors, and calls the operator with autocast off."""
 
-    class Catching(TorchFunctionMode):  # type: ignore[misc]
+    class Catching(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func is call.overload:
                 raise _Caught(_Call(func, args, kwargs or {}))
