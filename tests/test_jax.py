@@ -1,5 +1,6 @@
 """cl.to_jax under JAX's transformations. The real target gets XLA's CPU buffers as a GPU's."""
 
+import enum
 import gc
 import weakref
 
@@ -44,6 +45,19 @@ def ops(tmp_path_factory):
     library.add("in_place_if_short", in_place_if_short, vector(cl.Dim("n", max=100)))
     library.add("scaled", scaled, vector(cl.Dim("n", max=100)), float)
     return cl.load(build_in_this_process(library, tmp_path_factory.mktemp("library")))
+
+
+@pytest.mark.parametrize("adapt", [cl.to_jax, lambda function: function], ids=["to_jax", "bare"])
+def test_export_takes_numbers_of_any_class_and_no_unclear_keyword(build_here, driver, adapt):
+    library = cl.Library("ops")
+    library.add("f", lambda x, a, b: scaled(x, a - b), vector(4), float, float)
+    library.add("f", lambda x, b, a: scaled(x, a - b), vector(4, "float16"), float, float)
+    f, x, five = adapt(build_here(library).f), jnp.ones(4), enum.IntEnum("E", {"FIVE": 5}).FIVE
+    for numbers in [(five, True), (numpy.int8(5), type("Real", (float,), {})(1))]:
+        _, (launch,) = launches_of(lambda x, numbers=numbers: f(x, *numbers), x)
+        assert launch.unpack("QQfiQQ")[2] == 4.0
+    with pytest.raises(TypeError, match="'a' by keyword, because the overloads"):
+        launches_of(lambda x: f(x, a=3.0, b=1.0), x.astype("float16"))
 
 
 @pytest.fixture(params=["jit", "library"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..function import Function, jit
@@ -18,6 +18,30 @@ def as_function(adapter: str, function: Any) -> Function | Export:
             "out the suffix"
         )
     return function if isinstance(function, Function) else jit(function)
+
+
+def plain_number(value: Any) -> Any:
+    """As an export reads it: a bool, an IntEnum or a subclass of float is just its number."""
+    if isinstance(value, int):
+        return value if type(value) is int else int(value)
+    if isinstance(value, float):
+        return value if type(value) is float else float(value)
+    return value
+
+
+def unclear_keywords(export: Export) -> tuple[str, ...]:
+    """The names that mean different parameters in different overloads, or that some lack."""
+    names = [p["name"] for overload in export._overloads for p in overload["parameters"]]
+    return tuple(name for name in names if name not in export._keywords)
+
+
+def check_keywords(function: str, keywords: Iterable[str], unclear: Sequence[str]) -> None:
+    for keyword in keywords:
+        if keyword in unclear:
+            raise TypeError(
+                f"{function}(): cannot take '{keyword}' by keyword, because the overloads name "
+                "their parameters differently; pass it by position"
+            )
 
 
 def read_writes(adapter: str, writes: Any, names: Sequence[str]) -> frozenset[int | str] | None:

@@ -40,8 +40,11 @@ class JaxFunction:
         self._function, self._backward, self._may_write = function, backward, may_write
         if isinstance(function, Export):
             self.__name__ = function.__name__
-            self._names = [parameter["name"] for parameter in function._overloads[0]["parameters"]]
+            first = [parameter["name"] for parameter in function._overloads[0]["parameters"]]
+            self._names = first + [name or "" for name in function._keywords[len(first) :]]
+            self._unclear = contract.unclear_keywords(function)
         else:
+            self._unclear = ()
             self.__name__, self._names = describe(function)
         self._is_explicit = writes is not None
         # The parameters whose new values are returned, by position, else by keyword.
@@ -79,6 +82,7 @@ class JaxFunction:
     def _by_position(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        contract.check_keywords(self.__name__, kwargs, self._unclear)
         while len(args) < len(self._names) and self._names[len(args)] in kwargs:
             args = (*args, kwargs.pop(self._names[len(args)]))
         return args, kwargs
@@ -96,7 +100,7 @@ class JaxFunction:
     def _label(self, owner: int | str) -> str:
         if isinstance(owner, str):
             return owner
-        return self._names[owner] if owner < len(self._names) else f"argument {owner}"
+        return "".join(self._names[owner : owner + 1]) or f"argument {owner}"
 
     def _check_backward(self) -> None:
         if self._backward and self._returned:
@@ -104,6 +108,8 @@ class JaxFunction:
             raise contract.refuse_backward_with_writes("to_jax", self.__name__, written)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        if isinstance(self._function, Export):
+            args = tuple(contract.plain_number(plain_scalar(value)) for value in args)
         for value in jax.tree_util.tree_leaves((args, kwargs)):
             is_fixed = type(value).__hash__ is not object.__hash__ and not inspect.ismethod(value)
             if not (is_array(value) or is_fixed or category_of(value) == Category.CONSTANT):

@@ -67,7 +67,7 @@ def _operator_for(
     plans: ExportedPlans | TracedPlans
     if isinstance(function, Export):
         plans = ExportedPlans(function, None)
-        if function._form or keywords != tuple(p.name for p in plans.parameters[positional:]):
+        if function._form or keywords != function._keywords[positional:]:
             return None
     else:
         named = dict(zip(keywords, values[positional:], strict=True))

@@ -11,6 +11,7 @@ import torch
 from ..function import Function
 from ..library.loading import Export
 from ..runtime import torch_api
+from ..runtime.objects import plain_scalar
 from ..tracing.trace import active_trace
 from . import contract, torch_aliases, torch_autograd, torch_handoff, torch_schema
 from .overlap import tensors_overlap
@@ -138,6 +139,8 @@ class Operator:
 
     def positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]
+        if isinstance(self.plans, ExportedPlans):
+            contract.check_keywords(self.plans.name, kwargs, self.plans.unclear_keywords)
         if len(args) > len(self._names) or sorted(kwargs) != sorted(rest):
             raise TypeError(
                 f"{self.plans.name}(): the operator takes ({', '.join(self._names)}), got "
@@ -164,6 +167,9 @@ class Operator:
                 f"{self.plans.name}(): its operator's name was registered again; call what the "
                 "later cl.to_torch returned"
             )
+        if isinstance(self.plans, ExportedPlans):
+            args = args if is_compiling else tuple(map(plain_scalar, args))
+            args = tuple([contract.plain_number(x) for x in args])
         if self._copied:
             args = self._with_copies(args)
         if is_compiling and self._written and not torch.compiler.is_exporting():

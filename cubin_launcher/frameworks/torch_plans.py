@@ -294,7 +294,7 @@ class ExportedPlans(Plans):
                 f"to_torch(): the overloads of {self.name} must agree in their kinds of parameter "
                 "and their number of result tensors, got several; export them under other names"
             )
-        first = export._overloads[0]
+        first, self.unclear_keywords = export._overloads[0], contract.unclear_keywords(export)
         self.parameters = [Parameter(p["name"], types[p["kind"]]) for p in first["parameters"]]
         self.output_count = len(first["result_tensors"])
         # A built plan cannot be changed, so the operator admits every write, and its caller copies.
