@@ -1,5 +1,7 @@
 #include "kernel.h"
 
+#include <pthread.h>
+
 #include <unordered_map>
 
 #include "error.h"
@@ -15,6 +17,9 @@ constexpr int kPortableClusterSize = 8;
 Kernel* Kernel::Intern(std::string_view digest, std::string_view name, std::string_view symbol,
                        std::string_view image) {
   static std::mutex mutex;
+  // A fork takes the lock first, since a child would wait forever for one that another thread held.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   static auto& kernels = *new std::unordered_map<std::string, Kernel*>;
   std::lock_guard lock(mutex);
   Kernel*& kernel = kernels[std::string(digest).append(symbol).append(":").append(name)];

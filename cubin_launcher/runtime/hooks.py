@@ -12,7 +12,7 @@ from . import foreign, torch_api
 from .ffi_functions import from_callable, from_entry
 from .foreign import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
 from .numbering import held
-from .objects import Category, category_of, classify, constant, make_group
+from .objects import classify, constant, make_group
 
 __all__ = [
     "PACKED_NUMPY_DTYPES",
@@ -34,7 +34,7 @@ def adopt(tensors: tuple[Any, ...], stream: int | None) -> tuple[Any, int, tuple
         stream = foreign.current_stream(tensors)
     imported = [foreign.import_tensor(tensor, stream) for tensor in tensors]
     described = tuple(
-        (made, made.__chandle__(), category_of(tensor) == Category.JAX_ARRAY)
+        (made, made.__chandle__(), foreign.is_read_only(tensor))
         for made, tensor in zip(imported, tensors, strict=True)
     )
     return foreign.framework_of(tensors), stream, described

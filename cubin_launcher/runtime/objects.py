@@ -155,22 +155,11 @@ def plain_scalar(value: Any) -> Any:
 
 
 def from_numpy(value: Any) -> Any:
-    """A number for a number, and its bytes for a struct or a complex number."""
+    """A number for a number, its bytes for a struct or a complex number, and an array as it is."""
     if isinstance(value, numpy.ndarray) and (value.ndim > 0 or value.dtype.kind != "V"):
-        return _HostArray(value)
+        return value
     if value.dtype.kind in "Vc":
         # ml_dtypes' bfloat16 and float8 are of kind V, but are numbers.
         is_number = value.dtype.type is not numpy.void and value.dtype.kind == "V"
         return float(value) if is_number else value.tobytes()
     return float(value) if value.dtype.kind == "f" else value.item()
-
-
-class _HostArray:
-    """A NumPy array, to be refused as the CPU tensor that it is."""
-
-    def __init__(self, array: Any) -> None:
-        self.__dlpack_device__ = array.__dlpack_device__
-        self._array = array
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(max_version=(1, 0))

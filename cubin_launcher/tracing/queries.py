@@ -13,6 +13,7 @@ from ..plan.symbolic import Int
 from ..runtime import torch_api
 from . import strides
 from .geometry import wrap_dim
+from .pinned import is_on_host
 from .tensor import Gradient, History, Size, TracedTensor, operation, view_of
 from .trace import current_trace
 
@@ -61,6 +62,14 @@ def _storage_offset(x: Any) -> Int:
     return view.byte_offset // view.dtype.itemsize
 
 
+@operation("is_pinned")
+def _is_pinned(x: Any) -> bool:
+    if is_on_host(x) and view_of(x).is_empty():
+        # A tensor with no elements has no address about which the driver could be asked.
+        raise refuse("is_pinned() is asked of an empty CPU tensor", "ask before the call")
+    return is_on_host(x)
+
+
 def _dtype(x: Any) -> Any:
     return torch_api.DTYPES[view_of(x).dtype]
 
@@ -74,11 +83,12 @@ _ANSWERS: dict[str, Any] = {
     "is_floating_point": lambda x: _dtype(x).is_floating_point,
     "is_complex": lambda x: _dtype(x).is_complex,
     "is_signed": lambda x: _dtype(x).is_signed,
-    "device": lambda x: current_trace().device,
-    "get_device": lambda x: current_trace().device.index,
+    "device": lambda x: torch.device("cpu") if is_on_host(x) else current_trace().device,
+    "get_device": lambda x: -1 if is_on_host(x) else current_trace().device.index,
     "layout": lambda x: torch.strided,
-    "is_cuda": lambda x: True,
-    "is_cpu is_meta is_xpu is_mps is_sparse is_quantized is_nested is_neg is_conj": lambda x: False,
+    "is_cuda": lambda x: not is_on_host(x),
+    "is_cpu": is_on_host,
+    "is_meta is_xpu is_mps is_sparse is_quantized is_nested is_neg is_conj": lambda x: False,
     "is_same_size": lambda x, other: view_of(x).shape == view_of(other).shape,
 }
 for _names, _answer in _ANSWERS.items():
