@@ -67,7 +67,7 @@ def pack(value: object, special: type, reduce: Callable[[Any], tuple[Any, ...]])
     if kind is None or not _can_pickle(kind, lambda: None) or _can_pickle(kind, value):
         return None
 
-    class Extended(kind):  # type: ignore[misc]
+    class Extended(kind):
         def reducer_override(self, item: Any) -> Any:
             if not isinstance(item, special):
                 return super().reducer_override(item)

@@ -127,7 +127,7 @@ def _sources(folders: Sequence[str]) -> list[str]:
     return [path.relative_to(root).as_posix() for path in paths if path.suffix in (".h", ".cc")]
 
 
-def _entry(name: str, folders: Sequence[str], *extra: str) -> store.Entry:
+def _entry(name: str, folders: Sequence[str], *extra: object) -> store.Entry:
     key_fields = {
         "sources": {s: store.digest((source_dir() / s).read_bytes()) for s in _sources(folders)},
         "flags": _FLAGS,
