@@ -6,7 +6,7 @@ JOBS ?= auto
 HAS_GPU = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 CXX_FILES = $(shell find csrc tests benchmarks examples -name '*.cc' -o -name '*.h')
 INCLUDES = $(shell $(PYTHON) -c 'import triton, tvm_ffi.libinfo as info; \
-	from cubin_launcher.runtime.installation import python_headers, torch_headers; \
+	from cubin_launcher.compat.installation import python_headers, torch_headers; \
 	print("", python_headers(), info.find_include_path(), torch_headers(), \
 	triton.__path__[0] + "/backends/nvidia/include", sep=" -isystem ")')
 # The folders of the engines' headers. Without one, that adapter is neither checked nor tested.
@@ -14,7 +14,8 @@ INCLUDES += $(addprefix -isystem ,$(ONNXRUNTIME_INCLUDE_DIR) $(TENSORRT_INCLUDE_
 UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
 	$(if $(TENSORRT_INCLUDE_DIR),,csrc/engines/tensorrt.cc)
 
-tests = $(patsubst %,tests/test_%.py,$(1))
+tests = $(foreach name,$(1),$(filter-out tests/gpu/%,\
+	$(wildcard tests/test_$(name).py tests/*/test_$(name).py)))
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
@@ -40,15 +41,15 @@ test-vllm test-sglang: TESTS = tests
 
 .PHONY: $(OTHER_VERSIONS) test-carried-library
 $(OTHER_VERSIONS): OTHER = $(ENVIRONMENTS)/$*/bin/python
-$(OTHER_VERSIONS): export PYTHONPATH := $(PYTHONPATH):$(CURDIR)/benchmarks
+$(OTHER_VERSIONS): export PYTHONPATH := $(PYTHONPATH):$(CURDIR)/tests:$(CURDIR)/benchmarks
 $(OTHER_VERSIONS): test-%: $(ENVIRONMENTS)/%/ready $(SETUP)
 	$(OTHER) -m cubin_launcher doctor
 	$(MAKE) demo PYTHON=$(OTHER)
-	$(OTHER) tests/quick_start.py
+	$(OTHER) tests/helpers/quick_start.py
 	$(OTHER) -m pytest -q -n $(JOBS) $(TESTS)
 
 # Each way between the oldest tvm-ffi and the newest, which .venv has.
-CARRY = -m pytest -q tests/test_library_releases.py -k another_release
+CARRY = -m pytest -q tests/library/test_library_releases.py -k another_release
 test-carried-library: $(ENVIRONMENTS)/oldest/ready $(SETUP)
 	OTHER_PYTHON=$(<D)/bin/python $(PYTHON) $(CARRY)
 	OTHER_PYTHON=$(PYTHON) $(<D)/bin/python $(CARRY)
@@ -86,7 +87,7 @@ sanitize: $(SETUP)
 # Python and torch free little at exit. The tests count what the driver holds instead.
 sanitize-address: $(SETUP)
 	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 \
-		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS) tests/test_mutations.py
+		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS) tests/library/test_mutations.py
 
 sanitize-thread: $(SETUP)
 	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \

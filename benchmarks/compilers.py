@@ -17,7 +17,7 @@ from liger_kernel.ops.swiglu import swiglu_forward
 from measure import WARM_CALLS, Call, host_microseconds, print_table
 
 import cubin_launcher as cl
-from cubin_launcher import store
+from cubin_launcher import disk_cache
 
 # These only shorten the builds. Probing the CPU's vector units, for CPU kernels, takes 100 seconds.
 torch._inductor.cpu_vec_isa.valid_vec_isa_list = list
@@ -47,16 +47,16 @@ def inputs_of(name: str) -> tuple[torch.Tensor, ...]:
     return tuple(x for x in corpus.PLAIN[name].arguments(16)[0] if isinstance(x, torch.Tensor))
 
 
-def package_of(name: str) -> store.Entry:
+def package_of(name: str) -> disk_cache.Entry:
     """Kept in the build directory, because building it is slow."""
     versions = [torch.__version__, version("liger-kernel"), torch.cuda.get_device_name()]
-    return store.Entry("benchmarks", name, [Path(__file__).read_text(), *versions])
+    return disk_cache.Entry("benchmarks", name, [Path(__file__).read_text(), *versions])
 
 
 def build_package(name: str) -> None:
     exported = torch.export.export(MODULES[name](), inputs_of(name), strict=True)
     torch._inductor.aoti_compile_and_package(exported, package_path=(made := io.BytesIO()))
-    package_of(name).write(store.Stored({}, {".pt2": made.getvalue()}))
+    package_of(name).write(disk_cache.Stored({}, {".pt2": made.getvalue()}))
 
 
 def candidates_for(name: str) -> tuple[dict[str, list[Call]], list[tuple[torch.Tensor, ...]]]:

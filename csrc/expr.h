@@ -1,5 +1,5 @@
 // Straight-line programs over a call's sizes, strides, addresses and scalars.
-// They compute what Python computes, or stop; cubin_launcher/plan/expr.py is the reference.
+// They compute what Python computes, or stop; cubin_launcher/symbolic/expr.py is the reference.
 #ifndef CUBIN_LAUNCHER_EXPR_H_
 #define CUBIN_LAUNCHER_EXPR_H_
 

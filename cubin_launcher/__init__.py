@@ -5,24 +5,25 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import integrations, old_pickles
+from .disk_cache import set_build_dir
 from .errors import CompileError, DriverError, Error, TraceError
 from .specs import Dim, TensorSpec
-from .store import set_build_dir
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .direct.cuda import cuda_kernel, load_kernel
-    from .direct.triton import triton_kernel
-    from .engines.onnx_export import export_onnx
-    from .engines.onnx_session import load_onnx
-    from .engines.tensorrt_plugin import to_tensorrt
-    from .frameworks.jax_call import to_jax
-    from .frameworks.torch_operator import to_torch
-    from .function import jit
-    from .library.library import Library
-    from .library.loading import load
-    from .runtime.streams import stream
+    from .callables.cuda_kernel import cuda_kernel, load_kernel
+    from .callables.function import jit
+    from .callables.triton_kernel import triton_kernel
+    from .integrations.jax.function import to_jax
+    from .integrations.onnx.export import export_onnx
+    from .integrations.onnx.session import load_onnx
+    from .integrations.tensorrt.plugin import to_tensorrt
+    from .integrations.torch.custom_operator import to_torch
+    from .library.build.library import Library
+    from .library.loaded import load
+    from .shim.streams import stream
 
-__version__ = "0.1.0"
 
 __all__ = [
     "CompileError",
@@ -48,19 +49,22 @@ __all__ = [
 
 # Imported on first use, because they bring in torch and Triton.
 _MODULES = {
-    "cuda_kernel": ".direct.cuda",
-    "load_kernel": ".direct.cuda",
-    "triton_kernel": ".direct.triton",
-    "jit": ".function",
-    "Library": ".library.library",
-    "load": ".library.loading",
-    "to_jax": ".frameworks.jax_call",
-    "to_torch": ".frameworks.torch_operator",
-    "export_onnx": ".engines.onnx_export",
-    "load_onnx": ".engines.onnx_session",
-    "to_tensorrt": ".engines.tensorrt_plugin",
-    "stream": ".runtime.streams",
+    "Library": ".library.build.library",
+    "cuda_kernel": ".callables.cuda_kernel",
+    "export_onnx": ".integrations.onnx.export",
+    "jit": ".callables.function",
+    "load": ".library.loaded",
+    "load_kernel": ".callables.cuda_kernel",
+    "load_onnx": ".integrations.onnx.session",
+    "stream": ".shim.streams",
+    "to_jax": ".integrations.jax.function",
+    "to_tensorrt": ".integrations.tensorrt.plugin",
+    "to_torch": ".integrations.torch.custom_operator",
+    "triton_kernel": ".callables.triton_kernel",
 }
+
+integrations.register_adapters()
+old_pickles.register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -41,9 +41,9 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "2"
         fake_driver.load()  # Before torch, whose import would load the real one.
         importlib.import_module("fake_driver.tensors")  # Before the shim first sees a tensor.
-    from cubin_launcher.runtime import shim
+    from cubin_launcher.shim import loader
 
-    shim.native()  # Once, before any worker starts, and before any test moves the build directory.
+    loader.native()  # Before any worker starts, and before any test moves the build directory.
 
 
 def pytest_ignore_collect(collection_path, config):

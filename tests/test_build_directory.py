@@ -9,14 +9,14 @@ from pathlib import Path
 import fake_driver
 import pytest
 from fake_driver.tensors import empty
-from kernels import SAXPY, scaled
 from libraries import build_in_this_process, library_of, vector
+from sample_kernels import SAXPY, scaled
 
 import cubin_launcher as cl
-from cubin_launcher import store
-from cubin_launcher.library import records
-from cubin_launcher.runtime import build
-from cubin_launcher.runtime.ffi import tvm_ffi
+from cubin_launcher import disk_cache
+from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
+from cubin_launcher.library.format import tuning_record
+from cubin_launcher.shim import build
 
 AWKWARD = "a $b é"
 
@@ -51,7 +51,7 @@ def build_library(folder):
 
 
 def drafts_in(folder):
-    return list(filter(store.is_draft, folder.rglob("*")))
+    return list(filter(disk_cache.is_draft, folder.rglob("*")))
 
 
 def test_four_builders_at_once_agree(cold, run_python, tmp_path, driver):
@@ -105,7 +105,7 @@ def test_builder_killed_in_each_write_leaves_nothing_that_is_used(run_python, tm
     assert run_python(script).splitlines() == ["-9 True"] * 3
     for folder in tmp_path.glob("build?"):
         (draft,) = drafts_in(folder)
-        assert draft in store.own_files(folder)  # So `clean` removes it.
+        assert draft in disk_cache.own_files(folder)  # So `clean` removes it.
 
 
 @pytest.mark.parametrize("compile_kernel", [compile_cuda, compile_triton])
@@ -141,7 +141,7 @@ def test_truncated_file_in_tritons_own_cache_is_named(cold, tmp_path, monkeypatc
         (AWKWARD, lambda out: compile_triton(), "cl.set_build_dir"),
         ("/cubin_launcher_", build_library, "another folder with TMPDIR"),
         ("/out/", build_library, "another folder"),
-        ("/out/", lambda out: records.write_record(out / "ops.tuning.json", []), "tuning="),
+        ("/out/", lambda out: tuning_record.write_record(out / "ops.tuning.json", []), "tuning="),
     ],
     ids=["cuda", "triton", "linking", "library", "tuning record"],
 )

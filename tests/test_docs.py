@@ -13,7 +13,7 @@ from snippets import DOCS, GIVEN, blocks_of, run_page
 
 import cubin_launcher as cl
 from cubin_launcher import limits
-from cubin_launcher.library import records
+from cubin_launcher.library.format import tuning_record
 
 PAGES = [*ROOT.glob("*.md"), *DOCS.glob("*.md")]
 
@@ -67,7 +67,7 @@ def test_page_on_libraries_builds_what_the_cpp_page_links(driver, monkeypatch, t
 
 def test_tuning_record_of_the_docs_is_one(tmp_path):
     (path := tmp_path / "record.json").write_text(*blocks_of("formats", "json"))
-    assert records.read_record(path)[0].config["BLOCK"] == 1024
+    assert tuning_record.read_record(path)[0].config["BLOCK"] == 1024
 
 
 def test_each_page_with_python_is_run():

@@ -9,7 +9,7 @@ def test_every_test_that_the_page_names_exists():
     rows = [line for line in page.splitlines() if line.startswith("| ")][2:]
     assert rows
     for row in rows:
-        named = re.findall(r"`((?:gpu/)?test_\w+\.py)`: ((?:`test_\w+`(?:, )?)+)", row)
+        named = re.findall(r"`((?:\w+/)?test_\w+\.py)`: ((?:`test_\w+`(?:, )?)+)", row)
         tests = [(file, name) for file, names in named for name in re.findall(r"\w+", names)]
         assert 0 < len(tests) == len(re.findall(r"`test_\w+`", row)), row
         for file, name in tests:

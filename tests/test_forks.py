@@ -4,8 +4,8 @@ SCRIPT = """
     import fake_driver; driver = fake_driver.load()
     import functools, os, signal, threading, time, torch, traceback, triton
     import cubin_launcher as cl
-    from cubin_launcher.kernels import triton_api
-    from kernels import scaled
+    from cubin_launcher.compat import triton_api
+    from sample_kernels import scaled
     from routes import foreign
 
     signal.signal(signal.SIGINT, signal.default_int_handler)

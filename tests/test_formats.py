@@ -10,8 +10,8 @@ from libraries import command_line, target_in
 from stored import FORMATS, LIBRARY_1, write_library
 
 import cubin_launcher as cl
-from cubin_launcher.engines import tensorrt_arguments
-from cubin_launcher.library import archive
+from cubin_launcher.integrations.tensorrt import node_attribute
+from cubin_launcher.library.format import archive
 
 
 def test_library_1_makes_its_launches_and_results(driver):
@@ -67,9 +67,9 @@ def test_tensorrt_node_1_gives_its_arguments():
         b'{"dtype": "bfloat16"}], "unused_outputs": 2}'
     )
     expected = ["x", ["y", "z"], None, 1e-6, [3, 4], "llama", True, torch.bfloat16]
-    assert tensorrt_arguments.decode(stored, "xyz") == (expected, 2)
+    assert node_attribute.decode(stored, "xyz") == (expected, 2)
     with pytest.raises(cl.Error, match="got 2; upgrade"):
-        tensorrt_arguments.decode(stored.replace(b"1", b"2", 1), "xyz")
+        node_attribute.decode(stored.replace(b"1", b"2", 1), "xyz")
 
 
 def test_later_library_or_plan_says_to_upgrade(driver, tmp_path):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from fake_driver.tensors import empty
-from kernels import increment, scaled, sigmoid
 from libraries import library_of, manifest_in, vector
+from sample_kernels import increment, scaled, sigmoid
 
 import cubin_launcher as cl
 from cubin_launcher import limits

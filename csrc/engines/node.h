@@ -9,7 +9,7 @@ namespace cubin_launcher::engines {
 
 inline constexpr char kDigestField[] = "library_digest";
 
-// The overloads of one export that have the same dtypes, as library/engines.py describes them.
+// The overloads of one export that have the same dtypes, as library/format/engines.py describes them.
 struct NodeType {
   struct Tensor {
     DLDataType dtype;

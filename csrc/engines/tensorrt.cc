@@ -39,7 +39,7 @@ std::span<const int64_t> ShapeOf(const trt::Dims& dims) {
   return {dims.d, static_cast<size_t>(dims.nbDims)};
 }
 
-// Of a formula of cubin_launcher/library/formulas.py.
+// Of a formula of cubin_launcher/symbolic/formulas.py.
 class ShapeBuilder {
  public:
   using Size = const trt::IDimensionExpr;

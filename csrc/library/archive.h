@@ -1,5 +1,5 @@
 // The named parts that a library carries: its manifest, plans and CUBINs.
-// cubin_launcher/library/archive.py writes them and describes the format.
+// cubin_launcher/library/format/archive.py writes them and describes the format.
 #ifndef CUBIN_LAUNCHER_LIBRARY_ARCHIVE_H_
 #define CUBIN_LAUNCHER_LIBRARY_ARCHIVE_H_
 

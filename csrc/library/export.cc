@@ -30,7 +30,7 @@ size_t Skip(std::span<const Argument> arguments, size_t index) {
 }
 
 // Why the keywords in the group at `start` were left over. A keyword stands for a position, so it
-// works only if the overloads agree on that; see keywords() in library/interfaces.py.
+// works only if the overloads agree on that; see keywords() in library/format/interfaces.py.
 std::string ExplainKeywords(const std::deque<Overload>& overloads, Results results,
                             std::span<const Argument> arguments, size_t start) {
   size_t bound = 0;

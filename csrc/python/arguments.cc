@@ -11,7 +11,7 @@
 namespace cubin_launcher::python {
 namespace {
 
-// Mirrors Category in cubin_launcher/runtime/objects.py.
+// Mirrors Category in cubin_launcher/shim/objects.py.
 enum class Category {
   kOpaque,
   kConstant,
@@ -56,7 +56,7 @@ PyObject* ForgetType(PyObject* address, PyObject*) {
   if (auto found = known_types.find(type); found != known_types.end()) return found->second.info;
 
   auto* object = reinterpret_cast<PyObject*>(type);
-  const Ref answer = Invoke(CUBIN_LAUNCHER_HOOK("classify"), object);
+  const Ref answer = Invoke(CUBIN_LAUNCHER_CALLBACK("classify"), object);
   const auto fields = ItemsOf(answer);
   TypeInfo info{static_cast<Category>(AsInt(fields[0])), static_cast<int32_t>(AsInt(fields[1])),
                 fields[2], nullptr};
@@ -81,7 +81,7 @@ const TypeInfo& Classify(PyTypeObject* type) {
 
 // Of no bits for a dtype that DLPack lacks.
 DLDataType CupyDType(PyObject* dtype) {
-  static PyObject* packed = CUBIN_LAUNCHER_HOOK("PACKED_NUMPY_DTYPES").release();
+  static PyObject* packed = CUBIN_LAUNCHER_CALLBACK("PACKED_NUMPY_DTYPES").release();
   return UnpackDType(AsInt(Ref(PyObject_GetItem(packed, dtype))));
 }
 
@@ -110,7 +110,8 @@ Ref DescribeTensor(const DLTensor& tensor) {
 
 // One that stands for an object keeps it alive, for the plan that may be made with it.
 Ref DescribeNumber(int64_t number, bool stands_for_object) {
-  return stands_for_object ? Invoke(CUBIN_LAUNCHER_HOOK("held"), FromInt(number)) : FromInt(number);
+  return stands_for_object ? Invoke(CUBIN_LAUNCHER_CALLBACK("held"), FromInt(number))
+                           : FromInt(number);
 }
 
 Ref DescribePayload(const Argument& argument) {
@@ -314,7 +315,7 @@ PyObject* ArgumentReader::Adopt(PyObject* stream) {
   const Ref owners = MakeTuple(foreign.size(), [&](size_t i) {
     return Ref::Borrow(static_cast<PyObject*>(foreign[i]->owner));
   });
-  const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_HOOK("adopt"), owners, stream)));
+  const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_CALLBACK("adopt"), owners, stream)));
   call_.stream = AsPointer(answer[1]);
   for (size_t i = 0; i < foreign.size(); ++i) {
     const auto fields = ItemsOf(ItemsOf(answer[2])[i]);
@@ -340,10 +341,10 @@ PyObject* ArgumentReader::Place(std::string_view function) {
 
   int ordinal = CommonDevice(call_.arguments);
   if (is_cupy_alone && ordinal >= 0) {
-    // No static initialiser: its lock could deadlock with the GIL, which the hook may release.
+    // No static initialiser: its lock could deadlock with the GIL, which the callback may release.
     static PyObject *cupy = nullptr, *current_stream = nullptr;
     if (current_stream == nullptr) {
-      cupy = Invoke(CUBIN_LAUNCHER_HOOK("cupy_framework")).release();
+      cupy = Invoke(CUBIN_LAUNCHER_CALLBACK("cupy_framework")).release();
       current_stream = Ref(PyObject_GetAttrString(cupy, "current_stream")).release();
     }
     framework = cupy;
@@ -351,7 +352,7 @@ PyObject* ArgumentReader::Place(std::string_view function) {
     call_.stream = AsPointer(Ref(PyObject_GetAttr(current, CUBIN_LAUNCHER_NAME("ptr"))));
   }
   if (ordinal == kNoTensors) {
-    const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_HOOK("place_without_tensors"))));
+    const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_CALLBACK("place_without_tensors"))));
     framework = answer[0] == Py_None ? nullptr : answer[0];
     ordinal = answer[1] == Py_None ? CurrentDeviceOrdinal(function) : AsInt(answer[1]);
     call_.stream = stream.value_or(answer[2] == Py_None ? TVMFFIEnvGetStream(kDLCUDA, ordinal)

@@ -3,7 +3,7 @@
 #define CUBIN_LAUNCHER_PYTHON_ARGUMENTS_H_
 
 #include "../call.h"
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 
@@ -65,7 +65,7 @@ class ArgumentReader {
 // The exchange API of a torch tensor; null for any other object.
 const DLPackExchangeAPI* TorchApiOf(PyObject* object);
 
-// The tuples that cubin_launcher.runtime.request reads.
+// The tuples that cubin_launcher.shim.arguments reads.
 Ref DescribeArguments(const std::vector<Argument>& arguments);
 
 }  // namespace cubin_launcher::python

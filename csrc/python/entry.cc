@@ -27,7 +27,7 @@ class Gil {
   PyErr_NormalizeException(&type, &value, &traceback);
   const Ref owned[] = {Ref(type), Ref(value)};
   Py_XDECREF(traceback);
-  const Ref answer = Invoke(CUBIN_LAUNCHER_HOOK("describe_error"), value);
+  const Ref answer = Invoke(CUBIN_LAUNCHER_CALLBACK("describe_error"), value);
   Throw(AsText(ItemsOf(answer)[0]).data(), AsText(ItemsOf(answer)[1]));
 }
 

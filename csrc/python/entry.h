@@ -2,7 +2,7 @@
 #ifndef CUBIN_LAUNCHER_PYTHON_ENTRY_H_
 #define CUBIN_LAUNCHER_PYTHON_ENTRY_H_
 
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 

@@ -11,7 +11,7 @@ namespace cubin_launcher::python {
 namespace {
 
 Ref TorchDType(int64_t packed) {
-  return Ref(PyObject_GetItem(CUBIN_LAUNCHER_HOOK("TORCH_DTYPES"), FromInt(packed)));
+  return Ref(PyObject_GetItem(CUBIN_LAUNCHER_CALLBACK("TORCH_DTYPES"), FromInt(packed)));
 }
 
 }  // namespace
@@ -56,7 +56,7 @@ Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
     const size_t index = node++->value;
     const int64_t buffer = result.storage - static_cast<int64_t>(plan.inputs.size());
     if (copies_views && (buffer >= 0 ? !(is_first && result.whole) : result.detached)) {
-      return Invoke(CUBIN_LAUNCHER_HOOK("dense_copy"), MakeTensor(plan, index));
+      return Invoke(CUBIN_LAUNCHER_CALLBACK("dense_copy"), MakeTensor(plan, index));
     }
     if (buffer >= 0 && is_first) return Ref::Borrow(static_cast<PyObject*>(frame_.owned[buffer]));
     const int64_t size = 0, stride = 1;
@@ -115,7 +115,7 @@ void PythonHost::BumpVersions(const Plan& plan) {
 int64_t PythonHost::Ask(Fact fact) {
   if (framework_ != nullptr) return 0;
   if (const auto known = TorchFact(fact)) return *known;
-  return AsInt(Invoke(ItemsOf(CUBIN_LAUNCHER_HOOK("TORCH_FACTS"))[static_cast<int>(fact)]));
+  return AsInt(Invoke(ItemsOf(CUBIN_LAUNCHER_CALLBACK("TORCH_FACTS"))[static_cast<int>(fact)]));
 }
 
 bool PythonHost::IsTemporary(size_t index) const {
@@ -137,7 +137,7 @@ Ref PythonHost::NewTensor(const Layout& layout, bool is_temporary, uint64_t& add
   if (beside_ != nullptr) return NewTorchTensor(beside_, layout, address);
   const Call& call = frame_.call;
   const Ref answer =
-      Invoke(CUBIN_LAUNCHER_HOOK("allocate"), framework_ ? framework_ : Py_None,
+      Invoke(CUBIN_LAUNCHER_CALLBACK("allocate"), framework_ ? framework_ : Py_None,
              FromInts(layout.shape), FromInts(layout.strides), FromInt(PackDType(layout.dtype)),
              FromInt(call.device->ordinal), Ref(PyLong_FromVoidPtr(call.stream)),
              is_temporary ? Py_True : Py_False, Ref(PyUnicode_FromString(plan_->name.c_str())));
@@ -190,11 +190,11 @@ Ref PythonHost::MakeResult(const Plan& plan, const ResultNode*& next) {
     case Kind::kTensor:
       return MakeTensor(plan, node.value);
     case Kind::kConstant:
-      return Invoke(CUBIN_LAUNCHER_HOOK("constant"), FromInt(node.value));
+      return Invoke(CUBIN_LAUNCHER_CALLBACK("constant"), FromInt(node.value));
     case Kind::kGroup: {
       Ref items = MakeTuple(node.value, [&](size_t) { return MakeResult(plan, next); });
       if (node.tag == kTuple) return items;
-      return Invoke(CUBIN_LAUNCHER_HOOK("make_group"), FromInt(node.tag), items);
+      return Invoke(CUBIN_LAUNCHER_CALLBACK("make_group"), FromInt(node.tag), items);
     }
   }
   __builtin_unreachable();
@@ -223,8 +223,8 @@ Ref PythonHost::MakeView(const ResultTensor& result, PyObject* base) {
           "at a multiple of its element's size, got ", ToText(layout.dtype), ToText(layout.shape),
           " at byte ", byte_offset, "; check how the wrapper makes it");
   }
-  return Invoke(CUBIN_LAUNCHER_HOOK("view"), base, FromInts(layout.shape), FromInts(layout.strides),
-                FromInt(PackDType(layout.dtype)), FromInt(byte_offset));
+  return Invoke(CUBIN_LAUNCHER_CALLBACK("view"), base, FromInts(layout.shape),
+                FromInts(layout.strides), FromInt(PackDType(layout.dtype)), FromInt(byte_offset));
 }
 
 }  // namespace cubin_launcher::python

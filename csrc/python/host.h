@@ -3,7 +3,7 @@
 #define CUBIN_LAUNCHER_PYTHON_HOST_H_
 
 #include "../executor.h"
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 

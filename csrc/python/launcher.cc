@@ -46,7 +46,7 @@ PyObject* Subscript(PyObject* kernel, PyObject* config) {
 
 PyObject* GetFfi(PyObject* launcher, void*) {
   return Guarded([&] {
-    return Invoke(CUBIN_LAUNCHER_HOOK("launch_as_ffi"), AsLauncher(launcher).target,
+    return Invoke(CUBIN_LAUNCHER_CALLBACK("launch_as_ffi"), AsLauncher(launcher).target,
                   AsLauncher(launcher).config);
   });
 }

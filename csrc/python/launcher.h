@@ -3,11 +3,11 @@
 #ifndef CUBIN_LAUNCHER_PYTHON_LAUNCHER_H_
 #define CUBIN_LAUNCHER_PYTHON_LAUNCHER_H_
 
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 
-// The __getitem__ of Launchable in cubin_launcher/direct/launcher.py.
+// The __getitem__ of Launchable in cubin_launcher/callables/direct_launch.py.
 Ref MakeSubscript();
 
 }  // namespace cubin_launcher::python

@@ -10,8 +10,8 @@
 namespace cubin_launcher::python {
 namespace {
 
-PyObject* SetHooks(PyObject*, PyObject* hooks) {
-  hooks_module = Py_NewRef(hooks);
+PyObject* SetCallbacks(PyObject*, PyObject* callbacks) {
+  callbacks_module = Py_NewRef(callbacks);
   Py_RETURN_NONE;
 }
 
@@ -111,7 +111,7 @@ PyObject* Do(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef module_methods[] = {{"set_hooks", SetHooks, METH_O, nullptr},
+PyMethodDef module_methods[] = {{"set_callbacks", SetCallbacks, METH_O, nullptr},
                                 {"call_through_entry", CallThroughEntry, METH_O, nullptr},
                                 {"swap_tracing", SwapTracing, METH_O, nullptr},
                                 {"swap_stream", SwapStream, METH_O, nullptr},

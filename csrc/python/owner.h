@@ -5,7 +5,7 @@
 #ifndef CUBIN_LAUNCHER_PYTHON_OWNER_H_
 #define CUBIN_LAUNCHER_PYTHON_OWNER_H_
 
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 

@@ -7,7 +7,7 @@
 #ifndef CUBIN_LAUNCHER_PYTHON_REDIRECT_H_
 #define CUBIN_LAUNCHER_PYTHON_REDIRECT_H_
 
-#include "hooks.h"
+#include "callbacks.h"
 
 namespace cubin_launcher::python {
 

@@ -21,7 +21,7 @@ void translate_exception_to_python(const std::exception_ptr& error);
 namespace cubin_launcher::python {
 namespace {
 
-// check_tensor_layout in cubin_launcher/runtime/torch_api.py has made sure of this.
+// check_tensor_layout in cubin_launcher/compat/torch_api.py has made sure of this.
 c10::TensorImpl& ImplOf(PyObject* tensor) {
   return **reinterpret_cast<c10::TensorImpl**>(tensor + 1);
 }

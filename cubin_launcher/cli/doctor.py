@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 
-from .. import store
+from .. import disk_cache
 
 _START = f"""
 import sys
@@ -22,7 +22,7 @@ def examine() -> int:
     """The exit status: 0 only if the quick start would work, as far as this machine can run it."""
     reading, writing = os.pipe()
     command = [sys.executable, "-X", "faulthandler", "-c", _START, str(writing)]
-    command += [str(store.build_dir()), *sys.path]
+    command += [str(disk_cache.build_dir()), *sys.path]
     verdicts: dict[str, str] = {}
     running = "start"
     with (

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .. import store
+from .. import disk_cache
 from ..errors import CompileError, Error
 from . import doctor_gpu
 from .doctor_gpu import Missing
@@ -32,7 +32,7 @@ class Check(NamedTuple):
 
 def main(pipe: int, build_dir: str) -> None:
     os.set_inheritable(pipe, False)
-    store.set_build_dir(build_dir)
+    disk_cache.set_build_dir(build_dir)
     # A hit in Triton's cache would hide that it cannot compile, or cannot write there.
     os.environ["TRITON_ALWAYS_COMPILE"] = "1"
     with open(pipe, "w") as file, contextlib.suppress(KeyboardInterrupt):
@@ -63,8 +63,8 @@ def reports() -> Iterator[tuple[str, str, str]]:
 def _packages() -> str:
     try:
         modules = [importlib.import_module(name) for name in ("torch", "triton", "tvm_ffi")]
-        for name in ("..function", "..direct.cuda", "..direct.triton"):
-            importlib.import_module(name, __package__)
+        for name in ("function", "cuda_kernel", "triton_kernel"):
+            importlib.import_module(f"..callables.{name}", __package__)
     except (ImportError, OSError) as error:
         raise Error(f"{error}; install cubin-launcher again, with its dependencies") from error
     return ", ".join(f"{module.__name__} {module.__version__}" for module in modules)
@@ -72,7 +72,8 @@ def _packages() -> str:
 
 def _compiler() -> str:
     """Also when the shim is there, since `make demo` has a build directory of its own."""
-    from ..runtime import build, installation
+    from ..compat import installation
+    from ..shim import build
 
     build.check_compiler()
     installation.python_headers()
@@ -88,13 +89,13 @@ def _compiler() -> str:
 
 
 def _build_directory() -> str:
-    root = store.build_dir()
+    root = disk_cache.build_dir()
     try:
         kernels = root / "kernels"
         nearest = next(path for path in (kernels, *kernels.parents) if path.exists())
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(bytes(2**16))  # A full disk may still have room for an empty file.
-        files = store.own_files(root)
+        files = disk_cache.own_files(root)
     except OSError as error:
         raise Error(
             f"cannot write to {root}: {error.strerror}; choose another with "
@@ -104,7 +105,7 @@ def _build_directory() -> str:
 
 
 def _shim() -> str:
-    from ..runtime.shim import native
+    from ..shim.loader import native
 
     return str(native().__file__)
 
@@ -118,13 +119,13 @@ def _self_test() -> str:
 
 @contextlib.contextmanager
 def _nothing_stored() -> Iterator[None]:
-    outer = store.build_dir()
+    outer = disk_cache.build_dir()
     with tempfile.TemporaryDirectory() as empty:
-        store.set_build_dir(empty)
+        disk_cache.set_build_dir(empty)
         try:
             yield
         finally:
-            store.set_build_dir(outer)
+            disk_cache.set_build_dir(outer)
 
 
 @_nothing_stored()
@@ -137,16 +138,16 @@ def _triton() -> str:
 
 @_nothing_stored()
 def _nvrtc() -> str:
-    from ..kernels import nvrtc
+    from ..kernels import nvrtc_compiler
     from . import doctor_kernels
 
     doctor_kernels.compile_cuda()
-    return "version {}.{}".format(*nvrtc.version())
+    return "version {}.{}".format(*nvrtc_compiler.version())
 
 
 @_nothing_stored()
 def _cuda_headers() -> str:
-    from ..direct.cuda import cuda_kernel
+    from ..callables.cuda_kernel import cuda_kernel
 
     try:
         cuda_kernel(_WITH_HEADERS, "probe").compile("sm_90")

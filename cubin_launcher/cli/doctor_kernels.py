@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..direct.cuda import cuda_kernel
-from ..direct.triton import triton_kernel
+from ..callables.cuda_kernel import cuda_kernel
+from ..callables.function import jit
+from ..callables.triton_kernel import triton_kernel
+from ..compat.tvm_ffi_api import tvm_ffi
 from ..errors import Error
-from ..function import jit
-from ..runtime.ffi import tvm_ffi
 from ..specs import TensorSpec
 
 _COUNT, _BLOCK, _BLOCKS = 1000, 256, 4

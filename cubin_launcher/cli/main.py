@@ -10,15 +10,16 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import __version__, store
+from .. import disk_cache
 from ..errors import Error
-from ..library.engines import ENGINES
+from ..library.format.engines import ENGINES
+from ..version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.build_dir:
-        store.set_build_dir(arguments.build_dir)
+        disk_cache.set_build_dir(arguments.build_dir)
     try:
         return int(arguments.run(arguments) or 0)
     except Exception as error:  # A wrapper may raise anything.
@@ -93,9 +94,9 @@ def _arch_and_count(text: str) -> tuple[str, int]:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    from ..library import library, worker
-    from ..runtime import devices
-    from ..tracing.device_hooks import StandIn
+    from ..library.build import library, worker
+    from ..shim import devices
+    from ..tracing.hooks.device_hooks import StandIn
 
     archs = [name for listed in arguments.arch or () for name in listed.split(",")] or None
     first = devices.stand_in(library.read_archs(archs)[0])
@@ -117,7 +118,7 @@ def _build(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from ..library.archive import read_archive
+    from ..library.format.archive import read_archive
     from .summary import summarize
 
     archive = read_archive(arguments.path)
@@ -131,11 +132,11 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def _clean(arguments: argparse.Namespace) -> None:
-    from ..library.output import own_files
+    from ..library.build.output import own_files
 
-    root = arguments.directory or store.build_dir()
+    root = arguments.directory or disk_cache.build_dir()
     folders = [root.resolve(), *sorted(root.glob("*/"))]
-    files = store.own_files(root) + [path for folder in folders for path in own_files(folder)]
+    files = disk_cache.own_files(root) + [path for folder in folders for path in own_files(folder)]
     size = sum(path.stat().st_size for path in files)
     for path in files:
         print(path) if arguments.dry_run else path.unlink(missing_ok=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..library.archive import Archive, reading
-from ..library.interfaces import python_type
+from ..library.format.archive import Archive, reading
+from ..library.format.interfaces import python_type
 
 
 def summarize(archive: Archive) -> str:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import locks, store
+from .. import disk_cache, locks
 from . import elf
 
 _log = logging.getLogger("cubin_launcher")
@@ -30,7 +30,7 @@ class Cubin:
 
     @locks.cached_property
     def digest(self) -> str:
-        return store.digest(self.data)
+        return disk_cache.digest(self.data)
 
 
 class Compiled(NamedTuple):
@@ -68,15 +68,15 @@ def keep(name: str, capability: int, key_fields: object, compiled: Compiled) -> 
     }
     files = {".cubin": compiled.data} | ({".ptx": compiled.ptx} if compiled.ptx else {})
     entry = _entry(name, capability, key_fields)
-    return _cubin_of(entry, entry.write(store.Stored(metadata, files)))
+    return _cubin_of(entry, entry.write(disk_cache.Stored(metadata, files)))
 
 
-def _entry(name: str, capability: int, key_fields: object) -> store.Entry:
+def _entry(name: str, capability: int, key_fields: object) -> disk_cache.Entry:
     arch = f"sm_{capability}"
-    return store.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
+    return disk_cache.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
 
 
-def _cubin_of(entry: store.Entry, stored: store.Stored) -> Cubin:
+def _cubin_of(entry: disk_cache.Entry, stored: disk_cache.Stored) -> Cubin:
     metadata = stored.metadata
     layout: dict[str, Any] = {
         key: None if value is None else tuple(value) for key, value in metadata["layout"].items()

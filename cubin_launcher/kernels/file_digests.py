@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from .. import limits, store
+from .. import disk_cache, limits
 
 # A file system may give two writes the same time stamp if they are closer than this.
 _TIME_STAMP_SECONDS = 2
@@ -27,11 +27,11 @@ def digest_of_file(path: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _digest(path: str, stamp: tuple[int, ...]) -> str:
-    return store.digest(limits.read_file(Path(path)))
+    return disk_cache.digest(limits.read_file(Path(path)))
 
 
 def mark_of_library(path: Path) -> str:
     """NVIDIA's libraries are too large to read in each process. Their size and their first
     part, which has the addresses of their symbols, differ between any two builds."""
     with path.open("rb") as file:
-        return f"{path.stat().st_size}-{store.digest(file.read(_LIBRARY_HEAD_BYTES))}"
+        return f"{path.stat().st_size}-{disk_cache.digest(file.read(_LIBRARY_HEAD_BYTES))}"

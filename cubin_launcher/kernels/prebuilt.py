@@ -8,7 +8,7 @@ import importlib.metadata
 from dataclasses import asdict
 from pathlib import Path
 
-from .. import store
+from .. import disk_cache
 from ..errors import CompileError
 from . import c_types, elf, source_scan
 from .arch import compiler_target
@@ -37,11 +37,15 @@ class Prebuilt:
 
     def compile(self, capability: int) -> Cubin:
         if self._contents is None:
-            key_fields = [store.digest(self._image), compiler_target(capability), _linker_version()]
+            key_fields = [
+                disk_cache.digest(self._image),
+                compiler_target(capability),
+                _linker_version(),
+            ]
             build = functools.partial(self._assemble, capability)
         else:
             self._check_runs_on(self._contents, capability)
-            key_fields = [store.digest(self._image)]
+            key_fields = [disk_cache.digest(self._image)]
             build = functools.partial(self._package, self._image, None)
         types = [asdict(ctype) for ctype, _ in self._declarations]
         cubin = obtain(self._name, capability, [key_fields, types], build)

@@ -14,12 +14,13 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import limits, store
+from .. import disk_cache, limits
+from ..compat import triton_api
+from ..compat.triton_writes import Writes, find_writes
 from ..errors import CompileError
-from . import elf, triton_api
+from . import elf
 from .cubin import Compiled, Cubin, find, keep, log_compile, obtain
 from .triton_settings import Settings, current_settings
-from .triton_writes import Writes, find_writes
 
 # Global scratch and profiling scratch, which Triton appends to every kernel.
 HIDDEN_PARAMETERS = 2
@@ -51,7 +52,7 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
         )
     settings, capability = current_settings(specialization), specialization.capability
     front_end = _FrontEnd(name, specialization)
-    key = store.digest(f"{front_end.digest(settings)}-{settings.key}-{_own_key()}".encode())
+    key = disk_cache.digest(f"{front_end.digest(settings)}-{settings.key}-{_own_key()}".encode())
     if settings.allows_reuse:
         return obtain(name, capability, key, lambda: _build(front_end, settings, key))
 
@@ -62,7 +63,11 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
         known = _build(front_end, settings, key), settings.hooks  # Held, so that no id recurs.
         _remember(_compiled_here, identity, known)
     compiled = known[0]
-    contents = [store.digest(compiled.data), store.digest(compiled.ptx or b""), compiled.details]
+    contents = [
+        disk_cache.digest(compiled.data),
+        disk_cache.digest(compiled.ptx or b""),
+        compiled.details,
+    ]
     return find(name, capability, contents) or keep(name, capability, contents, compiled)
 
 
@@ -82,10 +87,10 @@ class _FrontEnd:
     def digest(self, settings: Settings) -> str:
         description = self.specialization.describe()
         if not description.is_complete:
-            return store.digest(str(self.module()).encode())
+            return disk_cache.digest(str(self.module()).encode())
         identity = (description.values, *description.places, settings.key)
         if (digest := _ir_digests.get(identity)) is None:
-            digest = store.digest(str(self.module()).encode())
+            digest = disk_cache.digest(str(self.module()).encode())
             _remember(_ir_digests, identity, digest)
         return digest
 
@@ -135,7 +140,7 @@ def _remember(memory: dict[Hashable, _T], key: Hashable, value: _T) -> None:
 @functools.cache
 def _own_key() -> str:
     """An entry holds what triton_writes.py found, so a change to that must reach warm caches."""
-    return store.digest(Path(inspect.getfile(find_writes)).read_bytes())
+    return disk_cache.digest(Path(inspect.getfile(find_writes)).read_bytes())
 
 
 def _log_of(error: BaseException) -> str:

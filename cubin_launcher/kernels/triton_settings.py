@@ -9,10 +9,10 @@ from typing import Any
 
 from triton import knobs
 
-from .. import store
-from . import triton_api
+from .. import disk_cache
+from ..compat import triton_api
+from ..compat.triton_description import is_tritons
 from .file_digests import digest_of_file
-from .triton_reach import is_tritons
 
 # Every other knob of these groups is in the key, so that one which a later Triton adds is too.
 _KNOB_GROUPS = ("compilation", "language", "nvidia")
@@ -72,7 +72,7 @@ def current_settings(specialization: triton_api.Specialization) -> Settings:
     hooks += [patch for patch in triton_api.backend_methods(capability) if not is_tritons(patch)]
     must_run = knobs.compilation.always_compile or knobs.compilation.dump_ir
     return Settings(
-        key=store.digest(repr(fields).encode()),
+        key=disk_cache.digest(repr(fields).encode()),
         hooks=tuple(hooks),
         allows_reuse=not (hooks or overrides or must_run),
         replaces_code=any(not path.endswith(".ttir") for path in overrides),

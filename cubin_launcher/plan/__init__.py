@@ -1,1 +1,1 @@
-"""The Plan: plain data that says what a family of calls does, and the arithmetic in it."""
+"""The Plan: plain data that says what a family of calls does. Its JSON, and its text."""

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..kernels.cubin import Cubin
-from .expr import Expr, Values, bits_of, const, postorder
+from ..symbolic.expr import Expr, Values, bits_of, const, postorder
+from ..symbolic.scope import Guard
 from .plan import (
     BytesArgument,
     Clearing,
@@ -24,7 +25,6 @@ from .plan import (
     TensorMap,
     Variant,
 )
-from .scope import Guard
 
 FORMAT = 1
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..dtypes import BYTE
-from .expr import Expr, const
-from .layout import Storage, View
+from ..symbolic.expr import Expr, const
+from ..symbolic.numbers import Int, cdiv, expr_of, larger, number, peek
 from .plan import Buffer, Layout, Memory, value_expr
-from .symbolic import Int, cdiv, expr_of, larger, number, peek
+from .views import Storage, View
 
 # The unit of torch's allocator, so that the budget counts as eager's peak does.
 _GRANULE = 512

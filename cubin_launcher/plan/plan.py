@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ..dtypes import DType
 from ..kernels.cubin import Cubin
-from .expr import BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT, Expr, const
-from .layout import Storage, View
-from .scope import ALIGNED_BUFFERS, Guard, refuse
-from .symbolic import Int, expr_of
+from ..symbolic.expr import BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT, Expr, const
+from ..symbolic.numbers import Int, expr_of
+from ..symbolic.scope import ALIGNED_BUFFERS, Guard, refuse
+from .views import Storage, View
 
 
 class Input(NamedTuple):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from .expr import Expr, float_from_bits
+from ..symbolic.expr import Expr, float_from_bits
+from ..symbolic.scope import Guard
 from .plan import BytesArgument, Input, Launch, Layout, Parameter, Plan, Pointer, Scratch, TensorMap
-from .scope import Guard
 
 _INFIX = {
     "or": ("|", 1),

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ..kernels import triton_api
-from ..plan.layout import Storage, View
+from ..compat import torch_api, triton_api
 from ..plan.plan import Copy, Layout, ResultNode, ResultTensor, value_expr
-from ..plan.symbolic import Symbolic
-from ..runtime import objects, torch_api
-from ..runtime.objects import Category
+from ..plan.views import Storage, View
+from ..shim import objects
+from ..shim.objects import Category
+from ..symbolic.numbers import Symbolic
 from .tensor import Gradient, view_of
 from .trace import Trace, current_trace
 

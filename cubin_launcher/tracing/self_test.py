@@ -17,19 +17,20 @@ import torch
 import triton
 import triton.language as tl
 
+from ..callables.plan_cache import recording_in_turn
+from ..compat import torch_api
+from ..compat.torch_compiler import check_hiding
 from ..errors import Error
-from ..launches.binding import Binding
-from ..launches.dispatcher import recording_in_turn
-from ..plan import expr
-from ..plan.expr import MATH_FUNCTIONS, Values
-from ..plan.scope import Scope
-from ..plan.symbolic import Symbolic, peek
-from ..runtime import devices, torch_api
-from ..runtime.dynamo_check import check_hiding
-from ..runtime.request import Request, Token, dense_token, example_address
-from .hooking import hooked
-from .interrupts import whole_contexts
-from .shortcuts import outside_debugger
+from ..lowering.binding import Binding
+from ..shim import devices
+from ..shim.request import Request, Token, dense_token, example_address
+from ..symbolic import expr
+from ..symbolic.expr import MATH_FUNCTIONS, Values
+from ..symbolic.numbers import Symbolic, peek
+from ..symbolic.scope import Scope
+from .hooks.install import hooked
+from .hooks.interrupts import whole_contexts
+from .hooks.shortcuts import outside_debugger
 from .tensor import TracedTensor, make_tensor
 from .trace import Trace, active_trace, current_trace
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..compat import torch_api
 from ..errors import TraceError
-from ..plan.layout import View
-from ..plan.scope import refuse
-from ..runtime import torch_api
+from ..plan.views import View
+from ..symbolic.scope import refuse
 from .trace import Lifetime, Trace, active_trace, current_trace, suspended
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -11,15 +11,15 @@ import torch
 
 from .. import limits
 from ..dtypes import DType
-from ..launches.sites import Candidate, KernelCall, Site
+from ..lowering.sites import Candidate, KernelCall, Site
 from ..overrides import override
-from ..plan import expr
-from ..plan.layout import Storage, View
 from ..plan.plan import Copy
-from ..plan.scope import Scope, outside_any_scope, refuse
-from ..plan.symbolic import Int, number, peek, pin
-from ..runtime.request import Request
-from ..runtime.shim import native
+from ..plan.views import Storage, View
+from ..shim.loader import native
+from ..shim.request import Request
+from ..symbolic import expr
+from ..symbolic.numbers import Int, number, peek, pin
+from ..symbolic.scope import Scope, outside_any_scope, refuse
 
 # An attribute's owner and name, and what the tracing thread sees there.
 Hook = tuple[Any, str, Callable[..., Any]]

@@ -10,24 +10,25 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..builtin_kernels import fusion
+from ..compat import torch_api
 from ..errors import TraceError
-from ..launches import tuning
-from ..launches.binding import Binding
-from ..launches.variants import Recording
-from ..operators import fusion
-from ..plan import expr, memory
-from ..plan.expr import Values
-from ..plan.layout import View
+from ..lowering.binding import Binding
+from ..plan import memory
 from ..plan.plan import Plan
-from ..plan.scope import Scope
-from ..runtime import torch_api
-from ..runtime.request import REQUIRES_GRAD, Request
-from .device_hooks import StandIn
-from .hooking import hooked
-from .interrupts import whole_contexts
+from ..plan.views import View
+from ..shim.request import REQUIRES_GRAD, Request
+from ..symbolic import expr
+from ..symbolic.expr import Values
+from ..symbolic.scope import Scope
+from ..tuning import policy
+from ..tuning.variants import Recording
+from .hooks.device_hooks import StandIn
+from .hooks.install import hooked
+from .hooks.interrupts import whole_contexts
+from .hooks.shortcuts import outside_debugger
 from .results import Results, UnsupportedResult, made_dense, outline
 from .self_test import check_hooks
-from .shortcuts import outside_debugger
 from .tensor import Gradient, make_tensor
 from .trace import Trace
 
@@ -111,7 +112,7 @@ def scope_without(request: Request, *facts: str) -> Scope:
 
 def in_new_thread(function: Callable[..., _T], *args: Any) -> _T:
     """Which is free of the fake tensors and the modes that a compiler has set up."""
-    with ThreadPoolExecutor(1, initializer=tuning.expect_later_tuning) as thread:
+    with ThreadPoolExecutor(1, initializer=policy.expect_later_tuning) as thread:
         return thread.submit(function, *args).result()
 
 

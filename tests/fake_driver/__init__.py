@@ -14,7 +14,7 @@ from pathlib import Path
 
 from cxx_host import CUDA_INCLUDE_DIR, package_dir
 
-from cubin_launcher import store
+from cubin_launcher import disk_cache
 
 HERE = Path(__file__).parent
 
@@ -22,7 +22,9 @@ HERE = Path(__file__).parent
 def build_library(name, sources, *flags):
     """Compiles test-only C++ into the build directory."""
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    entry = store.Entry("tests", name, [[path.read_text() for path in sources], flags, compiler])
+    entry = disk_cache.Entry(
+        "tests", name, [[path.read_text() for path in sources], flags, compiler]
+    )
     if entry.read() is None:
         with tempfile.TemporaryDirectory() as folder:
             command = [
@@ -37,7 +39,7 @@ def build_library(name, sources, *flags):
             command += ["-isystem", CUDA_INCLUDE_DIR]
             command += ["-isystem", package_dir("tvm_ffi") / "include"]
             subprocess.run(command, check=True)
-            entry.write(store.Stored({}, {".so": Path(folder, "out.so").read_bytes()}))
+            entry.write(disk_cache.Stored({}, {".so": Path(folder, "out.so").read_bytes()}))
     return entry.path(".so")
 
 

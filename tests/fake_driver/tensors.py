@@ -7,9 +7,9 @@ import functools
 import torch
 
 import fake_driver
-from cubin_launcher import store
-from cubin_launcher.launches import allocations
-from cubin_launcher.runtime import installation, torch_api
+from cubin_launcher import disk_cache
+from cubin_launcher.compat import installation, torch_api
+from cubin_launcher.tuning import allocations
 
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -94,7 +94,9 @@ def stand_in_for_torch_cuda(patch):
 def _allocator():
     c10 = installation.torch_libraries()["c10"]
     flags = ["-isystem", str(installation.torch_headers()), str(c10), installation.abi_flag()]
-    flags += [f"-DTORCH_{store.digest(repr(installation.torch_build()).encode())}"]  # For the key.
+    flags += [
+        f"-DTORCH_{disk_cache.digest(repr(installation.torch_build()).encode())}"
+    ]  # For the key.
     sources = [fake_driver.HERE / "allocator.cc"]
     return ctypes.PyDLL(fake_driver.build_library("allocator", sources, *flags))
 

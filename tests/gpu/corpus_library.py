@@ -1,7 +1,7 @@
 """A library of three third-party wrappers and a CUDA kernel, for `cubin-launcher build`."""
 
 import corpus
-from kernels import SAXPY
+from sample_kernels import SAXPY
 
 import cubin_launcher as cl
 

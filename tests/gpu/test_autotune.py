@@ -1,5 +1,5 @@
-import kernels
 import pytest
+import sample_kernels
 import torch
 import triton
 import triton.language as tl
@@ -12,8 +12,8 @@ def launcher(request):
     def make(kernel):
         if request.param == "direct":
             direct = cl.triton_kernel(kernel)
-            return lambda *args: direct[kernels.blocks_for(args[-1])](*args)
-        return cl.jit(lambda *args: kernel[kernels.blocks_for(args[-1])](*args) and None)
+            return lambda *args: direct[sample_kernels.blocks_for(args[-1])](*args)
+        return cl.jit(lambda *args: kernel[sample_kernels.blocks_for(args[-1])](*args) and None)
 
     return make
 
@@ -28,7 +28,9 @@ def accumulate(x, total, n, BLOCK: tl.constexpr):
     "options", [{}, {"restore_value": ["x"]}, {"reset_to_zero": ["x"]}], ids=str
 )
 def test_tuning_applies_an_update_once(launcher, options):
-    kernel = triton.autotune(kernels.block_configs(64, 256), ["n"], **options)(kernels.increment)
+    kernel = triton.autotune(sample_kernels.block_configs(64, 256), ["n"], **options)(
+        sample_kernels.increment
+    )
     launch, x = launcher(kernel), torch.full((1001,), 5.0, device="cuda")
     launch(x[1:], 1000)
     launch(x[1:], 500)
@@ -37,7 +39,7 @@ def test_tuning_applies_an_update_once(launcher, options):
 
 
 def test_the_faster_config_wins_and_one_that_does_not_fit_is_skipped(launcher):
-    @triton.autotune(kernels.block_configs(1, 2, 1024), ["n"])
+    @triton.autotune(sample_kernels.block_configs(1, 2, 1024), ["n"])
     @triton.jit
     def report(out, n, BLOCK: tl.constexpr):
         tl.static_assert(BLOCK != 2)
@@ -49,7 +51,7 @@ def test_the_faster_config_wins_and_one_that_does_not_fit_is_skipped(launcher):
 
 
 def test_a_configs_pre_hook_runs_on_every_call(launcher):
-    configs = kernels.block_configs(64, 256, pre_hook=lambda named: named["total"].zero_())
+    configs = sample_kernels.block_configs(64, 256, pre_hook=lambda named: named["total"].zero_())
     launch = launcher(triton.autotune(configs, ["n"])(accumulate))
     x, total = torch.ones(1000, device="cuda"), torch.full((1,), 9.0, device="cuda")
     for _ in range(2):
@@ -61,7 +63,7 @@ def test_tuning_sees_the_indices_that_an_earlier_step_wrote():
     seen = []
 
     @triton.autotune(
-        kernels.block_configs(32, 64),
+        sample_kernels.block_configs(32, 64),
         ["n"],
         pre_hook=lambda named, reset_only=False: seen.append(named["index"][:1].item()),
     )
@@ -74,7 +76,7 @@ def test_tuning_sees_the_indices_that_an_earlier_step_wrote():
     def pick(x, index):
         y = torch.empty_like(x)
         index += 1
-        gather[kernels.blocks_for(len(x))](x, index * 2, y, len(x))
+        gather[sample_kernels.blocks_for(len(x))](x, index * 2, y, len(x))
         return y
 
     x, index = torch.randn(64, device="cuda"), torch.full((64,), 2, device="cuda")
@@ -84,7 +86,9 @@ def test_tuning_sees_the_indices_that_an_earlier_step_wrote():
 
 
 def test_a_first_call_in_a_capture_warns_and_replays(launcher):
-    launch = launcher(triton.autotune(kernels.block_configs(64, 256), ["n"])(kernels.increment))
+    launch = launcher(
+        triton.autotune(sample_kernels.block_configs(64, 256), ["n"])(sample_kernels.increment)
+    )
     x, graph = torch.zeros(1000, device="cuda"), torch.cuda.CUDAGraph()
     with pytest.warns(UserWarning, match="first config that fits"), torch.cuda.graph(graph):
         launch(x, 1000)
@@ -95,7 +99,7 @@ def test_a_first_call_in_a_capture_warns_and_replays(launcher):
 
 def test_direct_tuning_on_cupy_arrays():
     cupy = pytest.importorskip("cupy")
-    kernel = triton.autotune(kernels.block_configs(64, 256), ["n"])(kernels.increment)
+    kernel = triton.autotune(sample_kernels.block_configs(64, 256), ["n"])(sample_kernels.increment)
     x = cupy.zeros(1000, dtype="float32")
-    cl.triton_kernel(kernel)[kernels.blocks_for(1000)](x, 1000)
+    cl.triton_kernel(kernel)[sample_kernels.blocks_for(1000)](x, 1000)
     assert (x == 1).all()

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from kernels import SAXPY
+from sample_kernels import SAXPY
 
 import cubin_launcher as cl
 
@@ -161,7 +161,7 @@ def test_child_launches_after_compile_and_fork(run_python):
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     script = f"""
         import os, torch, cubin_launcher as cl
-        from kernels import SAXPY, scaled
+        from sample_kernels import SAXPY, scaled
 
         kernel = cl.cuda_kernel(SAXPY + f"// {{os.getpid()}}", "saxpy")
         ptx = kernel.compile("{arch}").path.with_suffix(".ptx")
@@ -183,7 +183,7 @@ def test_launches_again_after_the_device_was_reset(run_python):
     run_python("""
         import ctypes, cubin_launcher as cl
         from cubin_launcher import dtypes
-        from cubin_launcher.runtime.shim import native
+        from cubin_launcher.shim.loader import native
 
         cuda, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
         store = cl.cuda_kernel("__global__ void store(int* x, int n) { *x = n; }", "store")

@@ -4,7 +4,7 @@ import corpus
 import numpy
 import pytest
 import torch
-from kernels import SAXPY, scale, scaled, with_views
+from sample_kernels import SAXPY, scale, scaled, with_views
 
 import cubin_launcher as cl
 
@@ -116,5 +116,5 @@ def test_torch_with_no_cuda_is_enough(run_python):
         torch.cuda._lazy_init = None
         import cupy, kernels, cubin_launcher as cl
 
-        assert cl.jit(kernels.scaled)(cupy.ones(10, cupy.float32), 3.0).sum() == 30
+        assert cl.jit(sample_kernels.scaled)(cupy.ones(10, cupy.float32), 3.0).sum() == 30
     """)

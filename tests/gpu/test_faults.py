@@ -2,13 +2,13 @@
 
 import threading
 
-import kernels
 import pytest
+import sample_kernels
 import torch
 from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
-from cubin_launcher.runtime.ffi import tvm_ffi
+from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
 SLOW = 200_000_000  # GPU cycles: about a tenth of a second.
 
@@ -16,10 +16,12 @@ SLOW = 200_000_000  # GPU cycles: about a tenth of a second.
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     library = cl.Library("ops")
-    library.add("scaled", kernels.scaled, vector(cl.Dim("n", max=4096)))
+    library.add("scaled", sample_kernels.scaled, vector(cl.Dim("n", max=4096)))
     rows = cl.Dim("rows", min=16, max=16000, multiple_of=16)
     library.add(
-        "tiles", kernels.add_one_with_device_descriptors, cl.TensorSpec((rows, 32), "float32")
+        "tiles",
+        sample_kernels.add_one_with_device_descriptors,
+        cl.TensorSpec((rows, 32), "float32"),
     )
     return str(build_in_this_process(library, tmp_path_factory.mktemp("library"), arch=None))
 
@@ -83,12 +85,13 @@ def test_library_call_is_a_threads_first_cuda_action(ops):
 
 
 @pytest.mark.parametrize(
-    "make", ["cl.jit(kernels.scaled)", "cl.load(path).scaled", "tvm_ffi.load_module(path).scaled"]
+    "make",
+    ["cl.jit(sample_kernels.scaled)", "cl.load(path).scaled", "tvm_ffi.load_module(path).scaled"],
 )
 def test_processs_first_launch_inside_a_capture_replays_after_collection(run_python, path, make):
     script = f"""
         import gc, torch, kernels, cubin_launcher as cl
-        from cubin_launcher.runtime.ffi import tvm_ffi
+        from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
         path = {path!r}
         function, x, graph = {make}, torch.zeros(100, device="cuda"), torch.cuda.CUDAGraph()
@@ -107,7 +110,7 @@ def test_contexts_a_b_a_each_run_the_kernel_and_stay_current(run_python):
     script = """
         import ctypes, cubin_launcher as cl
         from cubin_launcher import dtypes
-        from cubin_launcher.runtime.shim import native
+        from cubin_launcher.shim.loader import native
 
         cuda, int32 = ctypes.CDLL("libcuda.so.1"), dtypes.BY_NAME["int32"].packed
         a, b, address, current = (ctypes.c_void_p() for _ in range(4))
@@ -130,7 +133,7 @@ def test_contexts_a_b_a_each_run_the_kernel_and_stay_current(run_python):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_call_runs_on_its_tensors_gpu_while_another_is_current(ops):
-    for function in (cl.jit(kernels.scaled), ops.scaled):
+    for function in (cl.jit(sample_kernels.scaled), ops.scaled):
         for device in (0, 1, 0):
             x = torch.randn(100, device=device)
             y = function(x)
@@ -141,11 +144,11 @@ def test_call_runs_on_its_tensors_gpu_while_another_is_current(ops):
 def test_kernel_fault_is_explained_and_the_process_exits_cleanly(run_python, path):
     script = f"""
         import pytest, torch, kernels, cubin_launcher as cl
-        from cubin_launcher.runtime.ffi import tvm_ffi
+        from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
         store = cl.cuda_kernel("__global__ void store(float* x) {{ *x = 1; }}", "store")[1, 1]
         x, path = torch.ones(100, device="cuda"), {path!r}
-        functions = cl.jit(kernels.scaled), cl.load(path).scaled, tvm_ffi.load_module(path).scaled
+        functions = cl.jit(sample_kernels.scaled), cl.load(path).scaled, tvm_ffi.load_module(path).scaled
         kept = [f(given) for f in functions for given in (x, tvm_ffi.from_dlpack(x))]
         store(x)
         store(None)
@@ -162,7 +165,7 @@ def test_kernel_fault_is_explained_and_the_process_exits_cleanly(run_python, pat
 def test_child_calls_a_library_that_its_parent_loaded(run_python, path):
     script = f"""
         import os, torch, cubin_launcher as cl
-        from cubin_launcher.runtime.ffi import tvm_ffi
+        from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
         functions = cl.load({path!r}).scaled, tvm_ffi.load_module({path!r}).scaled
         if os.fork() == 0:

@@ -6,12 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import corpus
-import kernels
 import pytest
+import sample_kernels
 import torch
 from cuda.bindings import driver
-from kernels import scaled
 from libraries import build_in_this_process, library_of, vector
+from sample_kernels import scaled
 
 import cubin_launcher as cl
 
@@ -38,7 +38,7 @@ __global__ void count(int* total, int* out) {
 
 def chain(x, factor):
     y = scaled(scaled(x, factor) + torch.zeros_like(x))
-    kernels.bumped(y)
+    sample_kernels.bumped(y)
     return y, y.sum() / len(x)
 
 
@@ -83,7 +83,7 @@ def test_wrapper_gives_the_same_bits_with_graphs(name):
 
 
 def test_scratch_memory_is_each_calls_own():
-    function = cl.jit(kernels.add_one_with_device_descriptors, graphs=True)
+    function = cl.jit(sample_kernels.add_one_with_device_descriptors, graphs=True)
     inputs = torch.randn(2 * HOT, 64, 32, device="cuda")
     assert torch.equal(torch.stack([function(x) for x in inputs]), inputs + 1)
 
@@ -185,7 +185,7 @@ def test_call_inside_a_capture_is_captured():
 
 
 def test_graphs_are_made_and_evicted_during_another_streams_capture():
-    function = cl.jit(kernels.bumped, graphs=True)
+    function = cl.jit(sample_kernels.bumped, graphs=True)
     x, y = torch.zeros(2, 128 * 400, device="cuda")
     function(x[:128])
     other = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)[1]

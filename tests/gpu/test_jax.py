@@ -3,7 +3,8 @@ import numpy
 import pytest
 import torch
 import triton
-from kernels import (
+from libraries import build_in_this_process, vector
+from sample_kernels import (
     add_one_with_device_descriptors,
     add_one_with_host_descriptors,
     blocks_for,
@@ -13,10 +14,9 @@ from kernels import (
     scaled,
     with_views,
 )
-from libraries import build_in_this_process, vector
 
 import cubin_launcher as cl
-from cubin_launcher.runtime.ffi import tvm_ffi
+from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
 jax = pytest.importorskip("jax")
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -142,7 +142,7 @@ def test_first_launch_inside_xlas_graph_replays_after_collection(run_python, tmp
     script = """
         import gc, jax, kernels, cubin_launcher as cl
 
-        function = cl.to_jax(lambda x: kernels.scaled(kernels.scaled(x, 3.0)))
+        function = cl.to_jax(lambda x: sample_kernels.scaled(sample_kernels.scaled(x, 3.0)))
         x = jax.numpy.ones(100)
         compiled = jax.jit(lambda x: function(function(x + 1) + 1) + 1).lower(x).compile()
         del function

@@ -4,12 +4,12 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import kernels
 import pytest
+import sample_kernels
 import torch
 import tvm_ffi
 from cxx_host import compile_host
-from kernels import SAXPY, scaled, uncompiled_wrapper
+from sample_kernels import SAXPY, scaled, uncompiled_wrapper
 
 import cubin_launcher as cl
 
@@ -196,7 +196,7 @@ def test_peak_memory_is_no_more_than_eagers(wrapper):
 
 def test_version_counters_and_gradients():
     x = ones()
-    cl.jit(lambda x: kernels.increment[(1,)](x, 8, 8) and None)(x)
+    cl.jit(lambda x: sample_kernels.increment[(1,)](x, 8, 8) and None)(x)
     assert x._version == 0
     cl.jit(lambda x: x.mul_(2))(x)
     assert x._version == 1
@@ -248,7 +248,7 @@ def test_results_come_from_an_allocator_that_was_plugged_in(run_python, tmp_path
         plugged = torch.cuda.memory.CUDAPluggableAllocator("{library}", "take", "give")
         torch.cuda.memory.change_current_allocator(plugged)
         torch.cuda.synchronize()
-        y = cl.jit(kernels.scaled)(torch.ones(8, device="cuda"))
+        y = cl.jit(sample_kernels.scaled)(torch.ones(8, device="cuda"))
         assert y.data_ptr() == ctypes.c_uint64.in_dll(ctypes.CDLL("{library}"), "last").value
         assert y.tolist() == [2] * 8
     """

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import corpus
-import kernels
 import pytest
+import sample_kernels
 import torch
 import triton
 from cxx_host import compile_host
@@ -199,11 +199,11 @@ def test_stand_in_gives_the_config_lists_of_the_real_gpu(tmp_path, run_python):
 
 def test_build_tunes_at_the_named_sizes_and_picks_the_faster_config(tmp_path):
     configs = [triton.Config({"BLOCK": 1}, num_warps=1), triton.Config({"BLOCK": 1024})]
-    kernel = triton.autotune(configs, key=["n"])(kernels.scale)
+    kernel = triton.autotune(configs, key=["n"])(sample_kernels.scale)
 
     def wrapper(x):
         y = torch.empty_like(x)
-        kernel[kernels.blocks_for(len(x))](x, y, 2.0, len(x))
+        kernel[sample_kernels.blocks_for(len(x))](x, y, 2.0, len(x))
         return y
 
     library = library_of(wrapper, vector(cl.Dim("n", max=2**24, tune_at=[2**20, 2**22])))

@@ -3,20 +3,20 @@
 import gc
 import weakref
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels
 import torch
 import triton
 from libraries import vector
 
 import cubin_launcher as cl
 
-scale = cl.triton_kernel(kernels.scale)
+scale = cl.triton_kernel(sample_kernels.scale)
 
 
 def double_into(x, y):
-    kernels.scale[(1,)](x, y, 2.0, x.numel(), 1024)
+    sample_kernels.scale[(1,)](x, y, 2.0, x.numel(), 1024)
 
 
 def doubled(x):
@@ -84,7 +84,7 @@ def test_call_on_pinned_tensors_alone_takes_torchs_stream():
 
 
 def test_tuning_updates_a_pinned_tensor_once():
-    kernel = triton.autotune(kernels.block_configs(64, 256), ["n"])(kernels.increment)
+    kernel = triton.autotune(sample_kernels.block_configs(64, 256), ["n"])(sample_kernels.increment)
     host = torch.zeros(64).pin_memory()
     cl.triton_kernel(kernel)[(1,)](host, 64)
     cl.jit(lambda x: kernel[(1,)](x, 32) and None)(host)

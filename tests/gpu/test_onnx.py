@@ -2,20 +2,20 @@
 
 import shutil
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels
 import torch
-from kernels import sigmoid
 from libraries import build_in_this_process, workers_in_this_process
 from liger_kernel.ops.rms_norm import rms_norm_forward
 from onnx_models import export, graph_of, make_library, needs_onnxruntime
+from sample_kernels import sigmoid
 
 import cubin_launcher as cl
 
 pytestmark = [needs_onnxruntime, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
-rms_norm, gate, bumped = map(cl.jit, (rms_norm_forward, sigmoid, kernels.bumped))
+rms_norm, gate, bumped = map(cl.jit, (rms_norm_forward, sigmoid, sample_kernels.bumped))
 
 
 def strict_options():
@@ -37,7 +37,7 @@ def with_a_workspace_and_a_write(x, gain):
 
 
 def _chain(x):
-    return kernels.scaled(kernels.scaled(kernels.scaled(x), 3.0), 0.25)
+    return sample_kernels.scaled(sample_kernels.scaled(sample_kernels.scaled(x), 3.0), 0.25)
 
 
 def bind(session, x, y):

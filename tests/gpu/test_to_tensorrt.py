@@ -5,11 +5,11 @@ import ctypes
 import pytest
 import torch
 from cuda.bindings import driver
-from kernels import add_one_with_device_descriptors, sigmoid
 from lean_tensorrt import import_tensorrt, needs_bindings, needs_builder
 from libraries import library_of
 from liger_kernel.ops.rms_norm import rms_norm_forward
 from onnx_models import several
+from sample_kernels import add_one_with_device_descriptors, sigmoid
 from tensorrt_builder import ITensor, Layer, stand_in_for_builder
 
 import cubin_launcher as cl

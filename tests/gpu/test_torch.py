@@ -8,9 +8,9 @@ import sys
 import corpus
 import pytest
 import torch
-from kernels import bumped, in_place_if_short, scaled, with_views
 from libraries import build_in_this_process, vector
 from processes import environment_with
+from sample_kernels import bumped, in_place_if_short, scaled, with_views
 
 import cubin_launcher as cl
 
@@ -184,7 +184,7 @@ def test_ranks_share_one_cold_build_directory(tmp_path):
         "import os, torch, kernels, cubin_launcher as cl\n"
         "rank = int(os.environ['LOCAL_RANK'])\n"
         "x = torch.ones(1000, device=rank % torch.cuda.device_count())\n"
-        "y = cl.jit(kernels.scaled)(x, float(rank))\n"
+        "y = cl.jit(sample_kernels.scaled)(x, float(rank))\n"
         "assert y.device == x.device and y.sum().item() == 1000 * rank\n"
         "open(f'done{rank}', 'w').close()\n"
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import bumped, scaled
+from sample_kernels import bumped, scaled
 
 import cubin_launcher as cl
 

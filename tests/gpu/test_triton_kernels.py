@@ -1,7 +1,7 @@
 import math
 
-import kernels
 import pytest
+import sample_kernels
 import torch
 import triton
 import triton.language as tl
@@ -27,15 +27,20 @@ def randn(*shape):
 @pytest.mark.parametrize(("start", "n"), [(0, 32), (0, 17), (1, 32), (0, 1)])
 def test_machine_code_is_the_jits(start, n):
     x, y = randn(64)[start:], randn(64)
-    theirs = kernels.scale[(1,)](x, y, 2.0, n, BLOCK=256)
+    theirs = sample_kernels.scale[(1,)](x, y, 2.0, n, BLOCK=256)
     assert (
-        cl.triton_kernel(kernels.scale).compile(None, x, y, 2.0, n, BLOCK=256).data == theirs.kernel
+        cl.triton_kernel(sample_kernels.scale).compile(None, x, y, 2.0, n, BLOCK=256).data
+        == theirs.kernel
     )
 
 
 @pytest.mark.memcheck
 def test_unaligned_and_odd_sizes_after_aligned_ones():
-    x, direct, jitted = randn(4096), cl.triton_kernel(kernels.scale), cl.jit(kernels.scaled)
+    x, direct, jitted = (
+        randn(4096),
+        cl.triton_kernel(sample_kernels.scale),
+        cl.jit(sample_kernels.scaled),
+    )
     for part in (x[:2048], x[1:2049], x[:17], x[:1], x[:5]):
         y = torch.zeros(4096, device="cuda")
         direct[(2,)](part, y, 3.0, len(part), BLOCK=1024)
@@ -70,7 +75,7 @@ def test_tuples_and_constexprs_of_every_kind(launch):
 
 def test_reinterpreted_tensor(launch):
     x = torch.ones(8, device="cuda")
-    launch(kernels.increment, (1,), triton.reinterpret(x, tl.int32), 8, 8)
+    launch(sample_kernels.increment, (1,), triton.reinterpret(x, tl.int32), 8, 8)
     assert torch.equal(x, torch.ones_like(x).nextafter(x * 2))
 
 
@@ -90,7 +95,8 @@ def test_host_descriptors_as_arguments(launch):
 
 
 @pytest.mark.parametrize(
-    "wrapper", [kernels.add_one_with_host_descriptors, kernels.add_one_with_device_descriptors]
+    "wrapper",
+    [sample_kernels.add_one_with_host_descriptors, sample_kernels.add_one_with_device_descriptors],
 )
 @pytest.mark.memcheck
 def test_descriptors_on_two_streams_with_grids_of_1_and_1000(wrapper):
@@ -112,15 +118,15 @@ def test_descriptors_on_two_streams_with_grids_of_1_and_1000(wrapper):
 def test_launch_options(launch, option):
     x, y = randn(5000), randn(5000)
     torch.cuda.synchronize()
-    launch(kernels.scale, (5,), x, y, 2.0, 5000, BLOCK=1024, **option)
+    launch(sample_kernels.scale, (5,), x, y, 2.0, 5000, BLOCK=1024, **option)
     assert torch.equal(y, x * 2)
 
 
 def test_triton_op_and_wrap_triton():
     @cl.jit
     def twice(x):
-        kernels.increment_op(x)
-        torch.library.wrap_triton(kernels.increment)[(1,)](x, x.numel(), 128)
+        sample_kernels.increment_op(x)
+        torch.library.wrap_triton(sample_kernels.increment)[(1,)](x, x.numel(), 128)
 
     x = torch.zeros(100, device="cuda")
     version = x._version

@@ -2,8 +2,8 @@
 
 import threading
 
-import kernels
 import pytest
+import sample_kernels
 import torch
 import triton
 import triton.language as tl
@@ -24,7 +24,9 @@ def tuned_launch(request):
             timed.append([run() for _ in range(20)])
             return [1.0] * 3
 
-        tuned = triton.autotune(kernels.block_configs(64, 128), [], do_bench=benchmark, **options)
+        tuned = triton.autotune(
+            sample_kernels.block_configs(64, 128), [], do_bench=benchmark, **options
+        )
         kernel = tuned(kernel)
         if request.param == "direct":
             cl.triton_kernel(kernel)[(1,)](*args)
@@ -159,7 +161,7 @@ def test_each_trial_starts_from_the_callers_values(tuned_launch):
 def test_earlier_step_that_writes_by_address_happens_once():
     source = "__global__ void bump(float** table) { table[0][threadIdx.x] += 1; }"
     first = cl.cuda_kernel(source, "bump")
-    second = triton.autotune(kernels.block_configs(64, 128), [])(kernels.increment)
+    second = triton.autotune(sample_kernels.block_configs(64, 128), [])(sample_kernels.increment)
 
     @cl.jit
     def both(table, y):
@@ -178,7 +180,9 @@ def test_interrupted_tuning_in_place_puts_the_memory_back():
         raise KeyboardInterrupt
 
     x = zeros(16)
-    kernel = triton.autotune(kernels.block_configs(64, 128), [], do_bench=interrupt)(by_number)
+    kernel = triton.autotune(sample_kernels.block_configs(64, 128), [], do_bench=interrupt)(
+        by_number
+    )
     with pytest.raises(KeyboardInterrupt):
         cl.triton_kernel(kernel)[(1,)](x.data_ptr())
     assert not x.any()

@@ -1,0 +1,46 @@
+"""Walking strided tensors of any rank with one flat index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..symbolic.numbers import Int, always_equal, larger
+
+
+class Axis(NamedTuple):
+    size: Int
+    strides: tuple[Int, ...]  # One for each tensor.
+
+
+def merged_axes(tensors: Sequence[Any], dims: Sequence[int]) -> list[Axis]:
+    """`dims`, innermost first, as the fewest axes that hold in every call; at least one."""
+    axes: list[Axis] = []
+    padded = 1  # The last axis's size as in torch's strides, where 0 counts as 1.
+    for dim in dims:
+        size, strides = tensors[0].shape[dim], tuple(tensor.stride(dim) for tensor in tensors)
+        if always_equal(size, 1):
+            continue
+        if axes and all(
+            always_equal(stride, step * axes[-1].size) or always_equal(stride, step * padded)
+            for stride, step in zip(strides, axes[-1].strides, strict=True)
+        ):
+            axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
+            padded *= larger(size, 1)
+        else:
+            axes.append(Axis(size, strides))
+            padded = larger(size, 1)
+    return axes or [Axis(1, (0,) * len(tensors))]
+
+
+@triton.jit
+def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """Of the elements at a flat `index` over axes that are given innermost first."""
+    result = tl.zeros_like(index)
+    for axis in tl.static_range(len(sizes) - 1):
+        result += index % sizes[axis] * strides[axis]
+        index //= sizes[axis]
+    return result + index * strides[len(sizes) - 1]

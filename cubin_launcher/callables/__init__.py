@@ -1,0 +1,1 @@
+"""What users call: jit functions and directly launched kernels."""

@@ -1,0 +1,204 @@
+"""cl.cuda_kernel and cl.load_kernel."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import locks
+from ..kernels import source_scan
+from ..kernels.cubin import Cubin
+from ..limits import read_file
+from ..lowering.checks import read_dimensions
+from ..lowering.cuda_call import CudaCall, CudaDefinition
+from ..shim.devices import capability_of
+from ..tracing.hooks.kernel_hooks import record_cuda_call
+from .direct_launch import Launchable, make_entry
+
+# Enough for "ns::scale<unsigned int, -4>", and for no statement, string or comment.
+_KERNEL_NAME = re.compile(r"(::)?[^\W\d][\w$]*(::[\w$]+)*(<[\w\s:<>,*&+\-()]*>)?")
+_MAX_CLUSTER_SIZE = 16
+
+
+class CudaKernel(Launchable):
+    """`kernel[grid, block](*args)` or `kernel[grid, block, shared_bytes](*args)` launches it.
+
+    It is compiled on its first launch. Every argument is checked against the parameter's type; a
+    bad one raises TypeError or ValueError, and nothing is launched.
+    """
+
+    def __init__(self, definition: CudaDefinition, parameter_names: Sequence[str | None]) -> None:
+        self._definition, self._parameter_names = definition, parameter_names
+
+    def compile(self, arch: str | None = None) -> Cubin:
+        """For `arch`, such as "sm_90", with no GPU; or for the current GPU."""
+        return self._definition.compile(capability_of(arch, self._definition.name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaKernel, (self._definition, self._parameter_names)
+
+    def __repr__(self) -> str:
+        return f"<CUDA kernel {self._definition.name}>"
+
+    @locks.cached_property
+    def _targets(self) -> tuple[Any, Any]:
+        definition = self._definition
+
+        def make_call(config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> CudaCall:
+            if kwargs:
+                raise TypeError(
+                    f"{definition.name}(): takes its arguments by position, got {list(kwargs)}"
+                )
+            return CudaCall(definition, config, args)
+
+        def on_trace(config: Any, /, *args: Any, **kwargs: Any) -> None:
+            record_cuda_call(make_call(config, args, kwargs))
+
+        entry = make_entry(definition.name, self._parameter_names, make_call, on_trace)
+        return entry, entry
+
+
+def cuda_kernel(
+    source: str | os.PathLike[str],
+    name: str,
+    *,
+    options: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
+    include_dirs: Sequence[str | os.PathLike[str]] = (),
+    strided: Sequence[str | int] = (),
+    cluster: int | Sequence[int] | None = None,
+    cooperative: bool = False,
+) -> CudaKernel:
+    """The kernel `name`, such as "saxpy" or "scale<float, 4>", of CUDA C++ text or a file's Path.
+
+    `options` are NVRTC's, and `headers` maps include names to their text. Pointers take contiguous
+    tensors, except those that `strided` lists by name or position.
+    """
+    from ..kernels import nvrtc_compiler
+
+    _check_name("cuda_kernel", name)
+    text, path = _read_source(source)
+    flags = _as_list("cuda_kernel", "options", options, str)
+    if arch := [flag for flag in flags if flag.startswith(("-arch", "--gpu-architecture"))]:
+        raise ValueError(
+            f"cuda_kernel(): 'options' must not name an architecture, got {arch[0]!r}; it is the "
+            "GPU's, or the one given to .compile()"
+        )
+    folders = _as_list("cuda_kernel", "include_dirs", include_dirs, (str, os.PathLike))
+    flags += [f"-I{os.fspath(folder)}" for folder in folders]
+    texts = _as_list("cuda_kernel", "headers", (headers or {}).values(), str)
+    named_texts = tuple(sorted(zip(headers or {}, map(_clean, texts), strict=True)))
+    program = nvrtc_compiler.Source(
+        text, path, name, nvrtc_compiler.normalize_options(flags), named_texts
+    )
+    compile_for = functools.partial(nvrtc_compiler.compile_kernel, program)
+    definition = _define("cuda_kernel", name, compile_for, strided, cluster, cooperative)
+    return CudaKernel(definition, source_scan.parameter_names(program.texts, name))
+
+
+def load_kernel(
+    image: str | os.PathLike[str] | bytes,
+    name: str,
+    *,
+    signature: str,
+    strided: Sequence[str | int] = (),
+    cluster: int | Sequence[int] | None = None,
+    cooperative: bool = False,
+) -> CudaKernel:
+    """The kernel `name` of a CUBIN or PTX, given as a path or as bytes.
+
+    `signature` is its C++ parameter list, such as "const float* x, float* y, int n". A ValueError
+    says where that differs from the CUBIN's parameter table.
+    """
+    from ..kernels.prebuilt import Prebuilt
+
+    _check_name("load_kernel", name)
+    if not isinstance(image, (str, os.PathLike, bytes, bytearray, memoryview)):
+        raise TypeError(
+            f"load_kernel(): 'image' must be a path or bytes, got {type(image).__name__}"
+        )
+    if isinstance(image, str) and "\n" in image:
+        raise ValueError("load_kernel(): 'image' must be a path or bytes, got text; .encode() it")
+    if not isinstance(signature, str):
+        raise TypeError(
+            f"load_kernel(): 'signature' must be text, such as 'float*, int', got {signature!r}"
+        )
+    data = read_file(Path(image)) if isinstance(image, (str, os.PathLike)) else bytes(image)
+    prebuilt = Prebuilt(data, name, signature)
+    definition = _define("load_kernel", name, prebuilt.compile, strided, cluster, cooperative)
+    return CudaKernel(definition, prebuilt.parameter_names)
+
+
+def _define(
+    function: str,
+    name: str,
+    compile_for: Callable[[int], Cubin],
+    strided: Sequence[str | int],
+    cluster: int | Sequence[int] | None,
+    cooperative: bool,
+) -> CudaDefinition:
+    sizes = None if cluster is None else read_dimensions(function, "cluster", cluster)
+    if sizes and not (min(sizes) > 0 and sizes[0] * sizes[1] * sizes[2] <= _MAX_CLUSTER_SIZE):
+        raise ValueError(
+            f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
+        )
+    positions = tuple(_as_list(function, "strided", strided, (str, int)))
+    return CudaDefinition(name, _CompileOnce(compile_for), positions, sizes, bool(cooperative))
+
+
+class _CompileOnce:
+    def __init__(self, compile_for: Callable[[int], Cubin]) -> None:
+        self._compile_for = compile_for
+        self._lock, self._cached = locks.new_lock(), functools.cache(compile_for)
+
+    def __call__(self, capability: int) -> Cubin:
+        with locks.delaying_forks(), self._lock:
+            return self._cached(capability)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CompileOnce, (self._compile_for,)
+
+
+def _check_name(function: str, name: object) -> None:
+    if not isinstance(name, str) or "\n" in name or not _KERNEL_NAME.fullmatch(name):
+        raise (ValueError if isinstance(name, str) else TypeError)(
+            f"{function}(): 'name' must be a kernel's C++ name, such as 'saxpy' or "
+            f"'scale<float, 4>', got {name!r}"
+        )
+
+
+def _as_list(function: str, name: str, items: Any, kinds: Any) -> list[Any]:
+    is_list = isinstance(items, Iterable) and not isinstance(items, (str, bytes))
+    listed = list(items) if is_list else []
+    if not is_list or not all(isinstance(item, kinds) for item in listed):
+        raise TypeError(f"{function}(): '{name}' must be a list of strings, got {items!r}")
+    return listed
+
+
+def _clean(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _read_source(source: object) -> tuple[str, Path | None]:
+    if isinstance(source, os.PathLike):
+        path = Path(source).absolute()
+        try:
+            return _clean(read_file(path).decode()), path
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"cuda_kernel(): {path} must be UTF-8, got another encoding ({error}); save it as "
+                "UTF-8"
+            ) from None
+    if not isinstance(source, str):
+        raise TypeError(
+            f"cuda_kernel(): 'source' must be text or a Path, got {type(source).__name__}"
+        )
+    if re.fullmatch(r"[^\n;{#]*\.cuh?", source):
+        raise ValueError(
+            f"cuda_kernel(): a str is source text, got {source!r}; pass Path({source!r})"
+        )
+    return _clean(source), None

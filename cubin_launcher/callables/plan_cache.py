@@ -1,0 +1,234 @@
+"""The Python side of one native function: it serves the calls that the runtime has no plan for."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .. import limits, locks
+from ..compat import torch_api, torch_compiler
+from ..compat.torch_compiler import check_hiding
+from ..errors import TraceError
+from ..plan import encoding
+from ..plan.plan import Input, Variant, expressions_in
+from ..plan.text import Printer, describe_plan
+from ..shim import devices
+from ..shim.devices import Device
+from ..shim.loader import native
+from ..shim.request import (
+    Request,
+    Token,
+    as_examples,
+    check_usable,
+    describe_input,
+    label_tokens,
+    read_tokens,
+)
+from ..symbolic.expr import Fault, Values
+from ..tuning.variants import Recording, choose_variants
+from .plan_index import PlanIndex
+
+_log = logging.getLogger("cubin_launcher")
+
+# A function is warned about when one value has caused this many of its traces.
+_RETRACES_BEFORE_WARNING = 8
+
+
+# The tracer's redirects are process-wide. Always taken before a dispatcher's own lock, and never
+# held while compiling or tuning.
+recording_in_turn = locks.new_lock()
+
+
+class _Mismatch(NamedTuple):
+    progress: int  # How far the plan's checks got; the furthest makes the best explanation.
+    value: str
+    text: str
+
+
+class _Found(NamedTuple):
+    position: int
+    recording: Recording
+    variants: list[Variant]
+
+
+_OVERFLOW = _Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        name: str,
+        parameter_names: Sequence[str | None],
+        record: Callable[[Request], Recording],
+        *,
+        traces: bool,
+        review: Callable[[Recording, Request], Recording | None] = lambda *_: None,
+    ) -> None:
+        """`review` sees a plan before it serves a call. It may raise, or give one in its place."""
+        self._review = review
+        self.recordings: list[Recording] = []
+        self._index = PlanIndex()
+        self._memos: dict[int, encoding.Memo] = defaultdict(encoding.Memo)  # By position.
+        self._name, self._parameter_names = name, parameter_names
+        self._record, self._traces = record, traces
+        self._lock = locks.new_lock()
+        self._causes: Counter[str] = Counter()
+
+    def make_entry(
+        self,
+        on_trace: Callable[..., Any],
+        keywords: tuple[str | None, ...] = (),
+        defaults: tuple[Any, ...] = (),
+        *,
+        sees_requires_grad: bool = False,
+        on_jax: Callable[..., Any] | None = None,
+        graphs: bool = False,
+    ) -> Any:
+        """The native callable. It calls `on_trace` instead while its thread traces a wrapper, and
+        `on_jax` for JAX arrays."""
+        torch_compiler.hidden_from_dynamo(check_hiding)()  # The first call may be in compiled code.
+        serve = torch_compiler.hidden_from_dynamo(self._serve)
+        return native().Entry(
+            self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs
+        )
+
+    def compile(self, arch: object, described: Sequence[tuple[Any, ...]]) -> list[Variant]:
+        """Does for a stand-in GPU all that a first call does before it launches."""
+        device = devices.stand_in(devices.capability_of(arch, self._name))
+        return self.prepare_example(as_examples(read_tokens(described)), device)[1]
+
+    def prepare_example(
+        self, tokens: list[Token], device: Device, *, has_data: bool = False
+    ) -> tuple[Recording, list[Variant]]:
+        """The plan and the variants for a call that is not made."""
+        facts = [int(read()) for read in torch_api.FACTS.values()]
+        labels = self._check(tokens)
+        found = self._prepare(Request(self._name, tokens, labels, device, 0, facts, None, has_data))
+        return found.recording, found.variants
+
+    def explain(self) -> str:
+        with self._lock:
+            lines = []
+            for number, recording in enumerate(self.recordings, 1):
+                lines.append(f"{self._name}: plan {number}, for sm_{recording.plan.capability}")
+                lines += [f"  {line}" for line in describe_plan(recording.plan, describe_input)]
+        return "\n".join(lines) or f"{self._name}: no plan yet; call it, or its .compile()"
+
+    def _check(self, tokens: list[Token]) -> tuple[str, ...]:
+        labels = label_tokens(tokens, self._parameter_names, has_config=not self._traces)
+        check_usable(self._name, tokens, labels)
+        return labels
+
+    def _serve(
+        self, described: Sequence[tuple[Any, ...]], ordinal: int, stream: int, facts: Sequence[int]
+    ) -> tuple[int, int, str, dict[str, bytes]]:
+        tokens = read_tokens(described)
+        labels = self._check(tokens)
+        request = Request(self._name, tokens, labels, devices.real_device(ordinal), stream, facts)
+        while True:  # Again only if another thread's review has just replaced the plan.
+            position, recording, _ = self._prepare(request)
+            with self._lock:
+                if self.recordings[position] is recording:
+                    encoded = encoding.encode(recording.plan, memo=self._memos[position])
+                    return position, recording.revision, *encoded
+
+    def _prepare(self, request: Request) -> _Found:
+        while True:
+            position, recording, _ = found = self._find_or_trace(request)
+            with recording_in_turn:
+                if (better := self._review(recording, request)) is None:
+                    return found
+                with self._lock, locks.between_forks:
+                    if self.recordings[position] is recording:
+                        better.revision = recording.revision + 1
+                        self._index.add(position, better.plan)
+                        self._memos.pop(position, None)
+                        self.recordings[position] = better
+
+    def _find_or_trace(self, request: Request) -> _Found:
+        values = Values(request.read)
+        inputs = [token.as_input(keep_bytes=self._traces) for token in request.tokens]
+        while True:
+            mismatches: list[_Mismatch] = []
+            with self._lock:
+                count = len(self.recordings)
+                for position in self._index.look_up(request.device.capability, inputs, values):
+                    recording = self.recordings[position]
+                    mismatch = _mismatch(recording, request, inputs, values)
+                    if mismatch is None:
+                        with contextlib.suppress(Fault):
+                            variants = _complete(recording, request, values)
+                            return _Found(position, recording, variants)
+                    mismatches.append(mismatch or _OVERFLOW)
+            with recording_in_turn:
+                if len(self.recordings) == count:  # Or another thread has just traced.
+                    position, recording = self._add_recording(request, mismatches)
+                    break
+        with self._lock:
+            return _Found(position, recording, _complete(recording, request, values))
+
+    def _add_recording(
+        self, request: Request, mismatches: list[_Mismatch]
+    ) -> tuple[int, Recording]:
+        closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
+        if closest and len(self.recordings) >= limits.MAX_PLANS:
+            raise TraceError(
+                f"{self._name}(): a function may have at most {limits.MAX_PLANS:,} plans, and this "
+                f"call needs another, because {closest.text}; pad or round what varies, or keep "
+                "the wrapper from needing its value"
+            )
+        if self._traces:
+            _log.info("tracing %s: %s", self._name, closest.text if closest else "first call")
+        recording = self._record(request)
+        with self._lock, locks.between_forks:
+            position = len(self.recordings)
+            self.recordings.append(recording)
+            self._index.add(position, recording.plan)
+        if closest and self._traces:
+            self._count_cause(closest)
+        return position, recording
+
+    def _count_cause(self, cause: _Mismatch) -> None:
+        self._causes[cause.value] += 1
+        if self._causes[cause.value] == _RETRACES_BEFORE_WARNING:
+            warnings.warn(
+                f"{self._name} keeps being traced because of {cause.value}: {cause.text}. Hashing "
+                "or formatting a number, range() and indexing a list all fix its value in the "
+                "plan; see .explain()",
+                stacklevel=7,
+            )
+
+
+def _mismatch(
+    recording: Recording, request: Request, inputs: Sequence[Input], values: Values
+) -> _Mismatch | None:
+    plan, device = recording.plan, request.device
+    if plan.capability != device.capability or recording.stand_in not in (None, device):
+        return _Mismatch(-1, "the GPU", f"the GPU is now {device.name}")
+    for index, (old, new) in enumerate(zip(plan.inputs, inputs, strict=False)):
+        if old != new:
+            label = request.labels[index] or "a keyword"
+            before, after = describe_input(old), describe_input(new)
+            change = f"was {before} and is now {after}" if before != after else "changed"
+            return _Mismatch(index, label, f"{label} {change}")
+    if len(plan.inputs) != len(inputs):
+        return _Mismatch(0, "the arguments", "the number of arguments changed")
+    for index, (guard, line) in enumerate(plan.guards.items()):
+        if not guard.holds(values):
+            show = Printer(plan.labels)
+            value = show.expr(guard.right if guard.left.is_constant else guard.left)
+            text = f"{show.guard(guard)}, from {line}, no longer holds"
+            return _Mismatch(len(inputs) + index, value, text)
+    return None
+
+
+def _complete(recording: Recording, request: Request, values: Values) -> list[Variant]:
+    plan = recording.plan
+    for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
+        values[item]
+    with locks.delaying_forks():  # Triton, LLVM and NVRTC hold locks of their own.
+        return choose_variants(recording, request, values)

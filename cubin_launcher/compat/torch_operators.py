@@ -1,0 +1,184 @@
+"""Torch's private names for its dispatcher, its custom operators and their storage."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from .private_names import explain_missing_name, private_function, uses_private_names
+
+
+class PythonOperator(NamedTuple):
+    """One overload that torch.library.custom_op or triton_op made."""
+
+    name: str
+    parameters: list[Any]  # The schema's torch.Arguments.
+    bodies: dict[str | None, Callable[..., Any]]  # By type of device; None is for any other.
+    # For each dispatch key with a kernel: whether that is the one that custom_op registered.
+    is_own: dict[str, bool]
+    is_view: bool
+    returns_written: bool  # It is tagged as in-place or out=.
+
+
+@uses_private_names
+def is_python_operator(function: Any) -> bool:
+    """For torch.ops.<namespace>.<name>, it is enough that one overload is."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return any(is_python_operator(getattr(function, name)) for name in function.overloads())
+    return isinstance(function, torch._ops.OpOverload) and bool(
+        torch._library.custom_ops._maybe_get_opdef(function)
+    )
+
+
+@uses_private_names
+def python_operator(overload: Any) -> PythonOperator:
+    definition, schema = torch._library.custom_ops._maybe_get_opdef(overload), overload._schema
+    # The dump says where the schema and each kernel in use were registered.
+    dump = torch._C._dispatch_dump(overload.name())
+    places = dict(re.findall(r"^(\w+)(?:\[alias\])?: (registered at .*?)(?: :: .*)?$", dump, re.M))
+    home = places.pop("debug")
+    return PythonOperator(
+        overload.name(),
+        schema.arguments,
+        definition._backend_fns,
+        {key: place == home for key, place in places.items()},
+        schema._is_view_op(),
+        any(tag.name in ("inplace", "out") for tag in overload.tags),
+    )
+
+
+@uses_private_names
+def call_without_kernels(
+    function: Any, args: Any, kwargs: Any, answer: Callable[[Any, Any, Any], Any]
+) -> Any:
+    """Calls an operator so that `answer(overload, args, kwargs)` takes the place of its kernels.
+    Torch still converts the arguments and the result as the schema says."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Answering(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return answer(func, args, kwargs or {})
+
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+        Answering(),
+    ):
+        return function(*args, **kwargs)
+
+
+@uses_private_names
+def call_kernel(overload: Any, key: str, args: Any, kwargs: Any) -> Any:
+    """Runs the kernel of one dispatch key, whatever the tensors are."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return torch.library.get_kernel(overload, key).call_boxed(keys, *args, **kwargs)
+
+
+any_requires_grad = private_function(lambda: torch._C._any_requires_grad)
+storage_id = private_function(lambda: torch._C._storage_id)
+share_storage = private_function(lambda: torch._C._is_alias_of)
+
+
+@uses_private_names
+def on_functionalisation(operator: Any, rule: Callable[..., Any], library: Any) -> None:
+    """`rule(mode, operator, types, args, kwargs)` then says what a functional graph holds for a
+    call. It gets functional tensors, which the next five functions are about."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=library)
+
+
+@uses_private_names
+def are_functional(types: Iterable[type]) -> bool:
+    return {*types} == {torch._subclasses.functional_tensor.FunctionalTensor}
+
+
+@uses_private_names
+def base_of(tensor: Any) -> Any:
+    """What torch takes it for a view of, or else itself."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    return tensor if (base := get_base(tensor)) is None else base
+
+
+@uses_private_names
+def is_whole_storage(tensor: Any) -> bool:
+    """Whether it is the tensor from which all others of its storage were made."""
+    return bool(tensor.is_base_tensor())
+
+
+@uses_private_names
+def storage_below(tensor: Any) -> Any:
+    """That of its present value, which is another one after each write."""
+    return tensor.from_functional().untyped_storage()
+
+
+@uses_private_names
+def storages_of_graph_inputs() -> set[Any]:
+    """Of the graph that is being recorded, as storage_below gives them."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    nodes = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
+    values = (node.meta.get("val") for node in nodes)
+    dense = (x for x in values if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    return {tensor.untyped_storage() for tensor in dense}
+
+
+@uses_private_names
+def operator_name(function: Any) -> str:
+    """Such as "aten::add"; empty for what is no operator."""
+    packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
+    return packet._qualified_op_name if isinstance(packet, torch._ops.OpOverloadPacket) else ""
+
+
+def is_forward_mode_on() -> bool:
+    try:
+        return bool(torch.autograd.forward_ad._current_level >= 0)
+    except AttributeError as error:
+        raise explain_missing_name(error) from error.__cause__
+
+
+def is_observed() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler would see an operator being called."""
+    try:
+        return bool(
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._is_torch_function_mode_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+            or is_forward_mode_on()
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+    except AttributeError as error:
+        raise explain_missing_name(error) from error.__cause__
+
+
+_keysets_seen: dict[int, bool] = {}
+
+
+def has_only_backend_below_autograd(keyset: Any) -> bool:
+    try:
+        if (bits := keyset.raw_repr()) not in _keysets_seen:
+            below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            _keysets_seen[bits] = below == torch._C.DispatchKey.CUDA
+    except AttributeError as error:
+        raise explain_missing_name(error) from error.__cause__
+    return _keysets_seen[bits]
+
+
+def redispatch_below_autograd(operator: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
+    try:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+    except AttributeError as error:
+        raise explain_missing_name(error) from error.__cause__
+
+
+@uses_private_names
+def destroy_library(library: Any) -> None:
+    library._destroy()

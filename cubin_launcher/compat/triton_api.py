@@ -1,0 +1,318 @@
+"""The private names of Triton's compiler and JIT that the package uses, for Triton 3.6 to 3.9.
+
+An upgrade also concerns triton_writes.py, which walks its IR; triton_reach.py and
+triton_settings.py, which read jit functions and knobs; and whatever reads an Autotuner's
+attributes: launches/tuning.py, launches/variants.py, tracing/kernel_hooks.py, direct/autotune.py.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import functools
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import cache, driver
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import (
+    JITCallable,
+    JITFunction,
+    TensorWrapper,
+    create_function_from_signature,
+)
+
+from .. import disk_cache
+from ..overrides import override
+from .triton_description import Description
+
+__all__ = [
+    "Autotuner",
+    "CompiledKernel",
+    "Heuristics",
+    "JITCallable",
+    "JITFunction",
+    "TensorWrapper",
+]
+
+ACTIVE_DRIVER = (type(driver), "active")
+AUTOTUNER_BENCHMARK = (Autotuner, "_bench")
+
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+_read_knob = vars(knobs.env_base)["__get__"]
+
+_DESCRIPTOR_FIELDS = {"base", "shape", "strides", "block_shape", "padding"}
+
+# A tensor descriptor with no TMA unit behind it is passed as its fields, which differ by version.
+_DESCRIPTOR_FLAGS: tuple[Callable[[Any], bool], ...] = (
+    lambda descriptor: descriptor.padding == "nan",
+    lambda descriptor: descriptor.round_f32_to_tf32,
+)
+
+
+def is_descriptor(value: object) -> bool:
+    """Triton's TensorDescriptor or Gluon's, which share no base class."""
+    return _DESCRIPTOR_FIELDS.issubset(getattr(type(value), "__dataclass_fields__", ()))
+
+
+def descriptor_flags(descriptor: Any) -> list[bool]:
+    count = 2 if hasattr(descriptor, "round_f32_to_tf32") else 1
+    return [flag(descriptor) for flag in _DESCRIPTOR_FLAGS[:count]]
+
+
+def tensor_map_element_type(descriptor: Any, layout: dict[str, Any]) -> int:
+    """The CUtensorMapDataType; the compiler numbers three types differently."""
+    if getattr(descriptor, "round_f32_to_tf32", False):
+        return 11
+    element_type: int = layout["elem_type"]
+    return {8: 10, 9: 8, 10: 9}.get(element_type, element_type)
+
+
+def passes_padded_fp4_shape() -> bool:
+    """Whether the kernel gets the tensor map's doubled innermost size, or the user's."""
+    return _VERSION < (3, 7)
+
+
+class TargetOnlyDriver:
+    """Kernels ask the active driver for their target, even when they are compiled for another."""
+
+    def __init__(self, capability: int) -> None:
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+
+@contextlib.contextmanager
+def _targeting(capability: int) -> Iterator[None]:
+    stand_in = TargetOnlyDriver(capability)
+    with override(*ACTIVE_DRIVER).applied(lambda _: stand_in):
+        yield
+
+
+@functools.cache
+def _backend(capability: int) -> Any:
+    return make_backend(GPUTarget("cuda", capability, 32))
+
+
+@functools.cache
+def option_names(capability: int) -> set[str]:
+    return set(vars(_backend(capability).parse_options({})))
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """A kernel as Triton's JIT would compile it for some arguments."""
+
+    capability: int
+    types: list[tuple[Any, Any]]  # For each parameter its type and attribute, nested for a tuple.
+    source: Any
+    options: Any
+
+    def describe(self) -> Description:
+        source = self.source
+        return Description(source.fn, source.signature, source.constants, source.attrs)
+
+    def cache_key(self) -> Hashable:
+        """Tells the kernels of one build apart, to count them. Nothing is stored under it."""
+        return self.source.hash(), self.describe().values, repr(self.options)
+
+    def generate_ir(self) -> Any:
+        """Runs Triton's front end. As text, the module includes its source locations."""
+        backend, context = _backend(self.capability), _new_context(self.capability)
+        functions = backend.get_codegen_implementation(self.options)
+        with _targeting(self.capability):
+            return self.source.make_ir(
+                backend.target, self.options, functions, backend.get_module_map(), context
+            )
+
+    def compile(self, module: Any, key: str | None) -> Any:
+        """Compiles `module`. Triton's own key has blind spots, so its cache is used only with
+        `key` added to that, and not at all for None."""
+        source = copy.copy(self.source)
+        source.make_ir = lambda *_: module
+        target, options = _backend(self.capability).target, vars(self.options)
+        environment = compiler_environment() | {"cubin_launcher_key": key or ""}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_targeting(self.capability))
+            if key is None or knobs.compilation.store_binary_only:
+                stack.enter_context(_temporary_cache())
+            return triton.compile(source, target, options, _env_vars=environment)
+
+    def override_files(self) -> list[str]:
+        """The files that Triton would read in place of the results of its stages."""
+        if not knobs.compilation.override:
+            return [self.options.ir_override] if self.options.ir_override else []
+        manager = cache.get_override_manager(self.source.hash())
+        stages = ("ttir", "glir", "ttgir", "llir", "ptx", "cubin")
+        found = (manager.get_file(f"{self.source.name[:150]}.{stage}") for stage in stages)
+        return [path for path in found if path]
+
+
+@contextlib.contextmanager
+def _temporary_cache() -> Iterator[None]:
+    """For this thread. It keeps every stage, since the IR tells what a kernel writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        forced = {
+            "TRITON_CACHE_DIR": folder,
+            "TRITON_CACHE_MANAGER": None,
+            "TRITON_STORE_BINARY_ONLY": False,
+        }
+
+        def read(knob: Any, *owner: Any) -> Any:
+            return forced[knob.key] if knob.key in forced else _read_knob(knob, *owner)
+
+        with override(knobs.env_base, "__get__").applied(read):
+            yield
+
+
+def compiler_environment() -> dict[str, str]:
+    """The environment variables that Triton's C++ reads."""
+    return dict(get_cache_invalidating_env_vars())
+
+
+def compiler_version(capability: int) -> list[str]:
+    return [cache.triton_key(), _backend(capability).hash()]
+
+
+def assembler(capability: int) -> str:
+    """The path of ptxas."""
+    path: str = get_ptxas(capability).path
+    return shutil.which(path) or path
+
+
+def pipeline_hooks(capability: int) -> list[object]:
+    """What is registered to change Triton's passes: the stages' hook, and instrumentation."""
+    registry = sys.modules.get("triton._instrumentation")
+    hooks = [
+        knobs.runtime.add_stages_inspection_hook,
+        getattr(_backend(capability), "instrumentation", None),
+        *getattr(registry, "_callbacks", {}).values(),
+    ]
+    return [hook for hook in hooks if hook is not None]
+
+
+def key_declared_by_hook() -> object:
+    hook = knobs.runtime.add_stages_inspection_hook
+    return hook() if hook is not None and _VERSION >= (3, 7) else None
+
+
+def backend_methods(capability: int) -> list[object]:
+    """Those that make code, which programs replace when the hooks are not enough."""
+    backend = type(_backend(capability))
+    names = [name for name in vars(backend) if name.startswith(("make_", "gluon_", "add_stages"))]
+    return [getattr(backend, name) for name in names]
+
+
+# By identity, since a kernel hashes by its source. Making a binder takes about a millisecond.
+_binders: dict[tuple[int, int], Any] = {}
+
+
+def _binder(kernel: Any, capability: int) -> Any:
+    key = (id(kernel), capability)
+    if key not in _binders:
+        backend = _backend(capability)
+        _binders[key] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        weakref.finalize(kernel, _binders.pop, key, None)
+    return _binders[key]
+
+
+def specialize(
+    kernel: Any, capability: int, args: list[Any], kwargs: dict[str, Any]
+) -> Specialization:
+    """The first half of JITFunction.run, which itself needs a GPU."""
+    backend = _backend(capability)
+    kwargs = dict(kwargs)
+    kwargs["debug"] = kwargs.get("debug", kernel.debug) or knobs.runtime.debug
+    for knob in ("instrumentation_mode", "fpsan_homomorphic_casts"):
+        if hasattr(knobs.compilation, knob):
+            kwargs[knob] = getattr(knobs.compilation, knob)
+    bound, types, extra = _binder(kernel, capability)(*args, **kwargs)
+    options, signature, constexprs, attrs = kernel._pack_args(backend, kwargs, bound, types, extra)
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    source = source_type(kernel, signature, constexprs, attrs)
+    return Specialization(capability, types, source, options)
+
+
+def means_unfit_config(error: BaseException | None) -> bool:
+    """Whether Triton's autotuner would skip a config that fails with this."""
+    return isinstance(error, (CompileTimeAssertionFailure, OutOfResources, PTXASError))
+
+
+def innermost(kernel: Any) -> Any:
+    """What is left under autotune and heuristics."""
+    while isinstance(kernel, (Autotuner, Heuristics)):
+        kernel = kernel.fn
+    return kernel
+
+
+def reduce_by_value(kernel: Any) -> tuple[Any, ...]:
+    """For pickling a JITCallable that cannot be imported: without its lock and its caches."""
+    state = vars(kernel) | {"hash": None, "used_global_vals": {}, "device_caches": None}
+    del state["_hash_lock"]
+    # Triton looks names up from the source, which has more of them than the bytecode.
+    scope = state.pop("__globals__")
+    names = {node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name)}
+    names -= {*kernel.fn.__code__.co_varnames, *kernel.fn.__code__.co_freevars}
+    used = {name: scope[name] for name in sorted(names) if name in scope}
+    return object.__new__, (type(kernel),), (state, used), None, None, _restore
+
+
+def _restore(kernel: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    state, used = saved
+    state["fn"].__globals__.update(used)
+    vars(kernel).update(state, __globals__=state["fn"].__globals__, _hash_lock=threading.RLock())
+
+
+def source_key(kernel: Any) -> str:
+    """Keys the winners of tuning. Triton's own key misses what is reached through a module's
+    attribute or a tuple."""
+    function = innermost(kernel)
+    reached = disk_cache.digest(repr(Description(function).values).encode())
+    return f"{triton.__version__}-{function.cache_key}-{reached}"
+
+
+def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Asks a copy, because pruning reads the arguments from the tuner's own state."""
+    if len(tuner.configs) == 1:
+        return list(tuner.configs)
+    private = copy.copy(tuner)
+    private.nargs = named
+    return list(private.prune_configs(kwargs))
+
+
+def _new_context(capability: int) -> Any:
+    context = ir.context()
+    ir.load_dialects(context)
+    _backend(capability).load_dialects(context)
+    return context
+
+
+@contextlib.contextmanager
+def parsed_ir(text: str, capability: int) -> Iterator[Any]:
+    context = _new_context(capability)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.mlir"
+        path.write_text(text, encoding="utf-8")
+        module = ir.parse_mlir_module(str(path), context)
+    yield module  # Valid only while `context` lives.

@@ -1,1 +1,0 @@
-"""Whole models for inference engines."""

@@ -1,1 +1,0 @@
-"""Functions inside the compilers of torch and JAX."""

@@ -1,0 +1,1 @@
+"""cl.to_jax, and jit functions that are called on JAX arrays."""

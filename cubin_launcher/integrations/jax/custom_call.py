@@ -1,0 +1,301 @@
+"""One call in a JAX program: its shapes and static values, their plan, and the custom call."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy
+
+from ... import dtypes
+from ...callables.function import Function
+from ...callables.plan_cache import Dispatcher
+from ...compat import torch_api
+from ...library.loaded import Export
+from ...plan import encoding
+from ...shim import devices
+from ...shim.devices import Device
+from ...shim.loader import native
+from ...shim.request import Request, Token, dense_token, example_address
+from ...symbolic.expr import BUFFER_ALIGNMENT, bits_of
+from ...tracing.tracer import FIXED_FACTS, record, scope_without
+from ...tuning.variants import Recording, for_good
+from .. import plans
+from ..plans import EncodedPlan
+from ..torch.results import ExampleTensor, Recipe
+
+try:
+    import jax
+    import jax_tvm_ffi
+except ImportError as error:
+    raise ImportError(f"{error}; for JAX arrays, install this package's jax extra") from error
+
+__all__ = ["CallSite", "Leaf", "is_array", "jax"]
+
+_TARGET = "cubin_launcher"
+
+
+class Leaf(NamedTuple):
+    owner: int | str  # Its parameter's position, else its keyword.
+    label: str
+    value: Any
+
+
+@functools.cache
+def _register_target() -> None:
+    """One for all functions, since jax-tvm-ffi has room for only 1024."""
+    order = ["attrs.key", "ctx.stream", "args", "rets"]
+    target = native().ffi.xla_target()
+    jax_tvm_ffi.register_ffi_target(_TARGET, target, order, platform="gpu", allow_cuda_graph=True)
+
+
+def is_array(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_array_type(kind)
+
+
+@functools.cache
+def _is_array_type(kind: type) -> bool:
+    """By type, because isinstance(value, jax.Array) takes a microsecond."""
+    return issubclass(kind, (jax.Array, jax.core.Tracer, numpy.ndarray))
+
+
+class CallSite:
+    """`run(*arrays)` gives the outputs: the results that are computed, then the written arrays."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Function | Export,
+        leaves: list[Leaf],
+        structure: Any,
+        *,
+        is_differentiated: bool,
+    ) -> None:
+        self._name, self._structure = name, structure
+        self._places = [place for place, leaf in enumerate(leaves) if is_array(leaf.value)]
+        self._statics = [None if is_array(leaf.value) else leaf.value for leaf in leaves]
+        self.arrays = [leaves[place]._replace(value=None) for place in self._places]
+        examples = [leaves[place].value for place in self._places]
+        device = self._find_device(examples)
+        if isinstance(function, Export):
+            tokens = [self._token(index, leaf) for index, leaf in enumerate(leaves)]
+            found, tokens = self._from_library(function, tokens, device)
+            inputs = self._places
+        else:
+            tokens = [self._token(index, leaves[place]) for index, place in enumerate(self._places)]
+            found = self._from_trace(function, tokens, device, examples)
+            inputs = list(range(len(tokens)))
+
+        recipe = self._recipe = Recipe(json.loads(found.json))
+        self._flat = [_example_of(token) for token in tokens]
+        self._shapes = recipe.shapes(self._flat)
+        self.written = [inputs.index(index) for index in recipe.written]
+        # A result that only reshapes an input costs JAX nothing, so its copy is declined.
+        # But JAX would differentiate a written input as if it were unchanged.
+        free = set(inputs) - set(recipe.written if is_differentiated else ())
+        self._reshapes = [
+            inputs.index(o.reshapes) if o.reshapes in free else None for o in recipe.outputs
+        ]
+        wanted = [source is None for source in self._reshapes]
+        self._types = [
+            (shape, self._result_dtype(output.dtype))
+            for shape, output, is_wanted in zip(self._shapes, recipe.outputs, wanted, strict=True)
+            if is_wanted
+        ]
+        # From the contents, so that JAX's persistent cache finds the program again, and no other.
+        described = repr((found.json, tokens, device.multiprocessors, wanted)).encode()
+        self._key = int.from_bytes(hashlib.sha256(described).digest()[:8], "little", signed=True)
+        example = plans.ffi_example(tokens)
+        self._workspace_bytes = native().ffi.add_xla_call(
+            self._key, found.json, found.images, device.multiprocessors, example, wanted
+        )
+        _register_target()
+        self.run = jax.jit(self._custom_call, inline=True)
+
+    def _find_device(self, arrays: Sequence[Any]) -> Device:
+        for leaf, array in zip(self.arrays, arrays, strict=True):
+            is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+            if is_concrete and (platform := next(iter(array.devices())).platform) != "gpu":
+                raise ValueError(
+                    f"{self._name}(): '{leaf.label}' must be on a CUDA device, got {platform}; "
+                    "move it there, with a JAX that has CUDA"
+                )
+        first = jax.local_devices()[0]
+        return devices.real_device(first.local_hardware_id if first.platform == "gpu" else 0)
+
+    def _token(self, index: int, leaf: Leaf) -> Token:
+        subject, value = f"{self._name}(): '{leaf.label}'", leaf.value
+        if not is_array(value):
+            is_number = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
+            return Token(
+                type(value).__name__ if is_number else "none",
+                0,
+                bits_of(value) if is_number else 0,
+                None,
+            )
+        kind = jax.typeof(value)
+        if isinstance(value, jax.core.Tracer) and kind.weak_type and kind.shape == ():
+            raise TypeError(
+                f"{subject} must be a Python number or an array, got a number that JAX has traced; "
+                "make it static, with static_argnums or a closure"
+            )
+        if (dtype := str(kind.dtype)) not in dtypes.BY_NAME or "complex" in dtype:
+            raise TypeError(f"{subject} must have a real dtype of torch, got {dtype}; bitcast it")
+        return dense_token(index, dtype, tuple(kind.shape), example_address(index))
+
+    def _result_dtype(self, dtype: dtypes.DType) -> Any:
+        wanted = numpy.dtype(getattr(jax.numpy, dtype.name, "void"))
+        if (
+            wanted.kind == "c"
+            or wanted.itemsize == 0
+            or jax.dtypes.canonicalize_dtype(wanted) != wanted
+        ):
+            raise TypeError(
+                f"{self._name}(): a result must have a real dtype that JAX has, got {dtype}; "
+                "for 64 bits, set jax_enable_x64"
+            )
+        return wanted
+
+    def _from_library(
+        self, export: Export, tokens: list[Token], device: Device
+    ) -> tuple[EncodedPlan, list[Token]]:
+        args, kwargs = self._structure.unflatten([0] * len(tokens))
+        if kwargs or any(type(value) is not int for value in args):
+            raise TypeError(
+                f"{self._name}(): takes arrays and numbers, got None, a container or an unknown "
+                f"keyword. The library accepts:\n  {export._overloads[0]['signature']}"
+            )
+        found = plans.plan_of_export(export, tokens, device, dense=True)
+        kinds = (parameter["kind"] for parameter in found.signature["parameters"])  # type: ignore[index]
+        return found, [
+            Token("float", 0, bits_of(float(token.number())), None) if kind == "float" else token
+            for kind, token in zip(kinds, tokens, strict=True)
+        ]
+
+    def _from_trace(
+        self, function: Function, tokens: list[Token], device: Device, arrays: Sequence[Any]
+    ) -> EncodedPlan:
+        @functools.wraps(function._wrapper, (), ())
+        def call(*tensors: Any) -> Any:
+            args, kwargs = self.arguments(tensors, _for_torch)
+            return function._wrapper(*args, **kwargs)
+
+        def record_for_any_gpu(request: Request) -> Recording:
+            return record(call, request, scope_without(request, *FIXED_FACTS), dense=True)
+
+        # Outside jax.jit there is data, and so an autotuner can be run.
+        has_data = all(_lies_on(array, device) for array in arrays)
+        if has_data:
+            addresses = (array.block_until_ready().unsafe_buffer_pointer() for array in arrays)
+            tokens = [
+                token._replace(payload=token.payload._replace(address=address))
+                for token, address in zip(tokens, addresses, strict=True)
+            ]
+            has_data = all(token.payload.address % BUFFER_ALIGNMENT == 0 for token in tokens)
+        labels = [leaf.label for leaf in self.arrays]
+        dispatcher = Dispatcher(self._name, labels, record_for_any_gpu, traces=True)
+        recording, variants = dispatcher.prepare_example(tokens, device, has_data=has_data)
+        steps = [[for_good(variant)] for variant in variants]
+        return EncodedPlan(*encoding.encode(replace(recording.plan, steps=steps)))
+
+    def varying_alike(self, arrays: Sequence[Any]) -> list[Any]:
+        """Inside shard_map: each marked as varying along every mesh axis that any does."""
+        axes = [_varying_axes(array) for array in arrays]
+        missing = [tuple(sorted(frozenset().union(*axes) - own)) for own in axes]
+        pairs = zip(arrays, missing, strict=True)
+        return [jax.lax.pcast(x, lacking, to="varying") if lacking else x for x, lacking in pairs]
+
+    def _custom_call(self, *arrays: Any) -> tuple[Any, ...]:
+        arrays = tuple(self.varying_alike(arrays))
+        workspace = [((self._workspace_bytes,), numpy.uint8)] * (self._workspace_bytes > 0)
+        aliased = [(arrays[position].shape, arrays[position].dtype) for position in self.written]
+        types = [*self._types, *workspace, *aliased]
+        if not types:
+            return ()
+        first_alias = len(types) - len(aliased)
+        like = jax.typeof(arrays[0]) if arrays else None
+        outputs = jax.ffi.ffi_call(
+            _TARGET,
+            [_typed_like(like, shape, dtype) for shape, dtype in types],
+            input_output_aliases={p: first_alias + i for i, p in enumerate(self.written)},
+            vmap_method="sequential",
+        )(*arrays, key=numpy.int64(self._key))
+        return (*outputs[: len(self._types)], *outputs[first_alias:])
+
+    def arguments(
+        self, arrays: Sequence[Any], convert: Callable[[Any], Any] = lambda value: value
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = list(map(convert, self._statics))
+        for place, array in zip(self._places, arrays, strict=True):
+            values[place] = array
+        args, kwargs = self._structure.unflatten(values)
+        return args, kwargs
+
+    def updated(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        new = dict(zip(self.written, outputs[len(self._types) :], strict=True))
+        return [new.get(position, array) for position, array in enumerate(arrays)]
+
+    def result(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        if len(self._types) < len(self._reshapes):
+            computed, current = iter(outputs), self.updated(arrays, outputs)
+            outputs = [
+                next(computed) if source is None else current[source].reshape(shape)
+                for source, shape in zip(self._reshapes, self._shapes, strict=True)
+            ]
+        return self._recipe.build(self._flat, outputs)
+
+    def gradients(self, cotangents: Sequence[Any]) -> Any:
+        """In the shape of the result. JAX itself differentiates the reshapes."""
+        computed = (None if c.dtype == jax.dtypes.float0 else c for c in cotangents)
+        return self._recipe.hollow([next(computed) if s is None else None for s in self._reshapes])
+
+    def array_gradients(self, gradients: Any) -> tuple[Any, ...]:
+        """From gradients in the shape of the arguments, where None may stand for a whole part."""
+        places = self._structure.unflatten(range(len(self._statics)))
+        found: dict[int, Any] = {}
+
+        def assign(gradient: Any, part: Any) -> None:
+            if gradient is not None:
+                found[part] = gradient
+
+        jax.tree_util.tree_map(assign, gradients, places, is_leaf=lambda value: value is None)
+        return tuple(found.get(place) for place in self._places)
+
+
+def _for_torch(value: Any) -> Any:
+    """A dtype of JAX or NumPy as the wrapper knows it."""
+    is_dtype = isinstance(value, numpy.dtype) or (
+        isinstance(value, type) and hasattr(value, "dtype")
+    )
+    known = dtypes.BY_NAME.get(dtypes.name_of(value)) if is_dtype else None
+    return torch_api.DTYPES[known] if known else value
+
+
+def _example_of(token: Token) -> Any:
+    if token.kind != "tensor":
+        return token.number()
+    return ExampleTensor(token.payload.shape, token.payload.strides, None)
+
+
+def _lies_on(array: Any, device: Device) -> bool:
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return False
+    return [held.local_hardware_id for held in array.devices()] == [device.ordinal]
+
+
+def _varying_axes(array: Any) -> frozenset[Any]:
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def _typed_like(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    if like is None or not like.manual_axis_type.varying:
+        return jax.ShapeDtypeStruct(shape, dtype)
+    sharding = jax.sharding.NamedSharding(like.sharding.mesh, jax.sharding.PartitionSpec())
+    return jax.ShapeDtypeStruct(
+        shape, dtype, sharding=sharding, manual_axis_type=like.manual_axis_type
+    )

@@ -1,0 +1,224 @@
+"""cl.to_jax: a jit function or a library's export as an XLA custom call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from ...callables.function import describe
+from ...library.format.archive import written_parameters
+from ...library.loaded import Export
+from ...shim.objects import Category, category_of, plain_scalar
+from .. import contract
+from .custom_call import CallSite, Leaf, is_array, jax
+
+_MAX_CALL_SITES = 4096
+
+
+def to_jax(
+    function: Any,
+    backward: Callable[..., Any] | None = None,
+    writes: Sequence[str | int] | None = None,
+) -> Callable[..., Any]:
+    """A function of JAX arrays, for use inside jax.jit or outside. Other arguments are static.
+
+    `backward(inputs, results, grads)` gets three tuples and returns a gradient or None for each
+    input. The new values of written inputs follow the result; `writes` lists which to return.
+    """
+    if backward is not None and not callable(backward):
+        raise TypeError(f"to_jax(): 'backward' must be a function, got {type(backward).__name__}")
+    return JaxFunction(contract.as_function("to_jax", function), backward, writes, may_write=True)
+
+
+class JaxFunction:
+    def __init__(
+        self, function: Any, backward: Callable[..., Any] | None, writes: Any, *, may_write: bool
+    ) -> None:
+        self._function, self._backward, self._may_write = function, backward, may_write
+        if isinstance(function, Export):
+            self.__name__ = function.__name__
+            first = [parameter["name"] for parameter in function._overloads[0]["parameters"]]
+            self._names = first + [name or "" for name in function._keywords[len(first) :]]
+            self._unclear = contract.unclear_keywords(function)
+        else:
+            self._unclear = ()
+            self.__name__, self._names = describe(function)
+        self._is_explicit = writes is not None
+        # The parameters whose new values are returned, by position, else by keyword.
+        self._returned = contract.read_writes("to_jax", writes, self._names)
+        if isinstance(function, Export) and writes is None and may_write:
+            self._returned = frozenset(written_parameters(function._overloads))
+        self._check_backward()
+        self._prepared: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args, kwargs = self._by_position(args, kwargs)
+        values, structure = jax.tree_util.tree_flatten((args, kwargs))
+        arrays, parts = [], [structure]
+        for value in values:
+            if is_array(value):
+                arrays.append(value)
+                kind = getattr(value, "aval", value)
+                parts.append((kind.shape, kind.dtype, getattr(kind, "weak_type", False)))
+            else:  # 0.0 and -0.0 are equal, as are 1 and True.
+                parts.append((type(value), value.hex() if isinstance(value, float) else value))
+        try:
+            prepared = self._prepared[key := tuple(parts)]
+        except KeyError:
+            if len(self._prepared) >= _MAX_CALL_SITES:
+                self._prepared.clear()
+            prepared = self._prepared[key] = self._prepare(args, kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"{self.__name__}(): arguments must be arrays or hashable values, got one of "
+                f"{error}; bind it with functools.partial"
+            ) from None
+        return prepared(arrays)
+
+    def _by_position(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        contract.check_keywords(self.__name__, kwargs, self._unclear)
+        while len(args) < len(self._names) and self._names[len(args)] in kwargs:
+            args = (*args, kwargs.pop(self._names[len(args)]))
+        return args, kwargs
+
+    def _in_order(self, keywords: Iterable[str]) -> list[str]:
+        """As the wrapper declares them; those that it does not, by the alphabet."""
+        wrapper = self._function._wrapper if keywords else None
+        declared = (
+            []
+            if wrapper is None or inspect.isbuiltin(wrapper)
+            else [*inspect.signature(wrapper).parameters]
+        )
+        return sorted(keywords, key=lambda name: ([*declared, name].index(name), name))
+
+    def _label(self, owner: int | str) -> str:
+        if isinstance(owner, str):
+            return owner
+        return "".join(self._names[owner : owner + 1]) or f"argument {owner}"
+
+    def _check_backward(self) -> None:
+        if self._backward and self._returned:
+            written = sorted(map(self._label, self._returned))
+            raise contract.refuse_backward_with_writes("to_jax", self.__name__, written)
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        if isinstance(self._function, Export):
+            args = tuple(contract.plain_number(plain_scalar(value)) for value in args)
+        for value in jax.tree_util.tree_leaves((args, kwargs)):
+            is_fixed = type(value).__hash__ is not object.__hash__ and not inspect.ismethod(value)
+            if not (is_array(value) or is_fixed or category_of(value) == Category.CONSTANT):
+                raise TypeError(
+                    f"{self.__name__}(): arguments must be arrays or immutable values, got "
+                    f"{type(value).__name__}, which could change unnoticed; pass its fields instead"
+                )
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
+        leaves = [
+            Leaf(
+                self._names.index(owner) if owner in self._names else owner,
+                self._label(owner) + jax.tree_util.keystr(path),
+                plain_scalar(value),
+            )
+            for owner, tree in given.items()
+            for path, value in jax.tree_util.tree_flatten_with_path(tree)[0]
+        ]
+        if self._may_write and self._returned is None:
+            self._learn_writes_if_empty(args, kwargs)
+        structure = jax.tree_util.tree_structure((args, kwargs))
+        site = CallSite(
+            self.__name__, self._function, leaves, structure, is_differentiated=bool(self._backward)
+        )
+        returned = self._choose_returned(site)
+        run = self._with_backward(site, self._in_order(kwargs)) if self._backward else site.run
+        finish = functools.partial(_finish, site, run, returned)
+        if len(site.written) > 1:
+            return functools.partial(self._run_if_distinct, site, finish)
+        return finish
+
+    def _learn_writes_if_empty(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first call decides which inputs are returned, and an empty array is never written."""
+
+        def is_empty(value: Any) -> bool:
+            return is_array(value) and 0 in value.shape
+
+        def filled(x: Any) -> Any:
+            return jax.numpy.zeros([max(n, 1) for n in x.shape], x.dtype) if is_empty(x) else x
+
+        def call_filled() -> None:
+            filled_args, filled_kwargs = jax.tree_util.tree_map(filled, (args, kwargs))
+            self(*filled_args, **filled_kwargs)
+
+        if any(map(is_empty, jax.tree_util.tree_leaves((args, kwargs)))):
+            with contextlib.suppress(Exception):  # The wrapper need not accept those sizes.
+                jax.eval_shape(call_filled)
+
+    def _run_if_distinct(self, site: CallSite, run: Callable[..., Any], arrays: list[Any]) -> Any:
+        """XLA would give the kernel two buffers, where torch gives it one."""
+        firsts: dict[int, int] = {}
+        for position in site.written:
+            if (first := firsts.setdefault(id(arrays[position]), position)) != position:
+                raise ValueError(
+                    f"{self.__name__}(): '{site.arrays[first].label}' and "
+                    f"'{site.arrays[position].label}' are both written, so each gets memory of its "
+                    "own, got one array for both; pass a .copy() for one"
+                )
+        return run(arrays)
+
+    def _choose_returned(self, site: CallSite) -> list[int]:
+        """Positions among the call's arrays."""
+        written = {site.arrays[position].owner for position in site.written}
+        if written and not self._may_write:
+            raise ValueError(
+                f"{self.__name__}(): '{site.arrays[site.written[0]].label}' may be written by a "
+                "kernel, got an immutable JAX array; use cl.to_jax, which returns what is written"
+            )
+        if self._returned is None:
+            self._returned = frozenset(written)
+        self._check_backward()
+        if not self._is_explicit and (others := written - self._returned):
+            raise contract.refuse_new_write(
+                "to_jax", self.__name__, sorted(map(self._label, others))
+            )
+        owners = [leaf.owner for leaf in site.arrays]
+        if self._is_explicit and (unknown := self._returned - set(owners)):
+            raise ValueError(
+                f"{self.__name__}(): 'writes' must list parameters that hold arrays, got "
+                f"{sorted(map(self._label, unknown))}; choose from {[*map(self._label, owners)]}"
+            )
+        return [position for position, owner in enumerate(owners) if owner in self._returned]
+
+    def _with_backward(self, site: CallSite, keywords: list[str]) -> Callable[..., Any]:
+        def forward(*arrays: Any) -> Any:
+            outputs = site.run(*arrays)
+            return outputs, (arrays, outputs)
+
+        def backward(saved: Any, cotangents: Any) -> Any:
+            assert self._backward is not None
+            arrays, outputs = saved
+            args, kwargs = site.arguments(arrays)
+            inputs = (*args, *(kwargs[keyword] for keyword in keywords))
+            results = contract.as_tuple(site.result(arrays, outputs))
+            grads = contract.as_tuple(site.gradients(cotangents))
+            returned = self._backward(inputs, results, grads)
+            found = contract.read_gradients(self.__name__, returned, len(inputs))
+            by_keyword = dict(zip(keywords, found[len(args) :], strict=True))
+            return site.array_gradients((tuple(found[: len(args)]), by_keyword))
+
+        differentiable = jax.custom_vjp(lambda *arrays: site.run(*arrays))
+        differentiable.defvjp(forward, backward)
+        return lambda *arrays: differentiable(*site.varying_alike(arrays))
+
+
+def _finish(site: CallSite, run: Callable[..., Any], returned: list[int], arrays: list[Any]) -> Any:
+    outputs = run(*arrays)
+    result = site.result(arrays, outputs)
+    if not returned:
+        return result
+    updated = site.updated(arrays, outputs)
+    values = [*([] if result is None else [result]), *(updated[position] for position in returned)]
+    return values[0] if len(values) == 1 else tuple(values)

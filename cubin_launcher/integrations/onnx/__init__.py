@@ -1,0 +1,1 @@
+"""cl.export_onnx and cl.load_onnx."""

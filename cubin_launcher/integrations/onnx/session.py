@@ -1,0 +1,39 @@
+"""cl.load_onnx. It needs onnxruntime alone, and neither torch nor Triton."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ...errors import Error
+from ...library.format.engines import ONNXRUNTIME
+
+MODEL_FILE = "model.onnx"
+_PROVIDER = "CUDAExecutionProvider"
+
+
+def load_onnx(
+    directory: str | os.PathLike[str], options: Any = None, **provider_options: Any
+) -> Any:
+    """An onnxruntime.InferenceSession on the GPU, for a folder that cl.export_onnx wrote.
+
+    `options` are SessionOptions. The keywords go to the CUDA provider, such as `device_id=1`.
+    """
+    import onnxruntime
+
+    folder = Path(directory).expanduser().absolute()
+    libraries = sorted(folder.glob(ONNXRUNTIME.file_name("*")))
+    if not (libraries and (folder / MODEL_FILE).is_file()):
+        raise ValueError(
+            f"load_onnx(): 'directory' must hold {MODEL_FILE} and {ONNXRUNTIME.file_name('*')}, "
+            f"got {folder}; name the folder that cl.export_onnx wrote"
+        )
+    if _PROVIDER not in onnxruntime.get_available_providers():
+        raise Error(f"load_onnx(): this onnxruntime has no {_PROVIDER}; install onnxruntime-gpu")
+    onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip has installed them.
+    options = options or onnxruntime.SessionOptions()
+    for library in libraries:
+        options.register_custom_ops_library(str(library))
+    providers = [(_PROVIDER, provider_options)]
+    return onnxruntime.InferenceSession(folder / MODEL_FILE, options, providers, enable_fallback=0)

@@ -1,0 +1,1 @@
+"""cl.to_tensorrt."""

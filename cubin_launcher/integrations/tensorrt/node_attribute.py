@@ -1,0 +1,53 @@
+"""A node's arguments other than tensors, as the one attribute that an engine stores for it.
+
+It is bytes, the one simple type that tensorrt.plugin handles soundly: with NumPy 2.4 it cannot read
+an int or a float back, and it frees a string before it serialises it.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import dtypes
+from ...errors import Error
+from ...specs import TensorSpec
+from ..torch.schema import map_tensors_in
+
+FORMAT = 1
+
+A_TENSOR = TensorSpec((), "uint8")  # Marks the place of the node's next input.
+
+
+def encode(values: Sequence[Any], unused_outputs: int) -> bytes:
+    def spell(value: Any) -> dict[str, str]:
+        return {} if value is A_TENSOR else {"dtype": dtypes.name_of(value)}
+
+    stored = {"format": FORMAT, "values": values, "unused_outputs": unused_outputs}
+    return json.dumps(stored, default=spell).encode()
+
+
+def decode(text: bytes | None, inputs: Sequence[Any]) -> tuple[list[Any], int]:
+    """The operator's arguments, and the bits of its unused outputs."""
+    if text is None:
+        return list(inputs), 0
+    stored, remaining = _parse(text), iter(inputs)
+    return map_tensors_in(stored["values"], lambda _: next(remaining)), stored["unused_outputs"]
+
+
+@functools.lru_cache(1024)
+def _parse(text: bytes) -> Any:
+    def read(found: dict[str, Any]) -> Any:
+        return getattr(torch, found["dtype"]) if "dtype" in found else found or A_TENSOR
+
+    stored = json.loads(text, object_hook=read)
+    if stored["format"] != FORMAT:
+        raise Error(
+            f"the engine's node must have format {FORMAT}, got {stored['format']}; upgrade "
+            "cubin-launcher, or build the engine again"
+        )
+    return stored

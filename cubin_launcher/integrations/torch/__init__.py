@@ -1,0 +1,1 @@
+"""cl.to_torch, and jit functions under torch.compile."""

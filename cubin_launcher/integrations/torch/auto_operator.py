@@ -1,0 +1,79 @@
+"""A bare jit function or export inside torch.compile: an operator is registered for it on the spot.
+
+Where an operator would not behave as the eager call does, the graph breaks instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...compat import torch_compiler
+from ...library.loaded import Export
+from . import handoff, schema
+from .custom_operator import Operator
+from .operator_plans import ExportedPlans, TracedPlans
+
+_operators: weakref.WeakKeyDictionary[Any, list[tuple[Any, Operator]]] = weakref.WeakKeyDictionary()
+_WHY_BROKEN = (
+    "a cubin_launcher function stays in the graph only if its arguments fit an operator's schema, "
+    "none requires grad, and it can be traced; for gradients, use cl.to_torch"
+)
+_serials = itertools.count(1)
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Traced by torch.compile, which runs `_choose` for real."""
+    keywords, values = tuple(kwargs), (*args, *kwargs.values())  # noqa: F841 (read by _choose)
+    identity = id(function)  # noqa: F841 (likewise; it also guards the graph on this function)
+    torch_compiler.at_compile_time()(_choose)
+    operator = handoff.take()
+    if operator is None:
+        torch._dynamo.graph_break(msg=_WHY_BROKEN)
+        return function._entry(*args, **kwargs)
+    return operator.call(values)
+
+
+def _choose(context: Any) -> None:
+    handoff.give(None)
+    function = torch_compiler.compile_time_object(context, "function")
+    function._entry  # noqa: B018 (made here, out of torch.compile's sight)
+    # The eager call that follows a break raises the same error, to the user.
+    with contextlib.suppress(Exception):
+        keywords = torch_compiler.compile_time_example(context, "keywords")
+        values = torch_compiler.compile_time_example(context, "values")
+        handoff.give(_operator_for(function, tuple(keywords), values))
+
+
+def _operator_for(
+    function: Any, keywords: tuple[str, ...], values: Sequence[Any]
+) -> Operator | None:
+    tensors = [x for x in schema.flatten(values) if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return None
+    kinds = (keywords, [(schema.type_of(x), isinstance(x, tuple)) for x in values])
+    known = _operators.setdefault(function, [])
+    for operator in (operator for own, operator in known if own == kinds):
+        with contextlib.suppress(ValueError):  # This call writes or returns something else.
+            return operator if operator.acts_as_eager(values) else None
+
+    positional = len(values) - len(keywords)
+    plans: ExportedPlans | TracedPlans
+    if isinstance(function, Export):
+        plans = ExportedPlans(function, None)
+        if function._form or keywords != function._keywords[positional:]:
+            return None
+    else:
+        named = dict(zip(keywords, values[positional:], strict=True))
+        plans = TracedPlans(function, (*values[:positional], named), None)
+    # torch.compile's disk caches know an operator by its name, so the name holds the plan's digest.
+    number, label = next(_serials), re.sub(r"\W", "_", plans.name, flags=re.ASCII)
+    name = f"cubin_launcher::call_{label}_{plans.digest()[:12]}_{number}"
+    known.append((kinds, operator := Operator(name, plans, None)))
+    return operator if operator.acts_as_eager(values) else None

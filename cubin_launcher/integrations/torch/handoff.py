@@ -1,0 +1,35 @@
+"""Handing an object from code that torch.compile runs to the code that it traces.
+
+The graph gets a name, as a constant, and looks that up. A dict would not do, because torch.compile
+takes a snapshot of one when it first sees it.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from ...compat import torch_compiler
+
+
+class _Shelf:
+    pass
+
+
+_shelf = _Shelf()
+_thread = threading.local()
+
+
+def give(value: Any) -> None:
+    _thread.name = f"item{id(value)}"
+    setattr(_shelf, _thread.name, value)
+
+
+def take() -> Any:
+    """What this thread gave last."""
+    return getattr(_shelf, _last_name())
+
+
+@torch_compiler.constant_for_dynamo
+def _last_name() -> str:
+    return str(_thread.name)

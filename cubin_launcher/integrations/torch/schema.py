@@ -1,0 +1,173 @@
+"""An operator's parameters: their types in torch's schema, and their place in a plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...compat import torch_api, torch_compiler
+from ...library.format.names import labels_for, parameter_name
+from ...shim import objects
+from ...shim.request import CUDA, TensorInfo, Token, example_address
+from ...specs import TensorSpec
+from ...symbolic.expr import bits_of
+from .results import ExampleTensor
+
+_SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
+_SCALAR_TYPES[torch.SymInt] = "SymInt"
+
+
+class Parameter(NamedTuple):
+    name: str  # In the schema.
+    type: str
+    keyword: str | None = None  # Set if the wrapper takes it by name.
+    container: Any = list  # What the wrapper gets for a list.
+
+    def accept(self, function: str, value: Any) -> Any:
+        """While tracing: the value as torch would pass it, but in the example's container."""
+        if self.type == "float" and isinstance(value, int):
+            return float(value)
+        found = type_of(value)
+        is_empty_list = self.type.endswith("[]") and isinstance(value, (list, tuple)) and not value
+        if found != self.type and (self.type, found) != ("Tensor?", "Tensor") and not is_empty_list:
+            raise TypeError(
+                f"{function}(): '{self.name}' must be {self.type}, as in the operator's example, "
+                f"got {found or value.__class__.__name__}; register another operator for this call"
+            )
+        return self.container(value) if self.type.endswith("[]") else value
+
+
+def type_of(value: Any) -> str | None:
+    if isinstance(value, (torch.Tensor, TensorSpec)):
+        return "Tensor"
+    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
+        kinds = {type_of(item) for item in value} or {"SymInt"}
+        return f"{kinds.pop()}[]" if kinds in ({"Tensor"}, {"SymInt"}, {"float"}) else None
+    return "Tensor?" if value is None else _SCALAR_TYPES.get(value.__class__)
+
+
+def from_example(example: Any, names: Sequence[str]) -> tuple[list[Parameter], list[Any]]:
+    """The parameters and their values. A dict at the end holds keyword arguments."""
+    if not isinstance(example, (tuple, list)):
+        raise TypeError(
+            "to_torch(): 'example' must be a tuple of the function's arguments, got "
+            f"{type(example).__name__}; tensors may be TensorSpecs"
+        )
+    args = list(example)
+    kwargs = args.pop() if args and type(args[-1]) is dict else {}
+    labels = labels_for(names, len(args))
+    given = [(label, None, value) for label, value in zip(labels, args, strict=False)]
+    parameters: list[Parameter] = []
+    values = []
+    for label, keyword, value in given + [(key, key, value) for key, value in kwargs.items()]:
+        values.append(value := objects.plain_scalar(value))
+        if (kind := type_of(value)) is None:
+            raise TypeError(
+                f"to_torch(): '{label}' must be a tensor, None, a number, text, a dtype, or a list "
+                f"of tensors or numbers, got {type(value).__name__}; bind it with functools.partial"
+            )
+        is_usable = label.isidentifier() and label.isascii()
+        name = label if is_usable else parameter_name(label, [p.name for p in parameters])
+        parameters.append(Parameter(name, kind, keyword, value.__class__))
+    return parameters, values
+
+
+def schema_text(parameters: Sequence[Parameter], written: Collection[int], outputs: int) -> str:
+    declared = [
+        f"{p.type.replace('Tensor', f'Tensor(a{i}!)') if i in written else p.type} {p.name}"
+        for i, p in enumerate(parameters)
+    ]
+    returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    return f"({', '.join(declared)}) -> {returns}"
+
+
+def flatten(args: Sequence[Any]) -> list[Any]:
+    """In the order of a plan's inputs, where a list is followed by its items."""
+    flat = []
+    for value in args:
+        flat.append(value)
+        if isinstance(value, (list, tuple)):
+            flat.extend(value)
+    return flat
+
+
+def unflatten(flat: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """`flat` is what flatten gave for `like`, with some tensors replaced."""
+    items = iter(flat)
+    return [
+        [next(items) for _ in value] if isinstance(value, (list, tuple)) else item
+        for value, item in zip(like, items, strict=False)
+    ]
+
+
+def positions_in(args: Sequence[Any]) -> list[int]:
+    """For each flat argument, the position of its parameter."""
+    return [position for position, value in enumerate(args) for _ in flatten([value])]
+
+
+def map_tensors_in(args: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
+    """Whatever is not a plain value or a list counts as a tensor."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [*map(visit, value)]
+        return value if value is None or value.__class__ in _SCALAR_TYPES else function(value)
+
+    return [*map(visit, args)]
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec([*map(torch_compiler.hint, tensor.shape)], tensor.dtype)
+
+
+def owners(tokens: Sequence[Token]) -> list[int]:
+    """What positions_in gives, for the tokens of a call."""
+    positions: list[int] = []
+    while len(positions) < len(tokens):
+        token = tokens[len(positions)]
+        count = 1 + (token.value if token.kind == "group" else 0)
+        positions += [positions[-1] + 1 if positions else 0] * count
+    return positions
+
+
+def with_plain_sizes(flat: Sequence[Any], chosen: Mapping[Any, int] | None = None) -> list[Any]:
+    """Symbolic sizes become their example's, or what `chosen` says for their symbols."""
+    made: dict[int, ExampleTensor] = {}
+    hint = functools.partial(torch_compiler.hint, chosen=chosen)
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return plain(torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta"))
+        if not isinstance(value, torch.Tensor):
+            return hint(value)
+        extents = ([*map(hint, sizes)] for sizes in (value.shape, value.stride()))
+        example = ExampleTensor(*extents, value.dtype)  # type: ignore[call-arg]
+        return example if value.is_meta else made.setdefault(id(value), example)
+
+    return [plain(value) for value in flat]
+
+
+def tokens_of(flat: Sequence[Any], ordinal: int) -> list[Token]:
+    """Of arguments with plain sizes."""
+    tokens = []
+    for value in flat:
+        if isinstance(value, ExampleTensor):
+            first = next(i for i, other in enumerate(flat) if other is value)
+            dtype = torch_api.dtype_of(value.dtype).packed
+            info = TensorInfo(
+                dtype, value.shape, value.strides, example_address(first), CUDA, ordinal
+            )
+            tokens.append(Token("tensor", 0, first, info))
+        elif isinstance(value, (list, tuple)):
+            tokens.append(Token("group", objects.LIST, len(value), None))
+        elif isinstance(value, str):
+            tokens.append(Token("text", 0, 0, value.encode()))
+        elif isinstance(value, (int, float)):
+            tokens.append(Token(type(value).__name__, 0, int(bits_of(value)), None))
+        else:
+            kind = "none" if value is None else "constant"
+            tokens.append(Token(kind, 0, 0 if value is None else objects.number_of(value), None))
+    return tokens

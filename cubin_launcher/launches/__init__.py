@@ -1,1 +1,0 @@
-"""From calls of kernels, with symbolic arguments, to the variants of a plan."""

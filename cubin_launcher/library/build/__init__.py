@@ -1,0 +1,1 @@
+"""Finding the plans for all declared calls, and writing a library's files."""

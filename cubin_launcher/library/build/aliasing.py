@@ -1,0 +1,108 @@
+"""Finding the parameters that a wrapper tests for being one tensor, as in `if out is x`.
+
+A library's plans are traced with distinct tensors, so it must refuse one tensor for such a pair.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...plan.text import Printer
+from ...plan.views import Storage, View
+from ...shim.request import Request
+from ...symbolic.numbers import expr_of
+from ...symbolic.scope import Guard
+from ...symbolic.search import GaveUp, Point
+from ...tuning.variants import Recording
+from ..declare.calls import DeclaredCalls
+
+
+def sensitive_pairs(
+    calls: DeclaredCalls, point: Point, recording: Recording, trace: Callable[[Request], Recording]
+) -> set[tuple[int, int]]:
+    """Among the calls that `recording`, which was traced at `point`, serves."""
+    request, found = calls.request(point), set()
+    tensors = [i for i, token in enumerate(request.tokens) if token.kind == "tensor"]
+    by_point: dict[Any, list[tuple[int, int]]] = {}
+    for pair in itertools.combinations(tensors, 2):
+        ours, theirs = (request.tokens[index].payload for index in pair)
+        if (ours.dtype, len(ours.shape)) != (theirs.dtype, len(theirs.shape)):
+            continue
+        sizes = zip(*(calls.sizes_of(index) for index in pair), strict=True)
+        alike = [Guard("eq", a, b, True) for a, b in sizes]
+        try:
+            is_here = ours.shape == theirs.shape
+            at = point if is_here else calls.space.find([*recording.plan.guards, *alike])
+        except GaveUp:
+            found.add(pair)
+        else:
+            if at is not None:
+                by_point.setdefault(tuple(at.items()), []).append(pair)
+    for items, pairs in by_point.items():
+        at = dict(items)
+        found.update(
+            _told_apart(calls.request(at), recording if at == point else None, pairs, trace)
+        )
+    return found
+
+
+def _told_apart(
+    request: Request,
+    known: Recording | None,
+    pairs: Sequence[tuple[int, int]],
+    trace: Callable[[Request], Recording],
+) -> Sequence[tuple[int, int]]:
+    """`known` is the trace of `request`, if there is one."""
+
+    def differs(firsts: Mapping[int, int]) -> bool:
+        # Both traces read one set of sizes, so that their expressions compare in every call.
+        own = request.declared or ()
+        declared = [own[firsts.get(index, index)] for index in range(len(own))]
+        apart = replace(request, declared=declared)
+        tokens = [t._replace(value=firsts.get(i, t.value)) for i, t in enumerate(request.tokens)]
+        try:
+            distinct = known if known and declared == own else trace(apart)
+            aliased = trace(replace(apart, tokens=tokens))
+        except Exception:  # Such as `assert out is not x`.
+            return True
+        asks_more = _questions(aliased, firsts) - _questions(distinct, firsts)
+        return bool(asks_more) or _outline(aliased, firsts) != _outline(distinct, firsts)
+
+    alone = [(first, second) for first, second in pairs if differs({second: first})]
+    together = {second: first for first, second in reversed(pairs)}
+    return pairs if not alone and len(pairs) > 1 and differs(together) else alone
+
+
+def _questions(recording: Recording, firsts: Mapping[int, int]) -> set[Any]:
+    labels = recording.plan.labels
+    show = Printer([labels[firsts.get(index, index)] for index in range(len(labels))])
+    return {
+        show.guard(guard) if "address" in guard.left.sources | guard.right.sources else guard
+        for guard in recording.plan.guards
+    }
+
+
+def _outline(recording: Recording, firsts: Mapping[int, int]) -> Any:
+    """What the traced call did, with each argument's memory named after the first of its pair."""
+
+    def name(storage: Storage) -> Any:
+        index = storage.argument
+        return storage.label if index is None else firsts.get(index, index)
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, View):
+            numbers = (*leaf.shape, *leaf.strides, leaf.byte_offset)
+            return name(leaf.storage), leaf.dtype, [*map(expr_of, numbers)]
+        if isinstance(leaf, (int, float)):
+            return expr_of(leaf)
+        return getattr(leaf, "__name__", None) or repr(leaf)
+
+    plan = recording.plan
+    with recording.scope.entered():
+        calls = [call for site in recording.sites for c in site.candidates for call in c.calls]
+        launches = [(call.name, [*map(plain, call.leaves())]) for call in calls]
+    values = [node.kind if node.kind == "tensor" else node for node in plan.result]
+    return launches, values, [(name(t.storage), t.layout, t.byte_offset) for t in plan.outputs()]

@@ -1,0 +1,73 @@
+"""Stopping a build that would need too much, before it compiles, and saying what makes it so."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from ...lowering.kernel_arguments import leaves_in
+from ...shim.devices import Device
+from ...symbolic.algebra import build
+from ...symbolic.expr import Expr, leaves_of
+from ...symbolic.numbers import Symbolic, expr_of
+from ...symbolic.scope import Guard, Scope
+from ...symbolic.search import Point
+from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
+
+
+class Budget:
+    def __init__(self, calls: DeclaredCalls, device: Device, limit: int) -> None:
+        self._calls, self._device, self._limit = calls, device, limit
+        self._constexprs: dict[Expr, str] = {}
+        self._pins: defaultdict[Expr, dict[Guard, str]] = defaultdict(dict)
+
+    def name_constexprs(self, constexprs: Mapping[str, Any]) -> None:
+        for name, value in constexprs.items():
+            for item in (expr_of(leaf) for leaf in leaves_in(value) if isinstance(leaf, Symbolic)):
+                self._constexprs.setdefault(build("bits", item) if item.is_float else item, name)
+
+    def reason_for(self, pin: Guard, line: str) -> str:
+        return self._constexprs.get(pin.left, f"the code at {line}")
+
+    def spend(self, scope: Scope, point: Point, *, plans: int = 0, cubins: int = 0) -> None:
+        """Takes note of a trace or a variant, and of the total so far."""
+        what = "CUBINs" if scope.parent else "plans"
+        earlier = list(scope.parent.guards if scope.parent else ())
+        for guard, line in scope.guards.items():
+            if guard in scope.pins:
+                # A look along each Dim spares most hopeless builds the wait for the limit.
+                if (
+                    guard.left not in self._pins
+                    and self._count(guard, earlier, point) > self._limit
+                ):
+                    raise self._too_many(what, guard, line)
+                self._pins[guard.left][guard] = line
+            earlier += [] if scope.parent else [guard]
+        if max(plans, cubins) > self._limit:
+            most = max(self._pins.values(), key=len, default={})
+            raise self._too_many(what, *next(iter(most.items()), (None, "")))
+
+    def _count(self, pin: Guard, given: list[Guard], point: Point) -> int:
+        space, samples = self._calls.space, 4 * self._limit
+        dims = [leaf for leaf in leaves_of(pin.left) if leaf in self._calls.dims]
+        counts = (len(space.values_along(dim, pin.left, given, point, samples)) for dim in dims)
+        return max(counts, default=0)
+
+    def _too_many(self, what: str, pin: Guard | None, line: str) -> ValueError:
+        calls = self._calls
+        cause = f"for the combinations of {' and '.join(map(str, calls.dims.values()))}"
+        if pin is not None:
+            leaves = leaves_of(pin.left)
+            causes = [f"the Dim {dim}" for leaf, dim in calls.dims.items() if leaf in leaves]
+            causes += ["the GPU's multiprocessors"] * (MULTIPROCESSORS in leaves)
+            cause = (
+                f"because {self.reason_for(pin, line)} needs each value of "
+                f"{calls.printer().expr(pin.left)}, which varies with "
+                f"{' and '.join(causes) or 'an address'}"
+            )
+        return ValueError(
+            f"{calls.overload.name}: an overload may need at most {self._limit} {what} for "
+            f"sm_{self._device.capability}, and this one needs more, {cause}; narrow the range, "
+            "round the value to a power of two, pass it as a plain argument, or raise max_cubins"
+        )

@@ -1,0 +1,228 @@
+"""Finding the plans and variants that serve every call which an overload declares.
+
+A plan's guards say which calls it serves. For each guard, plan/search.py looks for a declared call
+that breaks it, and that call is traced in turn. The variants of each step are found the same way.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import CompileError
+from ...kernels.cubin import Cubin
+from ...lowering.checks import check_grids, check_shared_memory
+from ...lowering.kernel_arguments import map_leaves
+from ...lowering.sites import Candidate, Loose, Site
+from ...plan.plan import Variant
+from ...shim.devices import Device
+from ...shim.request import Request
+from ...symbolic.expr import Values, leaves_of
+from ...symbolic.numbers import Int, expr_of, peek
+from ...symbolic.scope import Guard, Scope
+from ...symbolic.search import Point
+from ...tracing.hooks.device_hooks import StandIn
+from ...tracing.tracer import FIXED_FACTS, record, scope_without
+from ...tuning import policy
+from ...tuning.variants import Recording
+from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
+from ..format import tuning_record
+from ..format.tuning_record import Tuned
+from . import aliasing
+from .budget import Budget
+from .refusals import Refusals
+
+# Code that depends on their number is built for each GPU only if that makes few kinds of it.
+_MAX_CODES_BY_MULTIPROCESSORS = 8
+
+# Generic code serves what the search for specialised code misses, so that one may give up early.
+_MAX_BOXES_FOR_SPECIALIZED = 2000
+
+
+class MultiprocessorsFixed(Exception):
+    """The wrapper builds their number into a plan or a kernel. The argument says where."""
+
+
+@dataclass
+class Found:
+    recording: Recording
+    point: Point  # A call that it serves.
+    is_dense: bool
+
+
+class Coverage:
+    def __init__(self, calls: DeclaredCalls, stand_in: StandIn, max_cubins: int) -> None:
+        self.calls, self._stand_in = calls, stand_in
+        self.plans: list[Found] = []
+        self.refusals = Refusals(calls, stand_in.device)
+        self.distinct: set[tuple[int, int]] = set()  # Parameters that must not be one tensor.
+        self.choices: dict[str, dict[str, Any]] = {}  # By autotuned kernel, for the manifest.
+        self._budget = Budget(calls, stand_in.device, max_cubins)
+        self._show = calls.printer()
+
+    def trace(self) -> None:
+        space = self.calls.space.fixing({})
+        for is_dense in (False, True):
+            space.cover((), space.typical, functools.partial(self._serve_plan, is_dense))
+            self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
+        self.refusals.note_undecided(space)
+
+    def survey(self, tuned: Sequence[Tuned]) -> dict[Hashable, Callable[[], Cubin]]:
+        """What compiles each CUBIN that `complete` will want. Compiles nothing itself."""
+        wanted: dict[Hashable, Callable[[], Cubin]] = {}
+
+        def visit(site: Site, device: Device, loose: Loose, is_generic: bool) -> None:
+            for call in self._ranked(site, tuned, is_generic)[0][0].calls:
+                self._budget.name_constexprs(call.constexprs())
+                key, build = call.survey(device, loose)
+                wanted[key] = build
+
+        for found in self.plans:
+            for site in found.recording.sites:
+                self._cover_step(found, site, visit, lambda: len(wanted))
+        return wanted
+
+    def complete(self, tuned: Sequence[Tuned]) -> None:
+        """Gives every step its variants."""
+        lower = functools.partial(self._lower, tuned)
+        for found in self.plans:
+            for site, step in zip(found.recording.sites, found.recording.plan.steps, strict=True):
+                made = self._cover_step(found, site, lower, lambda: 0)
+                step[:] = [Variant(guards, *variant) for guards, variant in made.items() if variant]
+        self.plans = [found for found in self.plans if all(found.recording.plan.steps)]
+        self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
+
+    def _serve_plan(self, is_dense: bool, point: Point) -> Iterable[Guard]:
+        request = self.calls.request(point)
+        scope = scope_without(request, *FIXED_FACTS)
+        for found in self.plans:
+            guards = found.recording.plan.guards
+            if found.is_dense == is_dense and all(guard.holds(scope.values) for guard in guards):
+                return guards
+
+        try:
+            recording = record(self.calls.overload, request, scope, self._stand_in, dense=is_dense)
+        except Exception as error:
+            if isinstance(error, LookupError):  # By a number that was made up.
+                self._check_pins(scope, point)
+            return self.refusals.judge(error, scope, point, is_promised=False)
+        self._check_pins(scope, point)
+        if not is_dense:
+            self.distinct |= aliasing.sensitive_pairs(
+                self.calls, point, recording, self._trace_eager
+            )
+        self.plans.append(Found(recording, point, is_dense))
+        count = sum(found.is_dense == is_dense for found in self.plans)
+        self._budget.spend(scope, point, plans=count)
+        return scope.guards
+
+    def _trace_eager(self, request: Request) -> Recording:
+        scope = scope_without(request, *FIXED_FACTS)
+        return record(self.calls.overload, request, scope, self._stand_in)
+
+    def _cover_step(
+        self,
+        found: Found,
+        site: Site,
+        make: Callable[[Site, Device, Loose, bool], Any],
+        count_cubins: Callable[[], int],
+    ) -> dict[tuple[Guard, ...], Any]:
+        """What `make` gives, by its conditions: first for the code that Triton's JIT would run on
+        the plan's aligned pointers, then for generic code."""
+        made: dict[tuple[Guard, ...], Any] = {}
+
+        def serve(is_generic: bool, own: list[tuple[Guard, ...]], point: Point) -> Iterable[Guard]:
+            request = self.calls.request(point)
+            scope = Scope(Values(request.read), found.recording.scope)
+            for guards in own:
+                if all(guard.holds(scope.values) for guard in guards):
+                    return guards
+            try:
+                with scope.entered():
+                    loose = functools.partial(self._is_loose, is_generic)
+                    product = make(site, request.device, loose, is_generic)
+            except (ValueError, CompileError) as error:
+                is_unusual = self.calls.differ_outside_ranges(point, found.point)
+                last = [guard for guard in scope.guards if guard not in scope.pins][-1:]
+                by_number = isinstance(error, ValueError) and any(map(self.calls.numbers_in, last))
+                is_promised = not (is_generic or is_unusual or by_number)
+                own.append(self.refusals.judge(error, scope, point, is_promised=is_promised))
+                return own[-1]
+            self._check_pins(scope, point)
+            own.append(tuple(scope.guards))
+            made.setdefault(own[-1], product)
+            self._budget.spend(scope, point, cubins=count_cubins())
+            return own[-1]
+
+        aligned = self.calls.space.fixing({a: found.point[a] for a in self.calls.addresses})
+        aligned.max_boxes = _MAX_BOXES_FOR_SPECIALIZED
+        if all(call.is_built_in for call in site.candidates[0].calls):
+            # No JIT's code has to be matched, and a copy of many axes has very many kinds.
+            aligned = self.calls.round_sizes(aligned)
+        guards, everywhere = found.recording.plan.guards, self.calls.space.fixing({})
+        aligned.cover(guards, found.point, functools.partial(serve, False, []))
+        everywhere.cover(guards, found.point, functools.partial(serve, True, []))
+        self.refusals.note_undecided(everywhere)
+        return made
+
+    def _is_loose(self, is_generic: bool, value: Int) -> bool:
+        leaves = leaves_of(expr_of(value))
+        return any(is_generic or leaf in self.calls.numbers for leaf in leaves)
+
+    def _ranked(
+        self, site: Site, tuned: Sequence[Tuned], is_generic: bool
+    ) -> list[tuple[Candidate, bool]]:
+        """The candidates in the order in which to try them, each with whether it was tuned."""
+        untuned = [(candidate, False) for candidate in site.candidates]
+        if len(untuned) == 1:
+            return untuned
+        key = tuning_record.plain(map_leaves(peek, site.key) if is_generic else site.key)
+        winner = tuning_record.nearest(site, key, tuned)
+        return [(winner, True), *untuned] if winner else untuned
+
+    def _lower(
+        self, tuned: Sequence[Tuned], site: Site, device: Device, loose: Loose, is_generic: bool
+    ) -> tuple[Any, str]:
+        def lower(candidate: Candidate) -> Any:
+            launches = candidate.lower(device, loose)
+            check_shared_memory(launches, device)
+            return launches
+
+        errors = []
+        for candidate, is_tuned in self._ranked(site, tuned, is_generic):
+            outcome = policy.attempt(functools.partial(lower, candidate))
+            if isinstance(outcome, Exception):
+                errors.append(outcome)
+                continue
+            check_grids(outcome)
+            if len(site.candidates) > 1:
+                self._note_choice(site, candidate, is_tuned, is_generic)
+            return outcome, str(candidate.config or "")
+        raise errors[0]
+
+    def _note_choice(self, site: Site, chosen: Candidate, is_tuned: bool, is_generic: bool) -> None:
+        empty = {"tuned": True, "chosen": [], "configs": []}
+        choice: dict[str, Any] = self.choices.setdefault(tuning_record.kernel_name(site), empty)
+        choice["tuned"] &= is_tuned or is_generic
+        for listed, candidates in (("chosen", [chosen]), ("configs", site.candidates)):
+            fields = [tuning_record.config_fields(candidate.config) for candidate in candidates]
+            choice[listed] += [config for config in fields if config not in choice[listed]]
+
+    def _check_pins(self, scope: Scope, point: Point) -> None:
+        for guard, line in scope.guards.items():
+            if guard not in scope.pins:
+                continue
+            if leaves_of(guard.left) == [MULTIPROCESSORS]:
+                values = self.calls.space.values_along(MULTIPROCESSORS, guard.left, (), point, 256)
+                if len(values) > _MAX_CODES_BY_MULTIPROCESSORS:
+                    raise MultiprocessorsFixed(self._budget.reason_for(guard, line))
+            elif numbers := self.calls.numbers_in(guard):
+                remedy = "add an export for each value" if numbers[0].is_float else "give a cl.Dim"
+                raise TypeError(
+                    f"{self.calls.overload.name}: '{self._show.expr(numbers[0])}' must have a "
+                    f"range, because {self._budget.reason_for(guard, line)} needs its value, got "
+                    f"the type {'float' if numbers[0].is_float else 'int'}; build a value in, or "
+                    f"{remedy}"
+                )

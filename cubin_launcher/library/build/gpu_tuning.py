@@ -1,0 +1,119 @@
+"""Tuning an overload on this machine's GPU, at its Dims' `tune_at` sizes and on made-up data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ... import dtypes
+from ...compat import torch_api
+from ...lowering.kernel_arguments import map_leaves
+from ...lowering.sites import Site
+from ...shim import devices
+from ...shim.devices import Device
+from ...shim.request import Token
+from ...symbolic.expr import Values
+from ...symbolic.numbers import peek
+from ...symbolic.scope import Scope
+from ...symbolic.search import Point
+from ...tuning import policy
+from ...tuning.variants import Recording, choose_variants
+from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
+from ..format import tuning_record
+from ..format.tuning_record import Tuned
+from .coverage import Coverage
+
+_MAX_DEFAULT_INPUT_BYTES = 256 * 2**20
+
+
+def find_gpu(capability: int) -> Device | None:
+    """Tuning makes its data with torch, so that must have CUDA too."""
+    return devices.find_gpu(capability) if torch_api.has_cuda() else None
+
+
+def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]:
+    """The entries that `known` lacks."""
+    calls = coverage.calls
+    added: list[Tuned] = []
+    for point in _tuning_points(calls):
+        if not calls.space.ranges[MULTIPROCESSORS].is_single:
+            point = {**point, MULTIPROCESSORS: gpu.multiprocessors}
+        values = Values(calls.request(point).read)
+        for found in coverage.plans:
+            guards = found.recording.plan.guards
+            if not found.is_dense and all(guard.holds(values) for guard in guards):
+                added += _tune_plan(found.recording, calls, point, gpu, [*known, *added])
+                break
+    return added
+
+
+def _tuning_points(calls: DeclaredCalls) -> list[Point]:
+    """A Dim with no `tune_at` takes its largest size, halved until the inputs are modest."""
+    choices = [dim.tune_at or [dim.max] for dim in calls.dims.values()]
+    points: list[Point] = []
+    for sizes in itertools.product(*choices):
+        point = {**calls.space.typical, **dict(zip(calls.dims, sizes, strict=True))}
+        while calls.input_bytes(point) > _MAX_DEFAULT_INPUT_BYTES:
+            free = [leaf for leaf, d in calls.dims.items() if not d.tune_at and point[leaf] > d.min]
+            if not free:
+                break
+            dim = calls.dims[leaf := max(free, key=point.__getitem__)]
+            point[leaf] = max(point[leaf] // 2 // dim.multiple_of * dim.multiple_of, dim.min)
+        points.append(point)
+    return points
+
+
+def _tune_plan(
+    recording: Recording, calls: DeclaredCalls, point: Point, gpu: Device, known: Sequence[Tuned]
+) -> list[Tuned]:
+    request = calls.request(point)
+    missing: list[tuple[Site, Any]] = []
+    for site in recording.sites:
+        if len(site.candidates) > 1:
+            with Scope(Values(request.read), recording.scope).entered():
+                key = map_leaves(peek, site.key)
+            same_key = [entry for entry in known if entry.key == tuning_record.plain(key)]
+            if winner := tuning_record.nearest(site, tuning_record.plain(key), same_key):
+                policy.remember(site.tuner, gpu, key, winner.config)
+            else:
+                missing.append((site, key))
+    if not missing:
+        return []
+
+    tensors = [_made_up(token, gpu) for token in request.tokens]
+    tokens = [
+        token._replace(payload=token.payload._replace(address=x.data_ptr(), ordinal=gpu.ordinal))
+        if x is not None
+        else token
+        for token, x in zip(request.tokens, tensors, strict=True)
+    ]
+    device = replace(gpu, multiprocessors=request.device.multiprocessors)
+    request = replace(request, tokens=tokens, device=device)
+    # The variants that tuning makes are for this one call, so they go to a copy of the plan.
+    scratch = replace(recording, plan=replace(recording.plan, steps=[[] for _ in recording.sites]))
+    choose_variants(scratch, request, Values(request.read))
+
+    added: list[Tuned] = []
+    for site, key in missing:
+        if (winner := policy.known_winner(site.tuner, gpu, key)) is None:
+            continue  # It could not be tuned safely, and a warning has said why.
+        config = tuning_record.config_fields(winner)
+        name = tuning_record.kernel_name(site)
+        entry = Tuned(f"sm_{gpu.capability}", name, tuning_record.plain(key), config, gpu.name)
+        added += [entry] * (entry not in added)
+    return added
+
+
+def _made_up(token: Token, gpu: Device) -> Any:
+    """Random floats; zeros for all else, since 0 is the one index that is always valid."""
+    if token.kind != "tensor":
+        return None
+    shape, dtype = token.payload.shape, dtypes.BY_PACKED[token.payload.dtype]
+    device = f"cuda:{gpu.ordinal}"
+    if "float" in dtype.name and dtype.bits >= 16:
+        return torch.rand(shape, dtype=torch_api.DTYPES[dtype], device=device)
+    return torch.zeros((*shape, dtype.itemsize), dtype=torch.uint8, device=device)

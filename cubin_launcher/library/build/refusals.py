@@ -1,0 +1,75 @@
+"""Judging a call that fails in a build: is it one that the declared ranges promised?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...errors import CompileError, Error
+from ...shim.devices import Device
+from ...symbolic.expr import leaves_of
+from ...symbolic.scope import Guard, Scope
+from ...symbolic.search import Point, Space
+from ..declare.calls import DeclaredCalls
+
+# What a wrapper raises for arguments that it does not take.
+_REFUSALS = (AssertionError, ArithmeticError, RuntimeError, ValueError)
+
+
+class Refusals:
+    def __init__(self, calls: DeclaredCalls, device: Device) -> None:
+        self._calls, self._device, self._show = calls, device, calls.printer()
+        self.texts: dict[str, None] = {}  # For the manifest, and so for the call's error.
+        self.warnings: dict[str, None] = {}
+        self.failures: list[tuple[Point, Exception]] = []
+
+    def judge(
+        self, error: Exception, scope: Scope, point: Point, *, is_promised: bool
+    ) -> tuple[Guard, ...]:
+        """Raises the error, or gives the guards of the calls that fail alike."""
+        is_compilers = isinstance(error, CompileError)
+        is_refusal = isinstance(error, _REFUSALS) and (is_compilers or not isinstance(error, Error))
+        if is_promised or not is_refusal:
+            raise self.with_context(error, point)
+        self.failures.append((point, error))
+
+        guards = list(scope.guards)
+        while guards and (guards[-1] in scope.pins or guards[-1].op == "defined"):
+            guards.pop()  # Writing the message pins the values in it.
+        unranged = {*self._calls.numbers, *self._calls.addresses}
+        causes = [
+            g for g in guards if g.op != "defined" and unranged & {*leaves_of(g.left, g.right)}
+        ]
+        where = " and ".join(map(self._show.guard, causes[-4:]))
+        where = where or f"{self._calls.describe(point) or 'an unaligned pointer'} and the like"
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        self.texts[f"{where}: {reason}"] = None
+        if is_compilers:
+            self.warnings[f"calls are refused where {where}, because {error}"] = None
+        return tuple(guards)
+
+    def check_sizes_are_served(self, plans: Sequence[Sequence[Guard]]) -> None:
+        """A failure is the Dims' fault if, at its sizes, no value of the other parameters works."""
+        for point, error in self.failures:
+            space = self._calls.space.fixing({leaf: point[leaf] for leaf in self._calls.dims})
+            if not any(map(space.may_meet, plans)):
+                raise self.with_context(error, point)
+
+    def note_undecided(self, space: Space) -> None:
+        for where in map(self._show.guard, space.undecided):
+            self.texts[f"{where}: the build found no such call"] = None
+            self.warnings[
+                f"the build could neither find nor rule out a call with {where}; if there is one, "
+                "it is refused"
+            ] = None
+
+    def with_context(self, error: Exception, point: Point) -> Exception:
+        """The error, saying for which call it was raised."""
+        calls = self._calls
+        context = f"while building {calls.overload.name} for sm_{self._device.capability}"
+        context += f" with {values}" if (values := calls.describe(point)) else ""
+        if any(point[leaf] != calls.space.typical[leaf] for leaf in calls.dims):
+            context += "; every size in range must work, so narrow the Dim"
+        if str(error) != "".join(map(str, error.args[:1])):  # Its message is not its argument.
+            error = ValueError(repr(error)).with_traceback(error.__traceback__)
+        error.args = (f"{error}\n({context})".lstrip(),)
+        return error

@@ -1,0 +1,75 @@
+"""An overload's result, in terms that mean the same in every process and every language."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ...plan.plan import Plan, ResultNode
+from ...shim import objects
+from ..format.interfaces import Type, common_type
+
+_GROUP_KINDS = {objects.TUPLE: "tuple", objects.LIST: "list", objects.DICT: "dict"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    type: Type
+    # For each result tensor: whether it is a copy in every plan, and its dtypes.
+    tensors: tuple[tuple[bool, frozenset[str]], ...]
+
+    def merged(self, other: Outline, subject: str) -> Outline:
+        if len(self.tensors) != len(other.tensors):
+            raise ValueError(
+                f"{subject}: the wrapper must return as many tensors in every call, got "
+                f"{len(self.tensors)} and {len(other.tensors)}; add an overload for each case"
+            )
+        pairs = zip(self.tensors, other.tensors, strict=True)
+        tensors = tuple((ours[0] and theirs[0], ours[1] | theirs[1]) for ours, theirs in pairs)
+        return Outline(common_type(self.type, other.type), tensors)
+
+
+def portable(plan: Plan) -> Plan:
+    """A named tuple or a dataclass becomes a tuple: its class is absent where a library runs."""
+    return replace(plan, result=tuple(_portable_node(plan.name, node) for node in plan.result))
+
+
+def _portable_node(function: str, node: ResultNode) -> ResultNode:
+    if node.kind in ("constant", "unsigned"):
+        got = repr(objects.constant(node.value)) if isinstance(node.value, int) else "2^63 or more"
+        raise TypeError(
+            f"{function}: a library's result must hold tensors, 64-bit numbers, text, dtypes and "
+            f"None, got {got}; leave it out, in a function around the wrapper"
+        )
+    if node.kind != "group" or node.tag in _GROUP_KINDS:
+        return node
+    is_dict = issubclass(objects.constant(node.tag), dict)
+    return node._replace(tag=objects.DICT if is_dict else objects.TUPLE)
+
+
+def outline(subject: str, eager: Sequence[Plan], dense: Sequence[Plan]) -> Outline:
+    """Of the plans together."""
+    result_type = _type_of(iter(eager[0].result))
+    for plan in eager[1:]:
+        result_type = common_type(result_type, _type_of(iter(plan.result)))
+    first, *others = (
+        Outline(
+            result_type,
+            tuple(
+                (tensor.copy is not None, frozenset([tensor.layout.dtype.name]))
+                for tensor in plan.result_tensors
+            ),
+        )
+        for plan in dense
+    )
+    for other in others:
+        first = first.merged(other, subject)
+    return first
+
+
+def _type_of(nodes: Iterator[ResultNode]) -> Type:
+    node = next(nodes)
+    if node.kind != "group":
+        return node.kind
+    assert isinstance(node.value, int)
+    return (_GROUP_KINDS[node.tag], *(_type_of(nodes) for _ in range(node.value)))

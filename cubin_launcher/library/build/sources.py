@@ -1,0 +1,135 @@
+"""The text that a build generates: the library's few lines, its header, CMake package and stub."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from string import Template
+from typing import Any, NamedTuple
+
+from ..format.archive import SECTION
+from ..format.interfaces import Typed, cxx_type, distinct, keywords, python_type
+from ..format.names import FORMS, unique_symbol
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+class HostNames(NamedTuple):
+    namespace: str
+    # False if the header would hide one of the system's, so that only #include "..." may find it.
+    is_in_include_path: bool
+
+
+def _fill(template: str, **fields: str) -> str:
+    class AtTemplate(Template):
+        delimiter = "@"  # CMake has its own use for $.
+
+    return AtTemplate((_TEMPLATES / template).read_text()).substitute(fields)
+
+
+def _functions(manifest: dict[str, Any]) -> list[tuple[str, int, int, list[Typed]]]:
+    """Each symbol's name, export, form and overloads."""
+    return [
+        (name + suffix, index, form, distinct(export["overloads"], suffix))
+        for index, (name, export) in enumerate(manifest["exports"].items())
+        for form, suffix in enumerate(FORMS)
+    ]
+
+
+def archive_source() -> str:
+    return _fill("archive.cc.in", section=SECTION)
+
+
+def library_source(manifest: dict[str, Any]) -> str:
+    library = manifest["name"]
+    exports = [
+        f"CUBIN_LAUNCHER_EXPORT({name}, {unique_symbol(library, name)}, {index}, {form})"
+        for name, index, form, _ in _functions(manifest)
+    ]
+    preload = unique_symbol(library, "preload")
+    return _fill(
+        "library.cc.in", archive=archive_source(), exports="\n".join(exports), preload=preload
+    )
+
+
+def header(manifest: dict[str, Any], host: HostNames) -> str:
+    library, functions = manifest["name"], _functions(manifest)
+    names = ["preload", *(name for name, *_ in functions)]
+    symbols = [
+        f"int {unique_symbol(library, name)}(void*, const TVMFFIAny*, int32_t, TVMFFIAny*);"
+        for name in names
+    ]
+    definitions = [
+        _cxx_function(unique_symbol(library, name), name, form)
+        for name, _, _, overloads in functions
+        for form in overloads
+    ]
+    parameters = [name for *_, overloads in functions for form in overloads for name in form.names]
+    return _fill(
+        "library.h.in",
+        name=library,
+        open_namespace=_without_macros([host.namespace], f"namespace {host.namespace} {{"),
+        symbols="\n".join(symbols),
+        preload=unique_symbol(library, "preload"),
+        functions=_without_macros(names + parameters, "\n" + "\n\n".join(definitions) + "\n"),
+    )
+
+
+def _without_macros(names: Iterable[str], code: str) -> str:
+    """`code`, in which no macro of the host's can replace one of `names`."""
+    hidden = sorted(set(names) - {"defined"})  # Which is never a macro, and cannot be undefined.
+    before = [f'#pragma push_macro("{name}")\n#undef {name}' for name in hidden]
+    return "\n".join([*before, code, *(f'#pragma pop_macro("{name}")' for name in hidden)])
+
+
+def _cxx_function(symbol: str, name: str, form: Typed) -> str:
+    pairs = list(zip(form.parameters, form.names, strict=True))
+    declared = [
+        f"{'tvm::ffi::TensorView' if kind == 'tensor' else cxx_type(kind)} {parameter}"
+        for kind, parameter in pairs
+    ]
+    passed = [f"detail::Pass({given})" if kind == "optional" else given for kind, given in pairs]
+    call = f"detail::Call({', '.join([f'::{symbol}', *passed])})"
+    result = "void" if form.result == "none" else cxx_type(form.result)
+    bodies = {
+        "void": call,
+        "Resolved": f"return Resolved({call})",
+        "tvm::ffi::Any": f"return {call}",
+    }
+    body = bodies.get(result, f"return detail::As<{result}>({call})")
+    comment = "".join(f"// {line}\n" for line in form.doc.splitlines())
+    return f"{comment}inline {result} {name}({', '.join(declared)}) {{\n  {body};\n}}"
+
+
+def cmake_package(manifest: dict[str, Any], tvm_ffi_root: Path, host: HostNames) -> str:
+    fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # Longer than any in the path.
+    hint, folder = f"[{fence}[{tvm_ffi_root}]{fence}]", "${CMAKE_CURRENT_LIST_DIR}"
+    if host.is_in_include_path:
+        search = f'INTERFACE_INCLUDE_DIRECTORIES "{folder}"'
+    else:
+        search = f'INTERFACE_COMPILE_OPTIONS "-iquote{folder}"'
+    return _fill("config.cmake.in", name=manifest["name"], hint=hint, header_search=search)
+
+
+def stub(manifest: dict[str, Any]) -> str:
+    methods = []
+    exports = list(manifest["exports"].values())
+    for name, index, form, overloads in _functions(manifest):
+        by_name = keywords(exports[index]["overloads"], FORMS[form])
+        for typed in overloads:
+            kinds = zip(typed.names, map(python_type, typed.parameters), strict=True)
+            declared = [f"{given}: {kind}" for given, kind in kinds]
+            # _resolve is a function of tvm-ffi, which takes no keyword.
+            unnamed = [
+                i for i in range(len(declared)) if FORMS[form] == "_resolve" or not by_name[i]
+            ]
+            if unnamed:
+                declared.insert(unnamed[-1] + 1, "/")
+            parameters = ", ".join(["self", *declared])
+            doc = typed.doc.replace("\n", "\n        ")
+            methods.append(
+                "    @overload\n" * (len(overloads) > 1)
+                + f"    def {name}({parameters}) -> {python_type(typed.result)}:\n"
+                + f'        """{doc}"""'
+            )
+    return _fill("library.pyi.in", name=manifest["name"], methods="\n\n".join(methods))

@@ -1,0 +1,118 @@
+"""The calls that an overload declares, as a space to search and as requests to trace."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ... import dtypes
+from ...compat import torch_api
+from ...plan.text import Printer
+from ...shim.devices import Device
+from ...shim.request import Request, Token, dense_token
+from ...specs import Dim, TensorSpec
+from ...symbolic import expr
+from ...symbolic.expr import Expr, Number, leaves_of
+from ...symbolic.scope import Guard
+from ...symbolic.search import Point, Space
+from ...symbolic.spans import ANY_FLOAT, ANY_INT, Span
+from .overload import Overload
+
+MULTIPROCESSORS = expr.fact("multiprocessors")
+
+_TYPICAL_SIZE = 1024
+_TYPICAL_NUMBERS: dict[str, Number] = {"int": 64, "float": 0.5}
+# Every tensor may lie anywhere in this window, which shows each alignment and each order of two.
+_FIRST_ADDRESS, _ADDRESS_SPACING = 2**40, 2**32
+
+
+def _address(index: int, spec: TensorSpec) -> Expr:
+    return expr.address(index, dtypes.BY_NAME[spec.dtype].itemsize)
+
+
+class DeclaredCalls:
+    def __init__(
+        self, overload: Overload, device: Device, multiprocessors: tuple[int, int]
+    ) -> None:
+        self.overload, self._device = overload, device
+        self.dims: dict[Expr, Dim] = {}
+        self.numbers: list[Expr] = []  # The int and float parameters, which have no range.
+        self.addresses: list[Expr] = []
+        self._ranges = {MULTIPROCESSORS: Span.between(*multiprocessors)}
+        self._typical: dict[Expr, Number] = {MULTIPROCESSORS: device.multiprocessors}
+        self._declared = [self._declare(index) for index in range(len(overload.parameters))]
+        self.space = Space(self._ranges, self._typical)
+
+    def _declare(self, index: int) -> tuple[Expr, ...]:
+        spec = self.overload.parameters[index].spec
+        if isinstance(spec, Dim):
+            return (self._size(spec, "scalar", index),)
+        if not isinstance(spec, TensorSpec):
+            self.numbers.append(leaf := expr.scalar(index, spec.__name__))
+            self._ranges[leaf] = ANY_FLOAT if spec is float else ANY_INT
+            self._typical[leaf] = _TYPICAL_NUMBERS[spec.__name__]
+            return (leaf,)
+        self.addresses.append(leaf := _address(index, spec))
+        last = _FIRST_ADDRESS + len(self.overload.parameters) * _ADDRESS_SPACING
+        self._ranges[leaf] = Span.between(_FIRST_ADDRESS, last, leaf.multiple)
+        self._typical[leaf] = _FIRST_ADDRESS + index * _ADDRESS_SPACING
+        return tuple(self._size(size, "size", index, dim) for dim, size in enumerate(spec.shape))
+
+    def _size(self, size: int | Dim, op: str, *place: int) -> Expr:
+        """A Dim is read where it first appears."""
+        if not isinstance(size, Dim) or size.min == size.max:
+            return expr.const(getattr(size, "min", size))  # type: ignore[arg-type]
+        if known := [leaf for leaf, dim in self.dims.items() if dim == size]:
+            return known[0]
+        step = size.multiple_of
+        leaf = expr.node(op, (), place, bounds=(size.min, size.max), multiple=step)
+        self.dims[leaf], self._ranges[leaf] = size, Span.between(size.min, size.max, step)
+        self._typical[leaf] = min(max(_TYPICAL_SIZE // step * step, step, size.min), size.max)
+        return leaf
+
+    def request(self, point: Point) -> Request:
+        values, tokens = expr.Values(point.__getitem__), []
+        for index, (_, spec) in enumerate(self.overload.parameters):
+            given = tuple(values[item] for item in self._declared[index])
+            if isinstance(spec, TensorSpec):
+                tokens.append(dense_token(index, spec.dtype, given, values[_address(index, spec)]))
+            else:
+                kind = "float" if spec is float else "int"
+                tokens.append(Token(kind, 0, expr.bits_of(given[0]), None))
+        labels = tuple(parameter.name for parameter in self.overload.parameters)
+        device = replace(self._device, multiprocessors=values[MULTIPROCESSORS])
+        facts = [0] * len(torch_api.FACTS)
+        return Request(self.overload.name, tokens, labels, device, 0, facts, self._declared)
+
+    def sizes_of(self, index: int) -> tuple[Expr, ...]:
+        return self._declared[index]
+
+    def printer(self) -> Printer:
+        labels = [parameter.name for parameter in self.overload.parameters]
+        return Printer(labels, {leaf: dim.name for leaf, dim in self.dims.items()})
+
+    def input_bytes(self, point: Point) -> int:
+        infos = [token.payload for token in self.request(point).tokens if token.kind == "tensor"]
+        return sum(math.prod(i.shape) * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
+
+    def differ_outside_ranges(self, point: Point, other: Point) -> bool:
+        """Whether two calls differ in an address, or in a parameter with no range."""
+        return any(point[leaf] != other[leaf] for leaf in self.numbers + self.addresses)
+
+    def round_sizes(self, space: Space) -> Space:
+        """`space`, with each Dim only at multiples of 16 if it has any."""
+        ranges = dict(space.ranges)
+        for leaf, dim in self.dims.items():
+            step = math.lcm(dim.multiple_of, 16)
+            multiples = Span.between(dim.min // step * step, dim.max // step * step, step)
+            ranges[leaf] = multiples.within(dim.min, dim.max) or ranges[leaf]
+        return replace(space, ranges=ranges)
+
+    def numbers_in(self, guard: Guard) -> list[Expr]:
+        return [leaf for leaf in leaves_of(guard.left, guard.right) if leaf in self.numbers]
+
+    def describe(self, point: Point) -> str:
+        show = self.printer()
+        return ", ".join(
+            f"{show.expr(leaf)} = {point[leaf]}" for leaf in (*self.dims, *self.numbers)
+        )

@@ -1,0 +1,95 @@
+"""The section of a library that holds its manifest, plans and CUBINs.
+
+One line of JSON, {"format": 1, "adler32": ..., "parts": {name: size}}, and then the parts in that
+order. "manifest" is one; each of the others is named by its SHA-256.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elftools.elf.elffile import ELFFile
+
+from ... import limits
+from ...errors import Error
+
+FORMAT = 1
+SECTION = ".cubin_launcher"
+
+_ROOM_FOR_CODE = 2**25  # So that whatever is built can be read.
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    data: bytes
+    parts: Mapping[str, bytes]
+    manifest: dict[str, Any]
+
+
+def pack(parts: Mapping[str, bytes]) -> bytes:
+    body = b"".join(parts.values())
+    limits.check_size("a library", len(body) + _ROOM_FOR_CODE)
+    sizes = {name: len(part) for name, part in parts.items()}
+    table = {"format": FORMAT, "adler32": zlib.adler32(body), "parts": sizes}
+    return json.dumps(table).encode() + b"\n" + body
+
+
+def read_archive(path: Path) -> Archive:
+    """Of a library's file, or of the folder that a build wrote. Runs none of its code."""
+    if (own := path / f"lib{path.absolute().name}.so").is_file():
+        path = own
+    elif path.is_dir() and len(found := list(path.glob("lib*.so"))) == 1:
+        path = found[0]
+    contents = limits.read_file(path)
+    with reading(path):
+        section = ELFFile(io.BytesIO(contents)).get_section_by_name(SECTION)
+        if section is None:
+            raise ValueError(f"it has no {SECTION} section")
+        data = contents[section["sh_offset"] :][: section["sh_size"]]
+        line, _, body = data.partition(b"\n")
+        table = json.loads(line)
+        if table["format"] != FORMAT:
+            raise Error(
+                f"{path} has library format {table['format']!r}, and this release reads {FORMAT}; "
+                "upgrade cubin_launcher"
+            )
+        if zlib.adler32(body) != table["adler32"] or sum(table["parts"].values()) != len(body):
+            raise ValueError("its checksum is wrong")
+        stream = io.BytesIO(body)
+        parts = {name: stream.read(size) for name, size in table["parts"].items()}
+        return Archive(path, data, parts, json.loads(parts["manifest"]))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for whatever goes wrong. pyelftools alone raises all kinds of error."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"{path} must be a whole library that Library.build wrote, but reading it gave "
+            f"{error!r}; build or copy it again"
+        ) from error
+
+
+def written_parameters(overloads: Sequence[Any]) -> list[int]:
+    """The positions of those that any plan of an export writes."""
+    return sorted(
+        {
+            position
+            for overload in overloads
+            for position, parameter in enumerate(overload["parameters"])
+            for target in overload["targets"].values()
+            if parameter["name"] in target["writes"]
+        }
+    )

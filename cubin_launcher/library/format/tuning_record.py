@@ -1,0 +1,173 @@
+"""The tuning record: a small JSON file that carries the winning configs to builds with no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ... import disk_cache, limits
+from ...errors import Error
+from ...lowering.sites import Candidate, Site
+
+FORMAT = 1
+
+_OPENING, _CLOSING = f'{{"format": {FORMAT}, "tuned": [', "]}"
+
+
+class Tuned(NamedTuple):
+    arch: str
+    kernel: str
+    key: list[Any]
+    config: dict[str, Any]
+    gpu: str
+
+
+_FIELD_TYPES = {"arch": str, "kernel": str, "key": list, "config": dict, "gpu": str}
+_TYPE_NAMES = {str: "text", list: "a list", dict: "an object"}
+
+# Deleting the last line of a list leaves this behind. No JSON string holds the end of a line.
+_LEFT_OVER_COMMA = re.compile(r",(?=[ \t]*\n\s*[\]}])")
+_NEXT_VALUE = re.compile(r"[^\s,]")
+
+
+def read_record(path: Path) -> list[Tuned]:
+    """Empty if there is no such file, or nothing in it."""
+    if not path.exists():
+        return []
+    contents = limits.read_file(path)
+    text = io.TextIOWrapper(io.BytesIO(contents), json.detect_encoding(contents), "replace").read()
+    if not text.strip():
+        return []
+
+    def damaged(cause: str, position: int) -> Error:
+        number = text.count("\n", 0, position) + 1
+        line = text.split("\n")[number - 1].strip()
+        return Error(
+            f"the tuning record {path} is damaged in line {number}: {cause}, got "
+            f"{line[:60] + '...' * (len(line) > 60)!r}; mend that line, or delete the file and "
+            "tune again on a GPU"
+        )
+
+    try:
+        record = json.loads(_LEFT_OVER_COMMA.sub(" ", text))
+    except json.JSONDecodeError as error:
+        raise damaged(*_explain_syntax(text, error)) from error
+    except (ValueError, RecursionError) as error:  # A huge number, or endless nesting.
+        raise damaged(str(error), 0) from error
+    if isinstance(record, dict) and record.get("format", FORMAT) != FORMAT:
+        raise Error(
+            f"the tuning record {path} has format {record['format']!r}, and this release reads "
+            f"{FORMAT}; upgrade cubin_launcher"
+        )
+    if not (isinstance(record, dict) and "format" in record and type(record.get("tuned")) is list):
+        raise damaged(f"it must start with {_OPENING}", 0)
+    for index, entry in enumerate(record["tuned"]):
+        if cause := _fault_of(entry):
+            raise damaged(cause, _position_of_entry(_LEFT_OVER_COMMA.sub(" ", text), index))
+    return [Tuned(**entry) for entry in record["tuned"]]
+
+
+def _explain_syntax(text: str, error: json.JSONDecodeError) -> tuple[str, int]:
+    """The cause and its position."""
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    if not after.strip():
+        return f"it ends early, without {_CLOSING}", len(before)
+    if error.msg == "Extra data" and '"tuned"' not in before:
+        return f"it must start with {_OPENING}", 0
+    if error.msg.startswith("Expecting ','") and after.startswith("{") and before.endswith("}"):
+        return "an entry that another follows must end with a comma", len(before)
+    return f"it is not JSON from column {error.colno} on ({error.msg})", error.pos
+
+
+def _fault_of(entry: object) -> str | None:
+    if not isinstance(entry, dict):
+        return "an entry must be an object"
+    if unknown := [name for name in entry if name not in _FIELD_TYPES]:
+        return f"an entry has the fields {', '.join(_FIELD_TYPES)}, and no {unknown[0]!r}"
+    for name, kind in _FIELD_TYPES.items():
+        if not isinstance(entry.get(name), kind):
+            return f"an entry must have {_TYPE_NAMES[kind]} as its {name!r}"
+    return None
+
+
+def _position_of_entry(text: str, index: int) -> int:
+    position = opening.end() if (opening := re.search(r'"tuned"\s*:\s*\[\s*', text)) else 0
+    with contextlib.suppress(ValueError):  # The match may be of something else.
+        for _ in range(index):
+            end = json.JSONDecoder().raw_decode(text, position)[1]
+            position = value.start() if (value := _NEXT_VALUE.search(text, end)) else end
+    return position
+
+
+def write_record(path: Path, entries: Sequence[Tuned]) -> None:
+    """Sorted, one entry a line, so that changes read well in a review."""
+    lines = ",\n".join(sorted(f"  {json.dumps(entry._asdict())}" for entry in entries))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        disk_cache.publish({path: f"{_OPENING}\n{lines}\n{_CLOSING}\n".encode()})
+    except OSError as error:
+        raise Error(
+            f"cannot write the tuning record {path}: {error.strerror}; make room there, or choose "
+            "another file with tuning="
+        ) from error
+
+
+def plain(value: Any) -> Any:
+    """A key or a config's value as JSON holds it. Numbers may stay symbolic."""
+    if isinstance(value, (tuple, list)):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    return getattr(value, "__name__", None) or str(value)
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    return {name: plain(value) for name, value in config.all_kwargs().items()}
+
+
+def kernel_name(site: Site) -> str:
+    """With its module, unless that is the building file, whose name depends on how it is run."""
+    function = site.tuner.base_fn
+    return f"{function.__module__}." * (function.__module__[:2] != "__") + str(function.__name__)
+
+
+def nearest(site: Site, key: list[Any], entries: Sequence[Tuned]) -> Candidate | None:
+    """The candidate that won at the key nearest to `key`, taking its numbers from first to last.
+
+    A symbolic number is only compared with a few bounds, so one choice serves a range of sizes.
+    """
+    candidates = [(config_fields(candidate.config), candidate) for candidate in site.candidates]
+    options = [
+        (entry.key, candidate)
+        for entry in entries
+        if entry.kernel == kernel_name(site) and len(entry.key) == len(key)
+        for fields, candidate in candidates
+        if fields == entry.config and all(map(_is_comparable, key, entry.key))
+    ]
+    for position, value in enumerate(key):
+        if _is_number(value) and len({id(candidate) for _, candidate in options}) > 1:
+            tuned = _nearest_number(value, sorted({own[position] for own, _ in options}))
+            options = [option for option in options if option[0][position] == tuned]
+    return options[0][1] if options else None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def _is_comparable(ours: Any, tuned: Any) -> bool:
+    return _is_number(tuned) if _is_number(ours) else bool(ours == tuned)
+
+
+def _nearest_number(value: Any, ordered: Sequence[Any]) -> Any:
+    """By ratio, since sizes are."""
+    for below, above in itertools.pairwise(ordered):
+        if value <= int((below * above) ** 0.5 if below > 0 else (below + above) / 2):
+            return below
+    return ordered[-1]

@@ -1,0 +1,1 @@
+"""From one kernel call with symbolic arguments to a launch and its conditions."""

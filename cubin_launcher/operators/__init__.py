@@ -1,1 +1,0 @@
-"""The steps behind torch's small operations: ordinary Triton kernels and wrappers."""

@@ -1,0 +1,74 @@
+"""Tensors as a plan knows them: memory, and strided views of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..dtypes import DType
+from ..symbolic import expr
+from ..symbolic.numbers import Int, larger, number
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """An argument's memory, counted from its first element, or a buffer that the call allocates."""
+
+    label: str
+    argument: int | None = None
+    read_only: bool = False
+    alignment: int = 1  # Of an argument, where something has already checked it.
+    serial: int = 0  # Of a buffer.
+    bytes: Int = 0  # Likewise.
+
+    def address(self) -> Int:
+        if self is NULL:
+            return 0
+        if self.argument is None:
+            return number(expr.buffer_address(self.serial))
+        return number(expr.address(self.argument, self.alignment))
+
+
+NULL = Storage("null")
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    storage: Storage
+    dtype: DType
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    byte_offset: Int = 0
+    covers_storage: bool = True  # It holds each element of its storage once, in some order.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Int:
+        return math.prod(self.shape)
+
+    def is_empty(self) -> bool:
+        return any(size == 0 for size in self.shape)
+
+    def address(self) -> Int:
+        return self.storage.address() + self.byte_offset
+
+    def is_contiguous(self, order: Sequence[int] | None = None) -> bool:
+        """`order` lists the dimensions from the outermost. Sizes of 1 may have any stride."""
+        expected = 1
+        for dim in reversed(range(self.rank) if order is None else order):
+            # The stride comes first, so that a dense tensor puts no guard on its sizes.
+            if self.strides[dim] != expected and self.shape[dim] != 1:
+                return self.is_empty()
+            expected *= self.shape[dim]
+        return True
+
+
+def dense_strides(shape: Sequence[Int], order: Sequence[int] | None = None) -> tuple[Int, ...]:
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= larger(shape[dim], 1)
+    return tuple(strides)

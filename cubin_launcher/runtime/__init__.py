@@ -1,1 +1,0 @@
-"""The shim: building and loading it, and the Python half of its interface."""

@@ -1,0 +1,90 @@
+"""What the shim's CPython entry asks of Python. csrc/python/ looks these names up."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+import torch
+
+from .. import errors
+from ..compat import torch_api
+from . import foreign_tensors
+from .ffi_functions import from_callable, from_entry
+from .foreign_tensors import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
+from .numbering import held
+from .objects import classify, constant, make_group
+
+__all__ = [
+    "PACKED_NUMPY_DTYPES",
+    "classify",
+    "constant",
+    "cupy_framework",
+    "held",
+    "make_group",
+]
+
+TORCH_DTYPES = {dtype.packed: torch_dtype for dtype, torch_dtype in torch_api.DTYPES.items()}
+
+TORCH_FACTS = tuple(torch_api.FACTS.values())
+
+
+def adopt(tensors: tuple[Any, ...], stream: int | None) -> tuple[Any, int, tuple[Any, ...]]:
+    """The framework, the call's stream, and for each tensor: its import, handle, immutability."""
+    if stream is None:
+        stream = foreign_tensors.current_stream(tensors)
+    imported = [foreign_tensors.import_tensor(tensor, stream) for tensor in tensors]
+    described = tuple(
+        (made, made.__chandle__(), foreign_tensors.is_read_only(tensor))
+        for made, tensor in zip(imported, tensors, strict=True)
+    )
+    return foreign_tensors.framework_of(tensors), stream, described
+
+
+def place_without_tensors() -> tuple[Any, int | None, int | None]:
+    """The framework (None for torch), device and stream of a call that only has numbers."""
+    if torch_api.has_cuda():
+        return None, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+    return foreign_tensors.TVM_FFI, None, None
+
+
+def allocate(
+    framework: Any,
+    shape: Sizes,
+    strides: Sizes,
+    dtype: int,
+    ordinal: int,
+    stream: int,
+    is_temporary: bool,
+    function: str,
+) -> tuple[Any, int]:
+    if framework is not None:
+        return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
+    # On the call's stream, or torch could hand the block out again while a kernel uses it.
+    with torch_api.working_on(ordinal, stream):
+        tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)
+    return tensor, tensor.data_ptr()
+
+
+def view(base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
+    return foreign_tensors.framework_of([base]).view(base, shape, strides, dtype, byte_offset)
+
+
+def launch_as_ffi(target: Any, config: Any) -> Any:
+    if hasattr(target, "closure"):
+        return from_entry(target, config)
+    return from_callable(lambda *args: target(config, *args))
+
+
+def dense_copy(tensor: Any) -> Any:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def error_type(kind: str) -> type[BaseException]:
+    return getattr(errors, kind, None) or getattr(builtins, kind, RuntimeError)
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """tvm-ffi carries an exception as a name and a message: the nearest name that it knows."""
+    known = (kind for kind in type(error).__mro__ if error_type(kind.__name__) is kind)
+    return next(known).__name__, str(error)

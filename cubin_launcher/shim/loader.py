@@ -1,0 +1,59 @@
+"""Loading the shim. It is both a CPython module and a tvm-ffi module."""
+
+from __future__ import annotations
+
+import atexit
+import importlib.util
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .. import locks
+from ..compat import torch_api
+from ..compat.tvm_ffi_api import tvm_ffi
+from ..errors import CompileError, DriverError, Error, TraceError
+from . import build
+
+_loading = locks.new_lock()
+_module: Any = None
+_callbacks: ModuleType
+
+
+def register_callbacks(module: ModuleType) -> None:
+    """Names the module whose functions the shim calls. Those call the shim in turn."""
+    global _callbacks
+    _callbacks = module
+
+
+def native() -> Any:
+    """The module of csrc/python/module.cc, with its tvm-ffi exports as `.ffi`. Opens no driver."""
+    global _module
+    if _module is None:
+        with _loading:
+            _module = _module or _load()
+    return _module
+
+
+def _load() -> Any:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise Error(
+            "cubin_launcher needs a Python with the GIL, which guards the shim's tables and the "
+            "tracer's hooks, got a free-threaded build; use the ordinary build of this version"
+        )
+    torch_api.check_tensor_layout()
+    return _import(build.shim_path())
+
+
+@locks.delaying_forks()
+def _import(path: Path) -> Any:
+    exports = tvm_ffi.load_module(str(path))
+    spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
+    assert spec is not None
+    module: Any = importlib.util.module_from_spec(spec)
+    module.ffi = exports
+    module.set_callbacks(_callbacks)
+    for error in (CompileError, DriverError, TraceError):
+        tvm_ffi.register_error(error)
+    atexit.register(module.stop_freeing)
+    return module

@@ -1,0 +1,62 @@
+"""Entries that take many seconds to build: one process builds and says so, and the others wait."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from .. import disk_cache
+
+# A builder that takes longer may have been suspended, so waiting for it could never end.
+_PATIENCE_SECONDS = 300.0
+
+
+def build_once(
+    entry: disk_cache.Entry, build: Callable[[], Mapping[str, bytes]], announce: str | None
+) -> Mapping[str, bytes]:
+    """The entry's files. `announce` names them on stderr if this process has to build them."""
+    if (stored := entry.read()) is None:
+        with _turn_to_build(entry):
+            if (stored := entry.read()) is None:
+                if announce:
+                    line = f"cubin_launcher: building {announce} into {entry.path('').parent}"
+                    print(f"{line}; this is done once", file=sys.stderr, flush=True)
+                stored = entry.write(disk_cache.Stored({}, build()))
+    return stored.files
+
+
+@contextlib.contextmanager
+def _turn_to_build(entry: disk_cache.Entry) -> Iterator[None]:
+    """The lock only saves work, since an entry appears whole however many processes write it. So
+    a file system without locks is no error, and one that cannot be written is reported later."""
+    stem = entry.path("")
+    # Named as a draft, so that `clean` removes the one that a killed builder leaves.
+    path = stem.with_name(f".{disk_cache.digest(stem.name.encode())[:32]}.draft")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab"))
+            stack.callback(_remove, path)
+            _wait_for_lock(file)
+        yield
+
+
+def _wait_for_lock(file: IO[bytes]) -> None:
+    """Unlike flock, this kind of lock ends with its process even if that has forked."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.1)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

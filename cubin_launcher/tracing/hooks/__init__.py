@@ -1,0 +1,1 @@
+"""What is replaced in Python, torch and Triton while a wrapper is traced."""

@@ -1,0 +1,66 @@
+"""Putting all of the tracer's hooks in place for one trace, and taking them away again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from ... import locks
+from ...compat import torch_api
+from ...overrides import override
+from ...shim.loader import native
+from ..trace import Trace, activated
+from . import device_hooks, interpreted_kernels, kernel_hooks, python_hooks, shortcuts, torch_hooks
+from .device_hooks import StandIn
+
+# A thread's id for each open trace. A cached helper runs for real, and may start another.
+_redirecting: list[int] = []
+
+
+@contextlib.contextmanager
+def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
+    trace.hooks = (
+        kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS + interpreted_kernels.hooks()
+    )
+    trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_api.plain_triton_launches())
+        stack.enter_context(_redirected())
+        for owner, name, replacement in trace.hooks + trace.device_hooks:
+            stack.enter_context(override(owner, name).applied(replacement))
+        stack.enter_context(torch_hooks.TracingMode())
+        stack.enter_context(shortcuts.without_call_shortcuts())
+        stack.enter_context(activated(trace))
+        yield
+
+
+@contextlib.contextmanager
+def _redirected() -> Iterator[None]:
+    shim = native()
+    _redirecting.append(threading.get_ident())
+    try:
+        if len(_redirecting) == 1:
+            for builtin, (handler, types) in python_hooks.REDIRECTS.items():
+                shim.redirect(builtin, handler, types)
+            for builtin, handler in torch_hooks.redirects().items():
+                shim.redirect(builtin, handler, ())
+            shim.redirect_method(torch_api.AUTOGRAD_APPLY, torch_hooks.apply_function)
+            shim.redirect_instances(python_hooks.LRU_CACHE, python_hooks.call_cached)
+        yield
+    finally:
+        with locks.between_forks:
+            _redirecting.remove(threading.get_ident())
+            if not _redirecting:
+                shim.undo_redirects()
+
+
+def _in_child() -> None:
+    if _redirecting:
+        locks.keep_own_thread(_redirecting)
+        if not _redirecting:
+            native().undo_redirects()
+
+
+os.register_at_fork(after_in_child=_in_child)

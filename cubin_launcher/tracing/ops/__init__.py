@@ -1,0 +1,1 @@
+"""The rules for torch's operations on traced tensors."""

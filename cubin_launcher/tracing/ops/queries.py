@@ -1,0 +1,116 @@
+"""What a wrapper may ask about a traced tensor."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from ...compat import torch_api
+from ...symbolic.numbers import Int
+from ...symbolic.scope import refuse
+from ...user_code import is_library
+from ..tensor import Gradient, History, Size, TracedTensor, operation, view_of
+from ..trace import current_trace
+from . import strides
+from .geometry import wrap_dim
+from .pinned import is_on_host
+
+
+def _pick(extents: tuple[Int, ...], dim: Int) -> Int:
+    if not extents:
+        raise IndexError("a tensor of rank 0 has no dimension to ask for")
+    return extents[wrap_dim(dim, len(extents))]
+
+
+@operation("size", "shape")
+def _size(x: Any, dim: Int = None) -> Any:
+    return Size(view_of(x).shape) if dim is None else _pick(view_of(x).shape, dim)
+
+
+@operation("stride")
+def _stride(x: Any, dim: Int = None) -> Any:
+    return view_of(x).strides if dim is None else _pick(view_of(x).strides, dim)
+
+
+@operation("__len__")
+def length(x: Any) -> Int:
+    if view_of(x).rank == 0:
+        raise TypeError("len() of a 0-d tensor")
+    return view_of(x).shape[0]
+
+
+@operation("is_contiguous")
+def is_contiguous(x: Any, memory_format: Any = torch.contiguous_format) -> bool:
+    order = strides.format_order(memory_format, view_of(x).rank)
+    return order is not None and view_of(x).is_contiguous(order)
+
+
+@operation("data_ptr")
+def _data_ptr(x: Any) -> Int:
+    return 0 if view_of(x).is_empty() else view_of(x).address()
+
+
+@operation("storage_offset")
+def _storage_offset(x: Any) -> Int:
+    view = view_of(x)
+    if view.storage.argument is not None:
+        raise refuse(
+            "DLPack does not carry an argument's storage_offset()", "test data_ptr() % 16 instead"
+        )
+    return view.byte_offset // view.dtype.itemsize
+
+
+@operation("is_pinned")
+def _is_pinned(x: Any) -> bool:
+    if is_on_host(x) and view_of(x).is_empty():
+        # A tensor with no elements has no address about which the driver could be asked.
+        raise refuse("is_pinned() is asked of an empty CPU tensor", "ask before the call")
+    return is_on_host(x)
+
+
+def _dtype(x: Any) -> Any:
+    return torch_api.DTYPES[view_of(x).dtype]
+
+
+_ANSWERS: dict[str, Any] = {
+    "dtype": _dtype,
+    "dim ndim ndimension": lambda x: view_of(x).rank,
+    "numel nelement": lambda x: view_of(x).numel(),
+    "element_size itemsize": lambda x: view_of(x).dtype.itemsize,
+    "nbytes": lambda x: view_of(x).numel() * view_of(x).dtype.itemsize,
+    "is_floating_point": lambda x: _dtype(x).is_floating_point,
+    "is_complex": lambda x: _dtype(x).is_complex,
+    "is_signed": lambda x: _dtype(x).is_signed,
+    "device": lambda x: torch.device("cpu") if is_on_host(x) else current_trace().device,
+    "get_device": lambda x: -1 if is_on_host(x) else current_trace().device.index,
+    "layout": lambda x: torch.strided,
+    "is_cuda": lambda x: not is_on_host(x),
+    "is_cpu": is_on_host,
+    "is_meta is_xpu is_mps is_sparse is_quantized is_nested is_neg is_conj": lambda x: False,
+    "is_same_size": lambda x, other: view_of(x).shape == view_of(other).shape,
+}
+for _names, _answer in _ANSWERS.items():
+    operation(*_names.split())(_answer)
+
+# These may also be asked of a real tensor from outside, whose answers are then like any global.
+QUERIES = {*" ".join(_ANSWERS).split(), "size", "shape", "stride", "__len__", "is_contiguous"}
+
+
+@operation("requires_grad_")
+def _set_requires_grad(x: Any, requires_grad: bool = True) -> Any:
+    if requires_grad != x.requires_grad:
+        if view_of(x).storage.argument is not None:
+            raise refuse("an argument's requires_grad is changed", "change it before the call")
+        x._history = History(Gradient.RECORDED if requires_grad else Gradient.NONE)
+    return x
+
+
+def _get_requires_grad(x: Any) -> bool:
+    if not is_library(sys._getframe(1).f_globals.get("__name__")):
+        x._trace.observed.add("requires_grad")
+    return bool(x._history.gradient)
+
+
+TracedTensor.requires_grad = property(_get_requires_grad, _set_requires_grad)

@@ -1,0 +1,1 @@
+"""Choosing the variant of each step: which autotune config, and trying configs safely."""

@@ -1,0 +1,138 @@
+"""Choosing among an autotuner's configs, with nothing written to the autotuner itself."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import math
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .. import disk_cache
+from ..compat import triton_api
+from ..errors import CompileError
+from ..lowering.kernel_arguments import leaves_in
+from ..shim.devices import Device
+from .allocations import Untunable
+from .trial_memory import Region, repeatable
+
+# What tuning raises when it cannot keep its trials from the caller's memory.
+OBSTACLES = (Untunable, torch.OutOfMemoryError)
+
+_T = TypeVar("_T")
+_thread = threading.local()
+_log = logging.getLogger("cubin_launcher")
+
+# By autotuner, then by GPU model and autotune key. Shared by all functions that launch the kernel.
+_winners: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def tuning_key(tuner: Any, named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """As Triton forms it: the `key` arguments, then the dtype of every argument that has one."""
+    arguments = {name: value for name, value in named.items() if name in tuner.arg_names}
+    values = [arguments[name] for name in tuner.keys if name in arguments]
+    return (*values, *(str(value.dtype) for value in arguments.values() if hasattr(value, "dtype")))
+
+
+def known_winner(tuner: Any, device: Device, key: tuple[Any, ...]) -> Any:
+    """Triton's own choice, if eager calls have made one, so that both give the same bits."""
+    if key in tuner.cache:
+        return tuner.cache[key]
+    winners = _winners.setdefault(tuner, {})
+    if (device.name, key) not in winners and tuner.cache_results:
+        stored = _record(tuner, device, key).read()
+        if stored is not None:
+            winners[device.name, key] = tuner.configs[stored.metadata["config"]]
+    return winners.get((device.name, key))
+
+
+def remember(tuner: Any, device: Device, key: tuple[Any, ...], config: Any) -> None:
+    _log.info("tuned %s for key %s: %s", tuner.base_fn.__name__, key, config)
+    _winners.setdefault(tuner, {})[device.name, key] = config
+    if tuner.cache_results and config in tuner.configs:
+        metadata = {"config": tuner.configs.index(config), "key": repr(key), "text": str(config)}
+        _record(tuner, device, key).write(disk_cache.Stored(metadata, {}))
+
+
+def _record(tuner: Any, device: Device, key: tuple[Any, ...]) -> disk_cache.Entry:
+    fields = [triton_api.source_key(tuner), list(map(str, tuner.configs)), device.name, repr(key)]
+    return disk_cache.Entry("tuning", tuner.base_fn.__name__, fields)
+
+
+def expect_later_tuning() -> None:
+    """For the rest of this thread, whose plans only tell shapes: real calls will still tune."""
+    _thread.is_quiet = True
+
+
+def warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) -> None:
+    """Without an `obstacle`, the reason is that nothing can be run here."""
+    if getattr(_thread, "is_quiet", False):
+        return
+    why, remedy = "with no GPU, inside a compiler or during a graph capture", "on real tensors"
+    if obstacle is not None:
+        is_memory = isinstance(obstacle, torch.OutOfMemoryError)
+        cause = "there is no room to copy the memory that it writes" if is_memory else obstacle
+        why, remedy = f"without risk to your tensors, because {cause}", "through Triton"
+    warnings.warn(
+        f"{tuner.base_fn.__name__} cannot be tuned {why}, so it takes the first config that fits "
+        f"({config}); call it once {remedy} first",
+        stacklevel=2,
+    )
+
+
+def attempt(action: Callable[[], _T]) -> _T | Exception:
+    """The error in place of the result, if it says that a config does not fit this GPU."""
+    try:
+        return action()
+    except CompileError as error:
+        if not triton_api.means_unfit_config(error.__cause__):
+            raise
+        return error
+    except ValueError as error:
+        return error
+
+
+def has_hooks(tuner: Any) -> bool:
+    """Whether the user gave it a pre_hook or a post_hook, which may write any of its arguments."""
+    return bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
+
+
+def declared_writes(tuner: Any, named: Mapping[str, Any]) -> list[Any]:
+    """The leaves of the arguments that `restore_value` and `reset_to_zero` name."""
+    return leaves_in([named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)])
+
+
+def fastest(
+    tuner: Any,
+    trials: Sequence[tuple[Callable[[], Any], dict[str, Any]]],
+    regions: Sequence[Region],
+) -> int:
+    """Each trial is a launch, with the arguments that the tuner's hooks should see.
+
+    What a launch writes to `regions` is undone, which does all that `restore_value` asks for.
+    """
+    benchmark = copy.copy(tuner).do_bench  # Reading it stores it in the tuner.
+
+    def time(launch: Callable[[], Any], named: dict[str, Any]) -> float:
+        def between_hooks() -> None:
+            if tuner.user_defined_pre_hook:
+                tuner.pre_hook(named)
+            launch()
+            if tuner.user_defined_post_hook:
+                tuner.post_hook(named, exception=None)
+
+        timing = benchmark(repeatable(between_hooks, regions), quantiles=(0.5, 0.2, 0.8))
+        return float(timing[0] if isinstance(timing, Sequence) else timing)
+
+    outcomes = [attempt(functools.partial(time, *trial)) for trial in trials]
+    times = [math.inf if isinstance(outcome, Exception) else outcome for outcome in outcomes]
+    best = times.index(min(times))
+    if isinstance(error := outcomes[best], Exception):
+        raise error
+    return best

@@ -1,0 +1,143 @@
+"""Which of the caller's memory some launches may write, and whether a copy can stand in for it.
+
+A kernel that gets its memory as pointer parameters can be given copies. One that finds its memory
+by other means, such as a table of addresses, would not find the copies, so it is tuned in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from .. import dtypes
+from ..compat import torch_api
+from ..plan.plan import Launch
+from ..shim.request import Request, TensorInfo
+from ..symbolic.expr import Expr, Values
+from .allocations import Allocations, Untunable
+from .trial_memory import TrialMemory
+
+_WORD = 8
+_ADDRESSES = range(2**33, 2**57)  # Where the driver maps memory.
+_MAX_TABLE_BYTES = 2**20  # Larger memory is taken for data, unless its dtype is that of addresses.
+
+
+def span_of(tensor: TensorInfo) -> range:
+    """The addresses from its lowest byte to its highest."""
+    if 0 in tensor.shape:
+        return range(0)
+    itemsize = dtypes.BY_PACKED[tensor.dtype].itemsize
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    reaches = [(size - 1) * stride * itemsize for size, stride in steps]
+    start = tensor.address + sum(reach for reach in reaches if reach < 0)
+    return range(start, start + sum(map(abs, reaches)) + itemsize)
+
+
+def _holds_words(tensor: TensorInfo) -> bool:
+    return dtypes.BY_PACKED[tensor.dtype].name in ("int64", "uint64")
+
+
+class Reach:
+    """Collects what launches are given, and then makes the memory on which to try them."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+        self._given: set[TensorInfo] = set()
+        self._written: set[TensorInfo] = set()
+        self._numbers: set[int] = set()
+        self._writes_by_address = self._may_write_by_address = False
+        self._is_in_place = False
+
+    def add_launches(self, launches: Iterable[Launch], request: Request, values: Values) -> None:
+        for launch in launches:
+            # Only Triton's IR is analysed. A CUDA kernel may do anything with what it is given.
+            by_address = launch.cubin.details.get("writes_by_address")
+            self._writes_by_address |= by_address is True
+            self._may_write_by_address |= by_address is not False
+            for pointer in launch.pointers():
+                if (index := pointer.storage.argument) is not None:
+                    is_written = pointer.written and not pointer.storage.read_only
+                    self.add_tensor(request.tokens[index].payload, written=is_written)
+            for parameter in launch.parameters if by_address is not False else ():
+                if isinstance(parameter, Expr):
+                    self._numbers.add(int(values[parameter]) if not parameter.is_float else 0)
+                elif isinstance(parameter, bytes):
+                    whole_words = parameter[: len(parameter) // _WORD * _WORD]
+                    self._numbers.update(memoryview(whole_words).cast("q"))
+
+    def add_tensor(self, tensor: TensorInfo, *, written: bool) -> None:
+        if span_of(tensor):
+            self._given.add(tensor)
+            self._written |= {tensor} if written else set()
+
+    def add_declared_write(self, tensor: TensorInfo) -> None:
+        """For a tensor that the autotuner restores or zeroes. Called after `add_launches`."""
+        # If no pointer to it is written through, the kernel must reach it in some other way.
+        self._is_in_place |= bool(span_of(tensor)) and tensor not in self._written
+        self.add_tensor(tensor, written=True)
+
+    def trial_memory(self) -> TrialMemory:
+        """Raises Untunable if trials could write memory that would not be put back."""
+        allocations = Allocations(self._ordinal)
+        elsewhere = list(self._found_by_offset(allocations))
+        if self._may_write_by_address:
+            elsewhere += self._found_by_address(allocations)
+        if self._writes_by_address and not elsewhere:
+            raise Untunable("it writes to addresses that cannot be found in its arguments")
+        written = [allocations.covering(span_of(tensor)) for tensor in self._written]
+        in_place = self._is_in_place or bool(elsewhere)
+        return TrialMemory(self._ordinal, [*written, *elsewhere], in_place=in_place)
+
+    def _words_in(self, span: range) -> torch.Tensor:
+        start, stop = -(-span.start // _WORD) * _WORD, span.stop // _WORD * _WORD
+        if stop <= start:
+            return torch.empty(0, dtype=torch.int64, device="cpu")
+        return torch_api.bytes_at(start, stop - start, self._ordinal).view(torch.int64)
+
+    def _found_by_address(self, allocations: Allocations) -> set[range]:
+        """As a conservative garbage collector does: any word may be an address."""
+
+        def addresses_in(span: range) -> list[int]:
+            words = self._words_in(span)
+            addresses = words[(words >= _ADDRESSES.start) & (words < _ADDRESSES.stop)]
+            return list(addresses.unique().tolist())
+
+        pending = [number for number in self._numbers if number in _ADDRESSES]
+        for tensor in self._given:
+            if _holds_words(tensor) or len(span_of(tensor)) <= _MAX_TABLE_BYTES:
+                pending += addresses_in(span_of(tensor))
+        found: set[range] = set()
+        while pending:
+            allocation = allocations.around(pending.pop())
+            if allocation is not None and allocation not in found:
+                found.add(allocation)
+                pending += addresses_in(allocation) if len(allocation) <= _MAX_TABLE_BYTES else []
+        return found
+
+    def _found_by_offset(self, allocations: Allocations) -> Iterator[range]:
+        """Some kernels reach many tensors from one pointer, by a table of their distances to it."""
+        for table in filter(_holds_words, self._given):
+            if self._written and len(span := span_of(table)) <= _MAX_TABLE_BYTES:
+                offsets = self._words_in(span).unique().tolist()
+                for base in self._written:
+                    for unit in {1, dtypes.BY_PACKED[base.dtype].itemsize}:
+                        targets = (base.address + offset * unit for offset in offsets)
+                        yield from self._other_tensors_at(targets, base, allocations)
+
+    def _other_tensors_at(
+        self, ascending: Iterable[int], base: TensorInfo, allocations: Allocations
+    ) -> list[range]:
+        """Empty if the addresses look like chance, as they do when the offsets are just indices:
+        one leads nowhere, or the first in some allocation is not the start of a tensor."""
+        own = allocations.covering(span_of(base))
+        found: list[range] = []
+        for address in ascending:
+            if address in own or (found and address in found[-1]):
+                continue
+            allocation = allocations.around(address)
+            starts = (tensor.address for tensor in self._given)
+            if allocation is None or not (address == allocation.start or address in starts):
+                return []
+            found.append(allocation)
+        return found

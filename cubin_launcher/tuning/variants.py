@@ -1,0 +1,177 @@
+"""Giving each step of a plan the variant that one call needs: compiling it, and tuning for it."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import limits
+from ..compat import torch_api
+from ..lowering.checks import check_shared_memory
+from ..lowering.kernel_arguments import leaves_in, map_leaves
+from ..lowering.sites import Candidate, Site
+from ..plan.plan import Launch, Plan, Variant, expressions_in
+from ..plan.views import View
+from ..shim.devices import Device
+from ..shim.request import Request, TensorInfo
+from ..symbolic import expr
+from ..symbolic.expr import Values
+from ..symbolic.numbers import peek, pin
+from ..symbolic.scope import Guard, Scope
+from . import policy
+from .reach import Reach
+from .rehearsal import Rehearsal
+
+# The condition of a variant that was picked without tuning, so that a later call can still tune.
+_WHILE_CAPTURING = Guard("eq", expr.fact("capturing"), expr.const(1), True)
+
+
+@dataclass
+class Recording:
+    """A plan, with what it takes to add variants to it without running the wrapper again."""
+
+    plan: Plan
+    scope: Scope
+    sites: list[Site]
+    stand_in: Device | None = None  # Set if the wrapper was told things about one.
+    observed: frozenset[str] = frozenset()  # The facts, or "requires_grad", that it asked about.
+    revision: int = 0
+
+
+def choose_variants(recording: Recording, request: Request, values: Values) -> list[Variant]:
+    """One for each step, added to the plan if need be. Raises Fault if a value overflows."""
+    return _Chooser(recording, request, values).choose_all()
+
+
+def for_good(variant: Variant) -> Variant:
+    """For a caller that cannot come back to tune."""
+    return replace(
+        variant, conditions=tuple(c for c in variant.conditions if c != _WHILE_CAPTURING)
+    )
+
+
+class _Chooser:
+    def __init__(self, recording: Recording, request: Request, values: Values) -> None:
+        self._recording, self._request, self._values = recording, request, values
+        self._chosen: list[Variant] = []
+
+    def choose_all(self) -> list[Variant]:
+        for site, variants in zip(self._recording.sites, self._recording.plan.steps, strict=True):
+            variant = next(filter(self._applies, variants), None)
+            if variant is None:
+                if len(variants) >= limits.MAX_PLANS:
+                    raise ValueError(
+                        f"{site.candidates[0].calls[-1].name}(): a launch may have at most "
+                        f"{limits.MAX_PLANS:,} variants, and this call needs another; round its "
+                        "constexprs and autotune keys, or make them ordinary arguments"
+                    )
+                variant = self._make(site)
+                self._recording.revision += 1  # First, in case Ctrl-C lands here.
+                variants.append(variant)
+                variants.sort(key=lambda other: _WHILE_CAPTURING in other.conditions)
+            for item in expressions_in(variant.launches):
+                self._values[item]
+            self._chosen.append(variant)
+        return self._chosen
+
+    def _applies(self, variant: Variant) -> bool:
+        return all(guard.holds(self._values) for guard in variant.conditions)
+
+    def _scope(self) -> Scope:
+        return Scope(self._values, self._recording.scope)
+
+    def _lower(self, candidate: Candidate) -> Variant:
+        with self._scope().entered() as scope:
+            launches = candidate.lower(self._request.device)
+        return Variant(tuple(scope.guards), launches, str(candidate.config or ""))
+
+    def _make(self, site: Site) -> Variant:
+        if len(site.candidates) == 1:
+            return self._lower(site.candidates[0])
+        with self._scope().entered() as scope:
+            key = map_leaves(pin, site.key)
+        conditions = tuple(scope.guards)
+        device = self._request.device
+        winner = policy.known_winner(site.tuner, device, key)
+        known = next((c for c in site.candidates if winner and c.config == winner), None)
+        if known is not None:
+            variant = self._lower(known)
+        elif self._request.fact("capturing") or not torch_api.has_cuda():
+            variant = self._first_that_fits(site)
+            conditions += (_WHILE_CAPTURING,) if self._request.fact("capturing") else ()
+        else:
+            try:
+                config, variant = self._tune(site)
+                policy.remember(site.tuner, device, key, config)
+            except policy.OBSTACLES as obstacle:
+                variant = self._first_that_fits(site, obstacle)
+        return replace(variant, conditions=tuple(dict.fromkeys(conditions + variant.conditions)))
+
+    def _lower_if_fit(self, candidate: Candidate) -> Variant | Exception:
+        def lower() -> Variant:
+            variant = self._lower(candidate)
+            with self._scope().entered():
+                check_shared_memory(variant.launches, self._request.device)
+            return variant
+
+        return policy.attempt(lower)
+
+    def _first_that_fits(self, site: Site, obstacle: Exception | None = None) -> Variant:
+        errors = []
+        for candidate in site.candidates:
+            outcome = self._lower_if_fit(candidate)
+            if isinstance(outcome, Variant):
+                policy.warn_untuned(site.tuner, candidate.config, obstacle)
+                return outcome
+            errors.append(outcome)
+        raise errors[0]
+
+    def _tune(self, site: Site) -> tuple[Any, Variant]:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            outcomes = list(pool.map(self._lower_if_fit, site.candidates))
+        fitting = [
+            (candidate.config, outcome)
+            for candidate, outcome in zip(site.candidates, outcomes, strict=True)
+            if isinstance(outcome, Variant)
+        ]
+        if not fitting:
+            raise next(outcome for outcome in outcomes if isinstance(outcome, Exception))
+
+        request = self._request
+        earlier = [launch for variant in self._chosen for launch in variant.launches]
+        tried = [launch for _, variant in fitting for launch in variant.launches]
+        named = site.named_arguments if policy.has_hooks(site.tuner) else {}
+        hooked = [leaf for leaf in leaves_in([*named.values()]) if isinstance(leaf, View)]
+        pointers = [pointer for launch in tried for pointer in launch.pointers() if pointer.written]
+        with (
+            self._scope().entered(),
+            torch_api.working_on(request.device.ordinal, request.stream),
+            self._reach(site, [*earlier, *tried], hooked).trial_memory() as memory,
+        ):
+            rehearsal = Rehearsal(request, self._values, memory)
+            regions = rehearsal.run_up_to(earlier, {item.storage for item in pointers + hooked})
+
+            def real(leaf: Any) -> Any:
+                return rehearsal.tensor(leaf) if isinstance(leaf, View) else peek(leaf)
+
+            named = {name: map_leaves(real, value) for name, value in named.items()}
+            trials = [
+                (rehearsal.prepare(variant.launches), {**named, **config.all_kwargs()})
+                for config, variant in fitting
+            ]
+            return fitting[policy.fastest(site.tuner, trials, regions)]
+
+    def _reach(self, site: Site, launches: list[Launch], hooked: list[View]) -> Reach:
+        def arguments_among(leaves: list[Any]) -> list[TensorInfo]:
+            indices = (leaf.storage.argument for leaf in leaves if isinstance(leaf, View))
+            return [self._request.tokens[i].payload for i in indices if i is not None]
+
+        reach = Reach(self._request.device.ordinal)
+        reach.add_launches(launches, self._request, self._values)
+        for tensor in arguments_among(policy.declared_writes(site.tuner, site.named_arguments)):
+            reach.add_declared_write(tensor)
+        for tensor in arguments_among(hooked):
+            reach.add_tensor(tensor, written=True)
+        return reach
