@@ -47,10 +47,10 @@ def inputs_of(name: str) -> tuple[torch.Tensor, ...]:
     return tuple(x for x in corpus.PLAIN[name].arguments(16)[0] if isinstance(x, torch.Tensor))
 
 
-def package_of(name: str) -> disk_cache.Entry:
+def package_of(name: str) -> disk_cache.Item:
     """Kept in the build directory, because building it is slow."""
     versions = [torch.__version__, version("liger-kernel"), torch.cuda.get_device_name()]
-    return disk_cache.Entry("benchmarks", name, [Path(__file__).read_text(), *versions])
+    return disk_cache.Item("benchmarks", name, [Path(__file__).read_text(), *versions])
 
 
 def build_package(name: str) -> None:

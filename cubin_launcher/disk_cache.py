@@ -1,4 +1,4 @@
-"""The build directory: entries under content keys, which appear whole or not at all."""
+"""The build directory: items under content keys, which appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from .errors import Error
+from .pickling import public
 
 FORMAT = 1
 
 _FOLDERS = ("kernels", "shim", "sources", "tuning")
-_ENTRY_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|(\w+\.)?o)")
+_ITEM_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|(\w+\.)?o)")
 
 _chosen_dir: Path | None = None
 
 
+@public
 def set_build_dir(path: str | os.PathLike[str] | None) -> None:
     """Write CUBINs and the shim under `path` from now on. None restores the default.
 
@@ -55,7 +57,7 @@ class Stored:
     files: Mapping[str, bytes]
 
 
-class Entry:
+class Item:
     """Files that share a stem, and a JSON file, written last, that holds their checksums."""
 
     def __init__(self, folder: str, label: str, key_fields: object) -> None:
@@ -66,7 +68,7 @@ class Entry:
         return self._stem.with_suffix(suffix)
 
     def read(self) -> Stored | None:
-        """None if the entry is missing or damaged, which both mean that it must be built."""
+        """None if the item is missing or damaged, which both mean that it must be built."""
         try:
             record = json.loads(self.path(".json").read_bytes())
             checksum = record.pop("sha256")
@@ -135,15 +137,15 @@ def publish(files: Mapping[Path, bytes]) -> None:
 
 
 def own_files(root: Path) -> list[Path]:
-    """The files of entries under a build directory, whole or not, and drafts that were left."""
-    entries = [
+    """The files of items under a build directory, whole or not, and drafts that were left."""
+    items = [
         path
         for folder in _FOLDERS
         for path in sorted((root / folder).glob("*"))
-        if _ENTRY_FILE.fullmatch(path.name) or is_draft(path)
+        if _ITEM_FILE.fullmatch(path.name) or is_draft(path)
     ]
     copies = sorted(root.glob(f"sources/{'[0-9a-f]' * 20}/*"))
-    return [path for path in entries + copies if path.is_file()]
+    return [path for path in items + copies if path.is_file()]
 
 
 def is_draft(path: Path) -> bool:

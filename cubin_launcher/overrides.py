@@ -7,12 +7,15 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import locks
 
 _ABSENT: Any = object()
+
+# An attribute's owner and name, and what a thread sees there instead.
+Hook = tuple[Any, str, Callable[..., Any]]
 
 
 class Override:
@@ -87,6 +90,15 @@ _overrides: dict[tuple[Any, str], Override] = {}
 def override(owner: Any, name: str) -> Override:
     """The one Override of this attribute."""
     return _overrides.setdefault((owner, name), Override(owner, name))
+
+
+@contextlib.contextmanager
+def applied(hooks: Iterable[Hook], *, lifted: bool = False) -> Iterator[None]:
+    """This thread sees each replacement; or, if they are `lifted`, each original again."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in hooks:
+            stack.enter_context(override(owner, name).applied(None if lifted else replacement))
+        yield
 
 
 def _in_child() -> None:

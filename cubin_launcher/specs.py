@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import dtypes
+from .pickling import public
 
 
+@public
 @dataclass(frozen=True, init=False)
 class Dim:
     """A size or an integer of a library's export, which may be anything from `min` to `max`.
@@ -60,6 +62,7 @@ class Dim:
         return f"{self.name} from {self.min} to {self.max}{steps}"
 
 
+@public
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """A row-major GPU tensor. `dtype` is a name such as "bfloat16", or a dtype.

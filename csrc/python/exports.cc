@@ -50,6 +50,8 @@ ffi::Any DescribeAllocation(int64_t address, int ordinal) {
 ffi::Tensor OnGpu(ffi::Tensor tensor, int ordinal) {
   DLTensor view = *tensor.GetDLTensorPtr();
   view.device = {kDLCUDA, ordinal};
+  int64_t no_extent = 0;  // tvm-ffi wants these pointers even where there is no dimension.
+  if (view.ndim == 0) view.shape = view.strides = &no_extent;
   return ViewOf(tensor, view);
 }
 

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import locks
-from ..kernels import source_scan
 from ..kernels.cubin import Cubin
+from ..kernels.prebuilt import Prebuilt
 from ..limits import read_file
 from ..lowering.checks import read_dimensions
 from ..lowering.cuda_call import CudaCall, CudaDefinition
+from ..pickling import Reduced, public
 from ..shim.devices import capability_of
 from ..tracing.hooks.kernel_hooks import record_cuda_call
 from .direct_launch import Launchable, make_entry
+
+if TYPE_CHECKING:
+    from ..kernels.nvrtc_compiler import Source
 
 # Enough for "ns::scale<unsigned int, -4>", and for no statement, string or comment.
 _KERNEL_NAME = re.compile(r"(::)?[^\W\d][\w$]*(::[\w$]+)*(<[\w\s:<>,*&+\-()]*>)?")
@@ -31,15 +37,49 @@ class CudaKernel(Launchable):
     bad one raises TypeError or ValueError, and nothing is launched.
     """
 
-    def __init__(self, definition: CudaDefinition, parameter_names: Sequence[str | None]) -> None:
-        self._definition, self._parameter_names = definition, parameter_names
+    def __init__(
+        self,
+        name: str,
+        code: Source | Prebuilt,
+        constructor: functools.partial[CudaKernel],
+        strided: Sequence[str | int],
+        cluster: int | Sequence[int] | None,
+        cooperative: bool,
+    ) -> None:
+        """`constructor` is the public function that gave `code`, with the arguments for that."""
+        function = constructor.func.__name__
+        sizes = None if cluster is None else read_dimensions(function, "cluster", cluster)
+        if sizes and not (min(sizes) > 0 and math.prod(sizes) <= _MAX_CLUSTER_SIZE):
+            raise ValueError(
+                f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
+            )
+        positions = tuple(_as_list(function, "strided", strided, (str, int)))
+        self._definition = CudaDefinition(name, self._cubin, positions, sizes, bool(cooperative))
+        self._code, self._constructor = code, constructor
+        self._cubins: dict[int, Cubin] = {}
+        self._compiling = locks.new_lock()
 
     def compile(self, arch: str | None = None) -> Cubin:
         """For `arch`, such as "sm_90", with no GPU; or for the current GPU."""
-        return self._definition.compile(capability_of(arch, self._definition.name))
+        return self._cubin(capability_of(arch, self._definition.name))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CudaKernel, (self._definition, self._parameter_names)
+    def _cubin(self, capability: int) -> Cubin:
+        with locks.delaying_forks(), self._compiling:
+            if capability not in self._cubins:
+                self._cubins[capability] = self._code.compile(capability)
+            return self._cubins[capability]
+
+    def __reduce__(self) -> Reduced:
+        """A file's text is in the pickle. Its path, the state, only says where to find includes."""
+        options = {
+            key: vars(self._definition)[key] for key in ("strided", "cluster", "cooperative")
+        }
+        path = getattr(self._code, "path", None)
+        return functools.partial(self._constructor, **options), (), path and str(path)
+
+    def __setstate__(self, path: str) -> None:
+        assert not isinstance(self._code, Prebuilt)
+        self._code = replace(self._code, path=Path(path))
 
     def __repr__(self) -> str:
         return f"<CUDA kernel {self._definition.name}>"
@@ -58,10 +98,11 @@ class CudaKernel(Launchable):
         def on_trace(config: Any, /, *args: Any, **kwargs: Any) -> None:
             record_cuda_call(make_call(config, args, kwargs))
 
-        entry = make_entry(definition.name, self._parameter_names, make_call, on_trace)
+        entry = make_entry(definition.name, self._code.parameter_names, make_call, on_trace)
         return entry, entry
 
 
+@public
 def cuda_kernel(
     source: str | os.PathLike[str],
     name: str,
@@ -92,14 +133,13 @@ def cuda_kernel(
     flags += [f"-I{os.fspath(folder)}" for folder in folders]
     texts = _as_list("cuda_kernel", "headers", (headers or {}).values(), str)
     named_texts = tuple(sorted(zip(headers or {}, map(_clean, texts), strict=True)))
-    program = nvrtc_compiler.Source(
-        text, path, name, nvrtc_compiler.normalize_options(flags), named_texts
-    )
-    compile_for = functools.partial(nvrtc_compiler.compile_kernel, program)
-    definition = _define("cuda_kernel", name, compile_for, strided, cluster, cooperative)
-    return CudaKernel(definition, source_scan.parameter_names(program.texts, name))
+    options = nvrtc_compiler.normalize_options(flags)
+    code = nvrtc_compiler.Source(text, path, name, options, named_texts)
+    again = functools.partial(cuda_kernel, text, name, options=options, headers=dict(named_texts))
+    return CudaKernel(name, code, again, strided, cluster, cooperative)
 
 
+@public
 def load_kernel(
     image: str | os.PathLike[str] | bytes,
     name: str,
@@ -114,8 +154,6 @@ def load_kernel(
     `signature` is its C++ parameter list, such as "const float* x, float* y, int n". A ValueError
     says where that differs from the CUBIN's parameter table.
     """
-    from ..kernels.prebuilt import Prebuilt
-
     _check_name("load_kernel", name)
     if not isinstance(image, (str, os.PathLike, bytes, bytearray, memoryview)):
         raise TypeError(
@@ -128,39 +166,8 @@ def load_kernel(
             f"load_kernel(): 'signature' must be text, such as 'float*, int', got {signature!r}"
         )
     data = read_file(Path(image)) if isinstance(image, (str, os.PathLike)) else bytes(image)
-    prebuilt = Prebuilt(data, name, signature)
-    definition = _define("load_kernel", name, prebuilt.compile, strided, cluster, cooperative)
-    return CudaKernel(definition, prebuilt.parameter_names)
-
-
-def _define(
-    function: str,
-    name: str,
-    compile_for: Callable[[int], Cubin],
-    strided: Sequence[str | int],
-    cluster: int | Sequence[int] | None,
-    cooperative: bool,
-) -> CudaDefinition:
-    sizes = None if cluster is None else read_dimensions(function, "cluster", cluster)
-    if sizes and not (min(sizes) > 0 and sizes[0] * sizes[1] * sizes[2] <= _MAX_CLUSTER_SIZE):
-        raise ValueError(
-            f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
-        )
-    positions = tuple(_as_list(function, "strided", strided, (str, int)))
-    return CudaDefinition(name, _CompileOnce(compile_for), positions, sizes, bool(cooperative))
-
-
-class _CompileOnce:
-    def __init__(self, compile_for: Callable[[int], Cubin]) -> None:
-        self._compile_for = compile_for
-        self._lock, self._cached = locks.new_lock(), functools.cache(compile_for)
-
-    def __call__(self, capability: int) -> Cubin:
-        with locks.delaying_forks(), self._lock:
-            return self._cached(capability)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _CompileOnce, (self._compile_for,)
+    again = functools.partial(load_kernel, data, name, signature=signature)
+    return CudaKernel(name, Prebuilt(data, name, signature), again, strided, cluster, cooperative)
 
 
 def _check_name(function: str, name: object) -> None:

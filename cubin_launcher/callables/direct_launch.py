@@ -14,7 +14,7 @@ from ..shim.request import Request
 from ..symbolic.expr import Values
 from ..symbolic.scope import Scope
 from ..tuning.variants import Recording
-from .plan_cache import Dispatcher
+from .plan_cache import PlanCache
 
 
 class Launcher(Protocol):
@@ -64,4 +64,4 @@ def make_entry(
         )
         return Recording(plan, scope, [Site([Candidate([call])])])
 
-    return Dispatcher(name, parameter_names, record, traces=False).make_entry(on_trace)
+    return PlanCache(name, parameter_names, record, traces=False).make_entry(on_trace)

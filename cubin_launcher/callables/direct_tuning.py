@@ -7,24 +7,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from triton import Config
+
 from .. import dtypes
 from ..compat import torch_api, triton_api
 from ..lowering.binding import Binding
-from ..lowering.kernel_arguments import leaves_in, map_leaves
 from ..lowering.sites import like_triton
 from ..lowering.triton_call import TritonCall
+from ..lowering.triton_containers import kernel_arguments
 from ..shim import devices
+from ..shim.arguments import READ_ONLY, TensorInfo, as_examples, label_arguments, read_arguments
 from ..shim.devices import Device
 from ..shim.loader import native
-from ..shim.request import (
-    READ_ONLY,
-    Request,
-    TensorInfo,
-    as_examples,
-    check_usable,
-    label_tokens,
-    read_tokens,
-)
+from ..shim.request import Request, check_usable
 from ..symbolic.expr import Values
 from ..symbolic.scope import Scope
 from ..tuning import policy
@@ -76,40 +71,36 @@ class _Tuner(triton_api.Autotuner):
         if place is None:  # The launch will say what is wrong with the tensors.
             return self._launch(tuner.configs[0], args, kwargs)
         device = devices.real_device(place[0])
-        winner = policy.known_winner(tuner, device, key)
-        if winner is None:
+        if winner := policy.known_winner(tuner, device, key):
+            configs = [winner]
+        else:
             named = dict(zip(self.arg_names, args, strict=False))
             configs = triton_api.pruned_configs(tuner, named, kwargs)
             if len(configs) == 1:
                 return self._launch(configs[0], args, kwargs)
-            if native().is_capturing(*place) or not torch_api.has_cuda():
-                self._launch_first_that_fits(configs, args, kwargs)
-                return None
-            try:
-                with torch_api.working_on(*place):
-                    winner = self._tune(configs, device, (args, kwargs))
-            except policy.OBSTACLES as obstacle:
-                self.chosen[key] = self._launch_first_that_fits(configs, args, kwargs, obstacle)
-                return None
-            policy.remember(tuner, device, key, winner)
-        self.chosen[key] = winner
-        return self._launch(winner, args, kwargs)
 
-    def _launch_first_that_fits(
-        self, configs: list[Any], args: Any, kwargs: Any, obstacle: Exception | None = None
-    ) -> Any:
-        """Returns that config."""
-        for config in configs:
-            error = policy.attempt(functools.partial(self._launch, config, args, kwargs))
-            if error is None:
-                policy.warn_untuned(self.original, config, obstacle)
-                return config
-        assert error is not None
-        raise error
+        def tune() -> Config:
+            with torch_api.working_on(*place):
+                return self._tune(configs, device, (args, kwargs))
+
+        launch = functools.partial(self._launch, args=args, kwargs=kwargs)
+        can_run = torch_api.has_cuda() and not native().is_capturing(*place)
+        config, _ = policy.choose(
+            tuner,
+            device,
+            key,
+            configs,
+            use=launch,
+            use_if_fit=launch,
+            tune=tune if can_run else None,
+        )
+        if config is not None:
+            self.chosen[key] = config
+        return None
 
     def _tune(self, configs: list[Any], device: Device, arguments: Arguments) -> Any:
         with self._reach(configs, device, arguments).trial_memory() as memory:
-            args, kwargs = _mapped(self._stand_ins(memory), arguments)
+            args, kwargs = kernel_arguments.map_call(self._stand_ins(memory), *arguments)
             trials = [
                 (functools.partial(self._launch, c, args, kwargs), self._named(c, args, kwargs))
                 for c in configs
@@ -120,7 +111,7 @@ class _Tuner(triton_api.Autotuner):
         """Compiles each config, to learn what it does with the arguments."""
         tuner, reach = self.original, Reach(device.ordinal)
         args, kwargs = arguments
-        tensors = self._tensors_among(leaves_in([args, [*kwargs.values()]]))
+        tensors = self._tensors_among(kernel_arguments.leaves([args, [*kwargs.values()]]))
         has_pre_hook = any(config.pre_hook is not None for config in configs)
         hooked = Reach(device.ordinal)
         for tensor in tensors if has_pre_hook else ():
@@ -149,16 +140,16 @@ class _Tuner(triton_api.Autotuner):
             originals[id(made := stand_in(leaf))] = leaf
             return made
 
-        replaced = _mapped(replace, arguments)
+        replaced = kernel_arguments.map_call(replace, *arguments)
         config.pre_hook(self._named(config, *replaced))
-        return _mapped(lambda leaf: originals.get(id(leaf), leaf), replaced)
+        return kernel_arguments.map_call(lambda leaf: originals.get(id(leaf), leaf), *replaced)
 
     def _tensors_among(self, leaves: list[Any]) -> list[TensorInfo]:
         """Those that can be written."""
         protocols = ("__dlpack__", "__cuda_array_interface__")
         arrays = [leaf for leaf in leaves if any(hasattr(leaf, name) for name in protocols)]
-        tokens = read_tokens(self.entry.describe(*arrays))
-        return [t.payload for t in tokens if t.kind == "tensor" and not t.tag & READ_ONLY]
+        arguments = read_arguments(self.entry.describe(*arrays))
+        return [t.tensor for t in arguments if t.kind == "tensor" and not t.tag & READ_ONLY]
 
     def _stand_ins(self, memory: TrialMemory) -> Callable[[Any], Any]:
         """For each array that `memory` holds, a torch tensor with the same layout over it."""
@@ -178,11 +169,6 @@ class _Tuner(triton_api.Autotuner):
         return stand_in
 
 
-def _mapped(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
-    args, kwargs = arguments
-    return map_leaves(function, args), {k: map_leaves(function, v) for k, v in kwargs.items()}
-
-
 class _DryRun:
     """Takes the place of the JITFunction. Instead of launching, it tells `reach` of the launch."""
 
@@ -192,10 +178,10 @@ class _DryRun:
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         function, name = self._function, self._function.__name__
-        tokens = read_tokens(self.entry.describe(*args, **kwargs))
-        labels = label_tokens(tokens, function.arg_names, has_config=False)
-        check_usable(name, as_examples(tokens), labels)
-        request = Request(name, tokens, labels, self._device, stream=0, facts=())
+        arguments = read_arguments(self.entry.describe(*args, **kwargs))
+        labels = label_arguments(arguments, function.arg_names, has_config=False)
+        check_usable(name, as_examples(arguments), labels)
+        request = Request(name, arguments, labels, self._device, stream=0, facts=())
         values = Values(request.read)
         with Scope(values).entered() as scope:
             binding = Binding(request, scope)

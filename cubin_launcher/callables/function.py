@@ -5,46 +5,54 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import triton
 
-from .. import locks
+from .. import locks, pickling
 from ..compat import triton_api
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
+from ..pickling import Reduced, public
 from ..shim import ffi_functions
 from ..tracing.hooks.interpreted_kernels import is_interpreted
 from ..tracing.tracer import record
-from . import pickling
 from .native_callable import NativeCallable, check_graphs
-from .plan_cache import Dispatcher
+from .plan_cache import PlanCache
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Function(NativeCallable):
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Function(NativeCallable, Generic[_P, _R]):
     """A wrapper that is traced on its first call, and again whenever no plan's guards hold.
 
     Call it as you would the wrapper. It raises TraceError for what cannot be traced, TypeError or
     ValueError for a bad argument, and whatever the wrapper itself raises; nothing is then launched.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Function:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Function[_P, _R]:
         return super().__new__(_Interpreted if triton.knobs.runtime.interpret else cls)
 
-    def __init__(self, wrapper: Callable[..., Any], graphs: bool = False) -> None:
+    def __init__(self, wrapper: Callable[_P, _R], graphs: bool = False) -> None:
         functools.update_wrapper(self, wrapper, updated=())
         self._wrapper, self._graphs = wrapper, graphs
         name, names = describe(wrapper)
-        self._dispatcher = Dispatcher(name, names, functools.partial(record, wrapper), traces=True)
+        self._plan_cache = PlanCache(name, names, functools.partial(record, wrapper), traces=True)
+
+    if TYPE_CHECKING:  # The real one is NativeCallable's.
+
+        def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
     def _make_entry(self) -> Any:
         # Not through a decorator, which may treat its keywords differently from what it wraps.
         parameters = _positional(self._wrapper, follow_wrapped=False)
         keywords = tuple(p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None for p in parameters)
         defaults = tuple(p.default for p in parameters if p.default is not p.empty)
-        return self._dispatcher.make_entry(
+        return self._plan_cache.make_entry(
             self._wrapper,
             keywords,
             defaults,
@@ -61,30 +69,30 @@ class Function(NativeCallable):
     @property
     def trace_count(self) -> int:
         """How many plans the wrapper has been traced into."""
-        return len(self._dispatcher.recordings)
+        return len(self._plan_cache.recordings)
 
-    def compile(self, arch: str | None, /, *args: Any, **kwargs: Any) -> list[Cubin]:
+    def compile(self, arch: str | None, /, *args: object, **kwargs: object) -> list[Cubin]:
         """Traces and compiles for `arch`, such as "sm_90", with no GPU; None is the current GPU.
 
         A TensorSpec or a CPU tensor stands for a tensor. Returns the CUBIN of each launch.
         """
-        variants = self._dispatcher.compile(arch, self._entry.describe(*args, **kwargs))
+        variants = self._plan_cache.compile(arch, self._entry.describe(*args, **kwargs))
         return [launch.cubin for variant in variants for launch in variant.launches]
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | Reduced:
         wrapper = self._wrapper
         if own := pickling.find(self, wrapper):
             return own.name if own.name == wrapper.__qualname__ else own.__reduce__()
         found = pickling.find(wrapper, wrapper)
         is_shadowed = found is not None and found.name != wrapper.__qualname__
-        return Function, (found if is_shadowed else wrapper, self._graphs)
+        return functools.partial(jit, graphs=self._graphs), (found if is_shadowed else wrapper,)
 
     def explain(self) -> str:
         """Each plan's arguments, guards, buffers and launches, and the inputs that it writes."""
-        return self._dispatcher.explain()
+        return self._plan_cache.explain()
 
 
-class _Interpreted(Function):
+class _Interpreted(Function[_P, _R]):
     """Made under TRITON_INTERPRET, where kernels are Python and there is nothing to launch."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,13 +110,14 @@ class _Interpreted(Function):
 
 
 @overload
-def jit(wrapper: Callable[..., Any], *, graphs: bool = False) -> Function: ...
+def jit(wrapper: Callable[_P, _R], *, graphs: bool = False) -> Function[_P, _R]: ...
 
 
 @overload
-def jit(*, graphs: bool = False) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(*, graphs: bool = False) -> Callable[[Callable[_P, _R]], Function[_P, _R]]: ...
 
 
+@public
 def jit(wrapper: Any = ..., *, graphs: bool = False) -> Any:
     """Makes one native call of a function that allocates tensors and launches kernels.
 

@@ -17,18 +17,19 @@ from ..plan import encoding
 from ..plan.plan import Input, Variant, expressions_in
 from ..plan.text import Printer, describe_plan
 from ..shim import devices
+from ..shim.arguments import (
+    Described,
+    FlatArgument,
+    as_examples,
+    describe_input,
+    label_arguments,
+    read_arguments,
+)
 from ..shim.devices import Device
 from ..shim.loader import native
-from ..shim.request import (
-    Request,
-    Token,
-    as_examples,
-    check_usable,
-    describe_input,
-    label_tokens,
-    read_tokens,
-)
+from ..shim.request import Request, check_usable
 from ..symbolic.expr import Fault, Values
+from ..tracing.trace import tracing_lock
 from ..tuning.variants import Recording, choose_variants
 from .plan_index import PlanIndex
 
@@ -36,11 +37,6 @@ _log = logging.getLogger("cubin_launcher")
 
 # A function is warned about when one value has caused this many of its traces.
 _RETRACES_BEFORE_WARNING = 8
-
-
-# The tracer's redirects are process-wide. Always taken before a dispatcher's own lock, and never
-# held while compiling or tuning.
-recording_in_turn = locks.new_lock()
 
 
 class _Mismatch(NamedTuple):
@@ -58,7 +54,7 @@ class _Found(NamedTuple):
 _OVERFLOW = _Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
 
 
-class Dispatcher:
+class PlanCache:
     def __init__(
         self,
         name: str,
@@ -96,18 +92,20 @@ class Dispatcher:
             self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs
         )
 
-    def compile(self, arch: object, described: Sequence[tuple[Any, ...]]) -> list[Variant]:
+    def compile(self, arch: object, described: Described) -> list[Variant]:
         """Does for a stand-in GPU all that a first call does before it launches."""
         device = devices.stand_in(devices.capability_of(arch, self._name))
-        return self.prepare_example(as_examples(read_tokens(described)), device)[1]
+        return self.prepare_example(as_examples(read_arguments(described)), device)[1]
 
     def prepare_example(
-        self, tokens: list[Token], device: Device, *, has_data: bool = False
+        self, arguments: list[FlatArgument], device: Device, has_data: bool = False
     ) -> tuple[Recording, list[Variant]]:
         """The plan and the variants for a call that is not made."""
         facts = [int(read()) for read in torch_api.FACTS.values()]
-        labels = self._check(tokens)
-        found = self._prepare(Request(self._name, tokens, labels, device, 0, facts, None, has_data))
+        labels = self._check(arguments)
+        found = self._prepare(
+            Request(self._name, arguments, labels, device, 0, facts, None, has_data)
+        )
         return found.recording, found.variants
 
     def explain(self) -> str:
@@ -118,17 +116,19 @@ class Dispatcher:
                 lines += [f"  {line}" for line in describe_plan(recording.plan, describe_input)]
         return "\n".join(lines) or f"{self._name}: no plan yet; call it, or its .compile()"
 
-    def _check(self, tokens: list[Token]) -> tuple[str, ...]:
-        labels = label_tokens(tokens, self._parameter_names, has_config=not self._traces)
-        check_usable(self._name, tokens, labels)
+    def _check(self, arguments: list[FlatArgument]) -> tuple[str, ...]:
+        labels = label_arguments(arguments, self._parameter_names, has_config=not self._traces)
+        check_usable(self._name, arguments, labels)
         return labels
 
     def _serve(
-        self, described: Sequence[tuple[Any, ...]], ordinal: int, stream: int, facts: Sequence[int]
+        self, described: Described, ordinal: int, stream: int, facts: Sequence[int]
     ) -> tuple[int, int, str, dict[str, bytes]]:
-        tokens = read_tokens(described)
-        labels = self._check(tokens)
-        request = Request(self._name, tokens, labels, devices.real_device(ordinal), stream, facts)
+        arguments = read_arguments(described)
+        labels = self._check(arguments)
+        request = Request(
+            self._name, arguments, labels, devices.real_device(ordinal), stream, facts
+        )
         while True:  # Again only if another thread's review has just replaced the plan.
             position, recording, _ = self._prepare(request)
             with self._lock:
@@ -139,7 +139,7 @@ class Dispatcher:
     def _prepare(self, request: Request) -> _Found:
         while True:
             position, recording, _ = found = self._find_or_trace(request)
-            with recording_in_turn:
+            with tracing_lock:
                 if (better := self._review(recording, request)) is None:
                     return found
                 with self._lock, locks.between_forks:
@@ -151,7 +151,7 @@ class Dispatcher:
 
     def _find_or_trace(self, request: Request) -> _Found:
         values = Values(request.read)
-        inputs = [token.as_input(keep_bytes=self._traces) for token in request.tokens]
+        inputs = [argument.as_input(keep_bytes=self._traces) for argument in request.arguments]
         while True:
             mismatches: list[_Mismatch] = []
             with self._lock:
@@ -164,7 +164,7 @@ class Dispatcher:
                             variants = _complete(recording, request, values)
                             return _Found(position, recording, variants)
                     mismatches.append(mismatch or _OVERFLOW)
-            with recording_in_turn:
+            with tracing_lock:
                 if len(self.recordings) == count:  # Or another thread has just traced.
                     position, recording = self._add_recording(request, mismatches)
                     break

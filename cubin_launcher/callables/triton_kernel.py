@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .. import locks
+from .. import locks, pickling
 from ..compat import triton_api
 from ..errors import Error
 from ..kernels.cubin import Cubin
 from ..lowering.triton_call import TritonCall, bind_arguments
+from ..pickling import public
 from ..tracing.hooks.interpreted_kernels import is_interpreted
 from ..tracing.trace import active_trace
-from . import pickling
 from .direct_launch import Launchable, Launcher, make_entry
 from .direct_tuning import with_own_tuning
 from .function import Function
@@ -38,7 +38,7 @@ class TritonKernel(Launchable):
 
         return Function(launch).compile(arch, *args, **kwargs)[-1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> pickling.Reduced:
         function = self._function.fn
         if own := pickling.find(self, function):
             return own.__reduce__()
@@ -111,6 +111,7 @@ class _NativeLaunch:
         self.entry(grid, *args, **kwargs)
 
 
+@public
 def triton_kernel(kernel: Any) -> TritonKernel:
     """A @triton.jit or @gluon.jit kernel, with or without autotune and heuristics around it."""
     if is_interpreted(triton_api.innermost(kernel)):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..library.format.archive import Archive, reading
 from ..library.format.interfaces import python_type
+from ..library.format.manifest import TargetFields
 
 
 def summarize(archive: Archive) -> str:
@@ -40,7 +39,7 @@ def _summarize(archive: Archive) -> str:
     return "\n".join([*lines, "", *table])
 
 
-def _describe_target(arch: str, target: dict[str, Any]) -> list[str]:
+def _describe_target(arch: str, target: TargetFields) -> list[str]:
     notes = [f"writes {', '.join(target['writes'])}"] * bool(target["writes"])
     counts = target["multiprocessors"]
     if counts["exact"]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..errors import Error
-from . import torch_compiler
 from .private_names import private_function, uses_private_names
 
 
@@ -154,6 +153,10 @@ def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
     return comptime
 
 
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
 @uses_private_names
 def note_in_graph(text: str) -> None:
     """Adds a node that holds the text, and of which Inductor makes no code."""
@@ -206,7 +209,7 @@ def check_hiding() -> None:
     def inner() -> None:
         pass
 
-    if _first_offered(torch_compiler.hidden_from_dynamo(inner)) is inner.__code__:
+    if _first_offered(hidden_from_dynamo(inner)) is inner.__code__:
         raise Error(
             f"cubin_launcher cannot hide its own code from torch.compile in torch "
             f"{torch.__version__}; upgrade cubin_launcher, or install a torch that it supports"

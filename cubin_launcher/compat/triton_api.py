@@ -11,6 +11,7 @@ import ast
 import contextlib
 import copy
 import functools
+import operator
 import shutil
 import sys
 import tempfile
@@ -40,6 +41,7 @@ from triton.runtime.jit import (
 
 from .. import disk_cache
 from ..overrides import override
+from ..pickling import Call, Reduced
 from .triton_description import Description
 
 __all__ = [
@@ -266,22 +268,17 @@ def innermost(kernel: Any) -> Any:
     return kernel
 
 
-def reduce_by_value(kernel: Any) -> tuple[Any, ...]:
+def reduce_by_value(kernel: JITCallable) -> Reduced:
     """For pickling a JITCallable that cannot be imported: without its lock and its caches."""
     state = vars(kernel) | {"hash": None, "used_global_vals": {}, "device_caches": None}
-    del state["_hash_lock"]
     # Triton looks names up from the source, which has more of them than the bytecode.
-    scope = state.pop("__globals__")
+    scope = kernel.__globals__
     names = {node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name)}
     names -= {*kernel.fn.__code__.co_varnames, *kernel.fn.__code__.co_freevars}
     used = {name: scope[name] for name in sorted(names) if name in scope}
-    return object.__new__, (type(kernel),), (state, used), None, None, _restore
-
-
-def _restore(kernel: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    state, used = saved
-    state["fn"].__globals__.update(used)
-    vars(kernel).update(state, __globals__=state["fn"].__globals__, _hash_lock=threading.RLock())
+    # The kernel shares its function's globals, to which `ior` adds those names in place.
+    state["__globals__"] = Call(operator.ior, (Call(getattr, (kernel.fn, "__globals__")), used))
+    return object.__new__, (type(kernel),), state | {"_hash_lock": Call(threading.RLock)}
 
 
 def source_key(kernel: Any) -> str:

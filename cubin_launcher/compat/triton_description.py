@@ -62,7 +62,7 @@ class Description:
         if kind is dict:
             return "dict", *map(self._describe, value.items())
         if name := _name_in_triton(value):
-            return name
+            return name, getattr(value, "src", None)
         if isinstance(value, JITFunction):
             return self._describe_function(value)
         if name := _name_in_triton(kind):
@@ -90,7 +90,8 @@ class Description:
                 continue
             value = _contents(cells[name]) if name in cells else function.__globals__.get(name)
             # Triton reads the global of a local's name until the local is first assigned.
-            if value is None or (name in code.co_varnames and type(value) is not tl.constexpr):
+            is_code = callable(value) or type(value) in (tl.constexpr, types.ModuleType)
+            if value is None or (name in code.co_varnames and not is_code):
                 continue
             reached.append((name, *attributes, self._follow(value, attributes)))
         added = {name: vars(function)[name] for name in vars(function).keys() - _usual_attributes()}

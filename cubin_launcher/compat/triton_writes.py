@@ -47,7 +47,9 @@ _STORES_IN_PTX = re.compile(r"\b(st|atom|red|cp)\.")
 
 class Writes(NamedTuple):
     written: list[bool]  # For each parameter, whether the memory behind it may be written.
-    writes_by_address: bool  # Whether a write may go through a pointer that is no parameter's.
+    # Whether a write goes through a pointer that is no parameter's. None if the pointer is made
+    # from a parameter's address as an integer, and so may lead anywhere.
+    writes_by_address: bool | None
 
 
 def find_writes(module: Any, symbol: str, count: int) -> Writes:
@@ -61,7 +63,7 @@ def find_writes(module: Any, symbol: str, count: int) -> Writes:
         map(from_parameters.isdisjoint, flow.stores_in_ptx)
     )
     if by_address or len(parameters) != count or flow.reaches_write(flow.addresses):
-        return Writes([True] * count, by_address)
+        return Writes([True] * count, by_address or None)
     return Writes([flow.reaches_write([parameter]) for parameter in parameters], False)
 
 

@@ -9,7 +9,7 @@ from ..callables.function import Function, jit
 from ..library.loaded import Export
 
 
-def as_function(adapter: str, function: Any) -> Function | Export:
+def as_function(adapter: str, function: Any) -> Function[..., Any] | Export:
     if isinstance(function, Export) and function._form == 0:
         return function
     if isinstance(function, Export):

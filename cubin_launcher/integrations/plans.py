@@ -1,49 +1,185 @@
-"""A plan as an adapter gets it for an example call, and finding that of a built library."""
+"""What every adapter does with plans: find the one for an example call, and build its result."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
+
+from ..callables.plan_cache import PlanCache
+from ..compat import torch_api
+from ..library.format.manifest import OverloadFields
 from ..library.loaded import Export
+from ..plan.decoding import DecodedPlan, decode
+from ..plan.encoding import encode
+from ..plan.plan import ResultNode
+from ..shim import objects
+from ..shim.arguments import CUDA, FlatArgument, TensorInfo, example_address, plain_value
 from ..shim.devices import Device
 from ..shim.loader import native
-from ..shim.request import Token
+from ..symbolic import expr
+from ..symbolic.expr import Expr, Operations, Values, const, node
+from ..symbolic.scope import Guard
+from ..tuning.variants import for_good
 
 
-class EncodedPlan(NamedTuple):
-    json: str
-    images: dict[str, bytes]
-    signature: dict[str, Any] | None = None  # The overload's part of a library's manifest.
+@dataclass(frozen=True, eq=False)
+class ExampleTensor:
+    """Stands for a framework's tensor. Without an address, it gets an aligned one."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int | None = None
+
+    def stride(self, dim: int) -> int:
+        return self.strides[dim]
 
 
-def ffi_example(tokens: Sequence[Token]) -> list[Any]:
-    """Flat tensors and numbers, as the runtime takes them."""
-    return [
-        native().ffi.tensor_at(*token.payload[1:3], token.payload.dtype, token.payload.address, 0)
-        if token.kind == "tensor"
-        else token.number()
-        if token.kind in ("int", "float")
-        else None
-        for token in tokens
-    ]
+class ExampleCall(NamedTuple):
+    """A call that is not made. `flat` has ExampleTensors and plain values; a list is followed by
+    its items."""
+
+    flat: Sequence[Any]
+    device: Device
+    has_data: bool = False  # Whether the tensors' addresses are real, so that configs can be tried.
+
+    def arguments(self) -> list[FlatArgument]:
+        """As the shim would describe the call."""
+        return [self._describe(value) for value in self.flat]
+
+    def ffi_arguments(self) -> list[object]:
+        """As the runtime takes an example. What is no tensor and no number becomes None."""
+
+        def convert(argument: FlatArgument) -> object:
+            if argument.kind != "tensor":
+                return argument.number() if argument.kind in ("int", "float") else None
+            dtype, shape, strides, address, *_ = argument.tensor
+            return native().ffi.tensor_at(shape, strides, dtype, address, 0)
+
+        return [*map(convert, self.arguments())]
+
+    def _describe(self, value: Any) -> FlatArgument:
+        if isinstance(value, ExampleTensor):
+            first = [*map(id, self.flat)].index(id(value))
+            dtype, address = (
+                torch_api.dtype_of(value.dtype),
+                value.address or example_address(first),
+            )
+            place = address, CUDA, self.device.ordinal
+            return FlatArgument(
+                "tensor", 0, first, TensorInfo(dtype.packed, value.shape, value.strides, *place)
+            )
+        if isinstance(value, (list, tuple)):
+            return FlatArgument("group", objects.LIST, len(value), None)
+        if isinstance(value, str):
+            return FlatArgument("text", 0, 0, value.encode())
+        if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+            return FlatArgument(type(value).__name__, 0, int(expr.bits_of(value)), None)
+        if value is None:
+            return FlatArgument("none", 0, 0, None)
+        return FlatArgument("constant", 0, objects.number_of(value), None)
 
 
-def plan_of_export(
-    export: Export, tokens: Sequence[Token], device: Device, *, dense: bool
-) -> EncodedPlan:
-    """Raises as the call itself would."""
-    capability = device.capability
-    if device.is_stand_in:  # With no GPU, any of the library's own will do.
-        capability = next(iter(export._overloads[0]["targets"].values()))["capability"]
-    targets = (overload["targets"].get(f"sm_{capability}") for overload in export._overloads)
-    counts = [target["multiprocessors"]["max"] for target in targets if target]
-    multiprocessors = counts[0] if device.is_stand_in else device.multiprocessors
+def plan_for(source: PlanCache | Export, call: ExampleCall, *, dense: bool = False) -> DecodedPlan:
+    """Traces it, or finds it in a library. Raises as the call itself would.
+
+    `dense` chooses a library's plans for a caller that owns the results. A PlanCache has been told
+    which kind to trace.
+    """
+    if isinstance(source, Export):
+        return _plan_in_library(source, call, dense)
+    recording, variants = source.prepare_example(call.arguments(), call.device, call.has_data)
+    return decode(*encode(replace(recording.plan, steps=[[for_good(v)] for v in variants])))
+
+
+def _plan_in_library(export: Export, call: ExampleCall, dense: bool) -> DecodedPlan:
+    capability, multiprocessors = call.device.capability, call.device.multiprocessors
+    if call.device.is_stand_in:  # With no GPU, any of the library's own will do.
+        target = next(iter(export._overloads[0]["targets"].values()))
+        capability, multiprocessors = target["capability"], target["multiprocessors"]["max"]
     position, part = native().ffi.library_plan(
-        *export._source, dense, capability, multiprocessors, ffi_example(tokens)
+        *export._source, dense, capability, multiprocessors, call.ffi_arguments()
     )
-    parts = export._archive.parts
-    digests = [kernel["sha256"] for kernel in json.loads(parts[part])["kernels"]]
-    images = {digest: parts[digest] for digest in digests}
-    return EncodedPlan(parts[part].decode(), images, export._overloads[position])
+    plan = decode(export._archive.parts[part].decode(), export._archive.parts)
+    return replace(plan, guards=(*_declared_guards(export._overloads[position]), *plan.guards))
+
+
+def _declared_guards(overload: OverloadFields) -> Iterator[Guard]:
+    """The declared sizes and ranges, which the runtime checks before it looks at a plan."""
+    firsts: dict[str, Expr] = {}
+    for index, parameter in enumerate(overload["parameters"]):
+        sizes = {node("size", (), (index, i)): s for i, s in enumerate(parameter.get("shape", ()))}
+        if name := parameter.get("dim"):
+            sizes[node("scalar", (), (index,))] = name
+        for leaf, size in sizes.items():
+            if isinstance(size, int):
+                yield Guard("eq", leaf, const(size), True)
+            elif firsts.setdefault(size, leaf) is not leaf:
+                yield Guard("eq", leaf, firsts[size], True)
+            else:
+                dim = overload["dims"][size]
+                yield Guard("lt", leaf, const(dim["min"]), False)
+                yield Guard("lt", const(dim["max"]), leaf, False)
+                yield Guard("eq", node("mod", (leaf, const(dim["multiple_of"]))), const(0), True)
+
+
+def values_in(
+    flat: Sequence[object], device: Device, operations: Operations | None = None
+) -> Values:
+    """For a call inside a graph, where every tensor counts as aligned and nothing can be run."""
+
+    def read(leaf: Expr) -> object:
+        name = leaf.literals[0]
+        if leaf.op != "fact":
+            return example_address(name) if leaf.op == "address" else expr.read_argument(flat, leaf)
+        known = {
+            "device": device.ordinal,
+            "multiprocessors": device.multiprocessors,
+            "capturing": 1,
+        }
+        return known[name] if name in known else int(torch_api.FACTS[name]())
+
+    return Values(read, operations)
+
+
+def leaf_value(values: Values | None, leaf: ResultNode) -> object:
+    """Of a part of a result that is no tensor and no container. Only a number needs `values`."""
+    if not isinstance(leaf.value, Expr):
+        data = None if leaf.kind == "none" else leaf.data
+        return plain_value(FlatArgument(leaf.kind, 0, leaf.value, data))
+    number = leaf.value.constant if values is None else values[leaf.value]
+    return number % 2**64 if leaf.kind == "unsigned" else number
+
+
+def build_result(
+    nodes: Iterable[ResultNode],
+    tensors: Iterable[object],
+    value_of: Callable[[ResultNode], object],
+    *,
+    key_of: Callable[[ResultNode], object] | None = None,
+    make_group: Callable[[int, Any], object] = objects.make_group,
+) -> Any:
+    """A plan's result around `tensors`. `value_of` gives its other leaves, except that `key_of`, if
+    there is one, gives the keys of dicts."""
+    remaining, next_tensor = iter(nodes), iter(tensors).__next__
+
+    def build(leaf_of: Callable[[ResultNode], object]) -> object:
+        part = next(remaining)
+        if part.kind != "group":
+            return next_tensor() if part.kind == "tensor" else leaf_of(part)
+        assert isinstance(part.value, int)
+        is_dict = issubclass(objects.constant(part.tag), dict)
+        turns = (key_of if key_of and is_dict else value_of, value_of)
+        return make_group(part.tag, [build(turns[i % 2]) for i in range(part.value)])
+
+    return build(value_of)
+
+
+def gradients_like(plan: DecodedPlan, values: Values, gradients: Iterable[object]) -> Any:
+    """The result's containers around its tensors' gradients, with None for every other value."""
+    key_of = functools.partial(leaf_value, values)
+    return build_result(plan.result, gradients, lambda _: None, key_of=key_of)

@@ -6,14 +6,16 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .. import disk_cache, locks
+from ..pickling import Reduced
 from . import elf
 
 _log = logging.getLogger("cubin_launcher")
 
-_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # An entry stores them.
+_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # An item stores them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,14 @@ class Cubin:
     def digest(self) -> str:
         return disk_cache.digest(self.data)
 
+    def __reduce__(self) -> Reduced:
+        """No public name makes a Cubin, so a pickle holds just its public attributes."""
+        return (
+            SimpleNamespace,
+            (),
+            {key: vars(self)[key] for key in ("name", "arch", "data", "path")},
+        )
+
 
 class Compiled(NamedTuple):
     data: bytes
@@ -41,7 +51,7 @@ class Compiled(NamedTuple):
 
 
 def obtain(name: str, capability: int, key_fields: object, build: Callable[[], Compiled]) -> Cubin:
-    """From the build directory; `build` runs only if it has no whole entry for `key_fields`."""
+    """From the build directory; `build` runs only if it has no whole item for `key_fields`."""
     if cubin := find(name, capability, key_fields):
         return cubin
     log_compile(name, capability)
@@ -53,9 +63,9 @@ def log_compile(name: str, capability: int) -> None:
 
 
 def find(name: str, capability: int, key_fields: object) -> Cubin | None:
-    entry = _entry(name, capability, key_fields)
-    stored = entry.read()
-    return None if stored is None else _cubin_of(entry, stored)
+    item = _item(name, capability, key_fields)
+    stored = item.read()
+    return None if stored is None else _cubin_of(item, stored)
 
 
 def keep(name: str, capability: int, key_fields: object, compiled: Compiled) -> Cubin:
@@ -67,16 +77,16 @@ def keep(name: str, capability: int, key_fields: object, compiled: Compiled) -> 
         "details": compiled.details,
     }
     files = {".cubin": compiled.data} | ({".ptx": compiled.ptx} if compiled.ptx else {})
-    entry = _entry(name, capability, key_fields)
-    return _cubin_of(entry, entry.write(disk_cache.Stored(metadata, files)))
+    item = _item(name, capability, key_fields)
+    return _cubin_of(item, item.write(disk_cache.Stored(metadata, files)))
 
 
-def _entry(name: str, capability: int, key_fields: object) -> disk_cache.Entry:
+def _item(name: str, capability: int, key_fields: object) -> disk_cache.Item:
     arch = f"sm_{capability}"
-    return disk_cache.Entry("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
+    return disk_cache.Item("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
 
 
-def _cubin_of(entry: disk_cache.Entry, stored: disk_cache.Stored) -> Cubin:
+def _cubin_of(item: disk_cache.Item, stored: disk_cache.Stored) -> Cubin:
     metadata = stored.metadata
     layout: dict[str, Any] = {
         key: None if value is None else tuple(value) for key, value in metadata["layout"].items()
@@ -84,7 +94,7 @@ def _cubin_of(entry: disk_cache.Entry, stored: disk_cache.Stored) -> Cubin:
     return Cubin(
         name=metadata["name"],
         arch=metadata["arch"],
-        path=entry.path(".cubin"),
+        path=item.path(".cubin"),
         data=stored.files[".cubin"],
         symbol=metadata["symbol"],
         layout=elf.KernelLayout(**layout),

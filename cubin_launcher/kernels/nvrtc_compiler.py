@@ -68,6 +68,13 @@ class Source:
     def texts(self) -> list[str]:
         return [self.text, *(text for _, text in self.headers)]
 
+    @property
+    def parameter_names(self) -> list[str | None]:
+        return source_scan.parameter_names(self.texts, self.kernel)
+
+    def compile(self, capability: int) -> Cubin:
+        return compile_kernel(self, capability)
+
     def copies(self) -> list[Path]:
         """For each of `texts`, the file that assertions and line information cite."""
         own = self.path or disk_cache.source_copy("source.cu", self.text)
@@ -147,7 +154,7 @@ def _build(source: Source, capability: int) -> tuple[Compiled, dict[str, bytes |
             f"cannot read the parameter types of {source.kernel} from {demangle(probe)}; "
             "compile it elsewhere and give cl.load_kernel its signature"
         )
-    names = source_scan.parameter_names(source.texts, source.kernel)
+    names = source.parameter_names
     if len(names) != len(types):  # A macro or a parameter pack.
         names = [None] * len(types)
     made = output.cubin + (output.ptx or b"")

@@ -27,7 +27,7 @@ class IncludeLists:
     so that a build directory also serves an environment that is installed elsewhere."""
 
     def __init__(self, label: str, key_fields: object, system_folders: Sequence[Path]) -> None:
-        self._entry = disk_cache.Entry("sources", label, key_fields)
+        self._item = disk_cache.Item("sources", label, key_fields)
         self._folders = {f"\0{n}/": f"{folder}/" for n, folder in enumerate(system_folders)}
 
     def current_states(self) -> Iterator[States]:
@@ -46,11 +46,11 @@ class IncludeLists:
         }
         if names := sorted(digests):
             lists = [names, *(other for other in self._stored() if other != names)]
-            self._entry.write(disk_cache.Stored(lists[:_MAX_LISTS], {}))
+            self._item.write(disk_cache.Stored(lists[:_MAX_LISTS], {}))
         return self._states(digests)
 
     def _stored(self) -> list[list[str]]:
-        stored = self._entry.read()
+        stored = self._item.read()
         return stored.metadata if stored else []
 
     def _states(self, digests: Mapping[str, str | None]) -> States:

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 from ..callables.native_callable import NativeCallable, check_graphs
 from ..compat.tvm_ffi_api import tvm_ffi
+from ..pickling import Reduced, public
 from ..shim.loader import native
 from ..symbolic.scope import refuse
-from .format.archive import Archive, read_archive, reading
+from .format.archive import Archive, read_archive, reading, unpack
 from .format.interfaces import keywords
 from .format.names import FORMS
 
@@ -19,7 +20,8 @@ from .format.names import FORMS
 class Export(NativeCallable):
     """One form of a library's export. A call outside its ranges raises TypeError or ValueError."""
 
-    def __init__(self, archive: Archive, index: int, form: int, graphs: bool) -> None:
+    def __init__(self, library: LoadedLibrary, index: int, form: int) -> None:
+        self._library, archive, graphs = library, library._archive, library._graphs
         name, export = list(archive.manifest["exports"].items())[index]
         self.__name__ = name + FORMS[form]
         self.__doc__ = export["forms"][self.__name__]["doc"]
@@ -29,13 +31,8 @@ class Export(NativeCallable):
         # The same function in tvm-ffi's convention.
         self.ffi: tvm_ffi.Function = native().ffi.library_function(*self._source, form, graphs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_archive", "_source", "_form", "_graphs")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens the archive again: the handle in `_source` is an address of another process."""
-        _, index = state["_source"]
-        Export.__init__(self, state["_archive"], index, state["_form"], state["_graphs"])
+    def __reduce__(self) -> Reduced:
+        return getattr, (self._library, self.__name__)
 
     def _make_entry(self) -> Any:
         suffix = FORMS[self._form]
@@ -64,27 +61,28 @@ class LoadedLibrary:
         self.preload = native().ffi.library_preload(_open(archive.data))
         for index, name in enumerate(archive.manifest["exports"]):
             for form, suffix in enumerate(FORMS):
-                export = Export(archive, index, form, graphs)
+                export = Export(self, index, form)
                 setattr(self, name + suffix, export.ffi if suffix == "_resolve" else export)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         listed = ", ".join(key for key in vars(self) if not key.startswith("_"))
         raise AttributeError(f"the library has no function {name!r}; it has {listed}")
 
     def __repr__(self) -> str:
         return f"<library {self._archive.path}>"
 
-    def __reduce__(self) -> tuple[type[LoadedLibrary], tuple[Archive, bool]]:
-        return LoadedLibrary, (self._archive, self._graphs)
+    def __reduce__(self) -> Reduced:
+        return functools.partial(load, graphs=self._graphs), (self._archive.data,)
 
 
-def load(path: str | os.PathLike[str], *, graphs: bool = False) -> Any:
+@public
+def load(path: str | os.PathLike[str] | bytes, *, graphs: bool = False) -> LoadedLibrary:
     """Opens a library that Library.build wrote, or its folder. Makes no driver call.
 
-    `graphs` is as for cl.jit.
+    `graphs` is as for cl.jit. A pickle gives the bytes of the library's section in place of a path.
     """
     check_graphs("load", graphs)
-    archive = read_archive(Path(path).expanduser())
+    archive = unpack(path) if isinstance(path, bytes) else read_archive(Path(path).expanduser())
     native()
     with reading(archive.path):
         return LoadedLibrary(archive, graphs)

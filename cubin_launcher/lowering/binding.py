@@ -9,7 +9,8 @@ from .. import dtypes
 from ..plan.plan import BytesArgument, Input
 from ..plan.views import Storage, View, dense_strides
 from ..shim import objects
-from ..shim.request import READ_ONLY, Request, Token, plain_value
+from ..shim.arguments import READ_ONLY, FlatArgument, plain_value
+from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.numbers import Int, number, peek
 from ..symbolic.scope import Guard, Scope
@@ -27,41 +28,41 @@ class Binding:
         self._position = 0
         self.storages: dict[Storage, int] = {}
         self.inputs: tuple[Input, ...] = tuple(
-            token.as_input(keep_bytes=make_tensor is not None) for token in request.tokens
+            argument.as_input(keep_bytes=make_tensor is not None) for argument in request.arguments
         )
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
-        while self._position < len(request.tokens):
-            token = request.tokens[self._position]
-            if token.kind == "group" and token.tag == objects.KEYWORDS:
+        while self._position < len(request.arguments):
+            argument = request.arguments[self._position]
+            if argument.kind == "group" and argument.tag == objects.KEYWORDS:
                 self.kwargs = self._next()
             else:
                 self.args.append(self._next())
 
     def _next(self) -> Any:
-        index, token = self._position, self._request.tokens[self._position]
+        index, argument = self._position, self._request.arguments[self._position]
         self._position += 1
-        if token.kind == "group":
-            return objects.make_group(token.tag, [self._next() for _ in range(token.value)])
-        if token.kind in ("int", "unsigned", "float"):
+        if argument.kind == "group":
+            return objects.make_group(argument.tag, [self._next() for _ in range(argument.value)])
+        if argument.kind in ("int", "unsigned", "float"):
             declared = self._request.declared
-            return number(declared[index][0] if declared else expr.scalar(index, token.kind))
-        if token.kind == "tensor":
-            if token.value == index:
-                self._tensors[index] = self._tensor(index, token)
-            return self._tensors[token.value]
-        if token.kind == "bytes" and self._make_tensor is None:
-            return BytesArgument(index, len(token.payload))
-        return plain_value(token)
+            return number(declared[index][0] if declared else expr.scalar(index, argument.kind))
+        if argument.kind == "tensor":
+            if argument.value == index:
+                self._tensors[index] = self._tensor(index, argument)
+            return self._tensors[argument.value]
+        if argument.kind == "bytes" and self._make_tensor is None:
+            return BytesArgument(index, len(argument.payload))
+        return plain_value(argument)
 
-    def _tensor(self, index: int, token: Token) -> Any:
-        info = token.payload
+    def _tensor(self, index: int, argument: FlatArgument) -> Any:
+        info = argument.tensor
         dtype, dims = dtypes.BY_PACKED[info.dtype], range(len(info.shape))
         label, alignment = (
             self._request.labels[index],
             dtype.itemsize if self._request.declared else 1,
         )
-        storage = Storage(label, index, bool(token.tag & READ_ONLY), alignment)
+        storage = Storage(label, index, bool(argument.tag & READ_ONLY), alignment)
         self.storages[storage] = index
         if self._make_tensor is None:
             shape = tuple(number(expr.size(index, dim, at_least=0)) for dim in dims)
@@ -73,7 +74,7 @@ class Binding:
         else:
             shape = tuple(self._size(index, dim, info.shape[dim]) for dim in dims)
             strides = self._strides(index, shape)
-        return self._make_tensor(View(storage, dtype, shape, strides), token.tag)
+        return self._make_tensor(View(storage, dtype, shape, strides), argument.tag)
 
     def _size(self, index: int, dim: int, example: int) -> Int:
         """Empty tensors get plans of their own, which spares the others many guards."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..plan.plan import Launch, Pointer, value_expr
 from ..plan.views import NULL, View
+from ..shim.arguments import quoted
 from ..shim.devices import SHARED_MEMORY, Device
-from ..shim.request import quoted
 from ..symbolic.expr import Expr, const
 from ..symbolic.numbers import Int, number, peek
 

@@ -14,8 +14,8 @@ from ..shim.devices import Device
 from ..symbolic.expr import const
 from ..symbolic.numbers import Int, apply, peek, to_float
 from .checks import check_range, pointer_to, read_dimensions, type_name
-from .kernel_arguments import leaves_in
 from .sites import Loose
+from .triton_containers import kernel_arguments
 
 _MAX_BLOCK = (1024, 1024, 64)
 
@@ -42,7 +42,7 @@ class CudaCall:
         return self.kernel.name
 
     def leaves(self) -> list[Any]:
-        return leaves_in([self.config, *self.args])
+        return kernel_arguments.leaves([self.config, *self.args])
 
     def constexprs(self) -> dict[str, Any]:
         return {}

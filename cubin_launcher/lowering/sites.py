@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from triton import Config
+
 from ..kernels.cubin import Cubin
 from ..plan.plan import Launch
 from ..plan.views import NULL, Storage, View
@@ -59,6 +61,9 @@ class Site:
     tuner: Any = None
     key: tuple[Any, ...] = ()  # Triton's autotune key, still symbolic.
     named_arguments: dict[str, Any] = field(default_factory=dict)  # For the tuner's hooks.
+
+    def candidate_of(self, config: Config) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.config == config)
 
     def storages(self) -> list[Storage]:
         calls = (call for candidate in self.candidates for call in candidate.calls)

@@ -34,8 +34,8 @@ from ..shim.devices import Device
 from ..symbolic.expr import BUFFER_ALIGNMENT, Expr, const
 from ..symbolic.numbers import Int, always_equal, apply, peek, pin, to_float
 from .checks import check_range, pointer_to, read_dimensions, type_name
-from .kernel_arguments import leaves_in, map_leaves
 from .sites import Loose
+from .triton_containers import kernel_arguments
 
 _MAX_TENSOR_MEMORY_COLUMNS = 512
 _FLOAT16_OVERFLOW = 65520.0
@@ -60,7 +60,7 @@ def _example_of(value: Any) -> Any:
 
 
 def _fixed_example(value: Any) -> Any:
-    return map_leaves(lambda leaf: _example_of(pin(leaf)), value)
+    return kernel_arguments.map(lambda leaf: _example_of(pin(leaf)), value)
 
 
 def _split_on(*conditions: bool) -> None:
@@ -78,10 +78,10 @@ def _specializing_example(
     if isinstance(value, tl.constexpr):
         return _fixed_example(value)
     if triton_api.is_descriptor(value):
-        map_leaves(pin, value.block_shape)
+        kernel_arguments.map(pin, value.block_shape)
     elif isinstance(view := getattr(value, "base", value), View):
         if loose(skew := view.address() % 16):
-            return map_leaves(lambda _: _Example(torch_api.DTYPES[view.dtype], 1), value)
+            return kernel_arguments.map(lambda _: _Example(torch_api.DTYPES[view.dtype], 1), value)
         _split_on(aligns and skew == 0)
     elif isinstance(value, int) and not (annotation == "u1" or annotation.startswith(("fp", "bf"))):
         is_loose = loose(value)
@@ -91,7 +91,7 @@ def _specializing_example(
         if is_loose:
             return peek(value) // 16 * 16 + (0 if always_equal(remainder, 0) else 3)
         _split_on(aligns and remainder == 0)
-    return map_leaves(_example_of, value)
+    return kernel_arguments.map(_example_of, value)
 
 
 def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class TritonCall:
         return str(self.kernel.__module__).startswith("cubin_launcher.")
 
     def leaves(self) -> list[Any]:
-        return leaves_in([self.grid, *self.args, *self.kwargs.values()])
+        return kernel_arguments.leaves([self.grid, *self.args, *self.kwargs.values()])
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
         specialization = self._specialize(device, loose)
@@ -271,7 +271,7 @@ class _Packer:
         elif kind.startswith(("fp", "bf")):
             self._add_float(subject, value, kind)
         elif kind == "constexpr":
-            map_leaves(pin, value)
+            kernel_arguments.map(pin, value)
         else:
             self._add_integer(subject, value, kind)
 
@@ -347,8 +347,8 @@ def _tensor_map(
     ):
         raise ValueError(
             f"{subject} must have positive sizes, a last stride of 1, and its base and other "
-            f"strides aligned to 16 bytes, got shape {map_leaves(peek, descriptor.shape)} with "
-            f"strides {map_leaves(peek, descriptor.strides)}; describe a contiguous copy"
+            f"strides aligned to 16 bytes, got shape {[*map(peek, descriptor.shape)]} with "
+            f"strides {[*map(peek, descriptor.strides)]}; describe a contiguous copy"
         )
     return TensorMap(
         base=pointer,

@@ -56,4 +56,6 @@ class _SeenByNumpy:
     def __init__(self, array: object, interface: dict[str, Any]) -> None:
         self._array = array
         address, _ = interface["data"]
-        self.__array_interface__ = {**interface, "data": (address, False), "version": 3}
+        extents = {key: tuple(interface[key]) for key in ("shape", "strides") if interface.get(key)}
+        own = {"shape": (), **extents, "data": (address, False), "version": 3}
+        self.__array_interface__ = {**interface, **own}

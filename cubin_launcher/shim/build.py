@@ -59,9 +59,9 @@ def check_compiler() -> None:
 def shim_path() -> Path:
     """Builds the shim unless the build directory has it. A warm start needs no compiler."""
     versions = sysconfig.get_config_var("SOABI"), installation.torch_build()
-    entry = _entry(MODULE_NAME, (*_RUNTIME_FOLDERS, "python"), *versions)
-    build_once(entry, _build_shim, announce="the shim")
-    return entry.path(".so")
+    item = _item(MODULE_NAME, (*_RUNTIME_FOLDERS, "python"), *versions)
+    build_once(item, _build_shim, announce="the shim")
+    return item.path(".so")
 
 
 def _build_shim() -> dict[str, bytes]:
@@ -78,8 +78,8 @@ def _build_shim() -> dict[str, bytes]:
 
 def runtime_objects(announce: str | None = "the runtime") -> dict[str, bytes]:
     """All of csrc/ that knows nothing of Python, as object files by name."""
-    entry = _entry("runtime", _RUNTIME_FOLDERS)
-    files = build_once(entry, lambda: _compile_folders(_RUNTIME_FOLDERS, {}), announce)
+    item = _item("runtime", _RUNTIME_FOLDERS)
+    files = build_once(item, lambda: _compile_folders(_RUNTIME_FOLDERS, {}), announce)
     return {f"runtime{suffix}": data for suffix, data in files.items()}
 
 
@@ -94,8 +94,8 @@ def engine_object(engine: str, headers: Path, header: str) -> bytes:
         return {".o": _compile_unit(sources, includes)}
 
     version = disk_cache.digest((headers / header).read_bytes())
-    entry = _entry(engine, (*_RUNTIME_FOLDERS, "engines"), version)
-    return build_once(entry, compile_adapter, announce=f"the adapter for {engine}")[".o"]
+    item = _item(engine, (*_RUNTIME_FOLDERS, "engines"), version)
+    return build_once(item, compile_adapter, announce=f"the adapter for {engine}")[".o"]
 
 
 def link(
@@ -127,7 +127,7 @@ def _sources(folders: Sequence[str]) -> list[str]:
     return [path.relative_to(root).as_posix() for path in paths if path.suffix in (".h", ".cc")]
 
 
-def _entry(name: str, folders: Sequence[str], *extra: object) -> disk_cache.Entry:
+def _item(name: str, folders: Sequence[str], *extra: object) -> disk_cache.Item:
     key_fields = {
         "sources": {
             s: disk_cache.digest((source_dir() / s).read_bytes()) for s in _sources(folders)
@@ -138,7 +138,7 @@ def _entry(name: str, folders: Sequence[str], *extra: object) -> disk_cache.Entr
         "system": [platform.machine(), platform.libc_ver(), installation.cxx_library_name()],
         "extra": extra,
     }
-    return disk_cache.Entry("shim", name, key_fields)
+    return disk_cache.Item("shim", name, key_fields)
 
 
 def _compile_folders(folders: Sequence[str], includes: Mapping[str, Path]) -> dict[str, bytes]:

@@ -14,9 +14,9 @@ import numpy
 from .. import dtypes
 from ..compat.tvm_ffi_api import address_of, tvm_ffi
 from . import array_interface
+from .arguments import GPU_DEVICE_TYPES
 from .loader import native
 from .objects import Category, category_of
-from .request import GPU_DEVICE_TYPES
 
 Sizes = tuple[int, ...]
 

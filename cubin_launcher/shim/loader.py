@@ -7,7 +7,7 @@ import importlib.util
 import sysconfig
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from .. import locks
 from ..compat import torch_api
@@ -15,8 +15,11 @@ from ..compat.tvm_ffi_api import tvm_ffi
 from ..errors import CompileError, DriverError, Error, TraceError
 from . import build
 
+if TYPE_CHECKING:
+    from .extension import Shim
+
 _loading = locks.new_lock()
-_module: Any = None
+_module: Shim | None = None
 _callbacks: ModuleType
 
 
@@ -26,7 +29,7 @@ def register_callbacks(module: ModuleType) -> None:
     _callbacks = module
 
 
-def native() -> Any:
+def native() -> Shim:
     """The module of csrc/python/module.cc, with its tvm-ffi exports as `.ffi`. Opens no driver."""
     global _module
     if _module is None:
@@ -35,7 +38,7 @@ def native() -> Any:
     return _module
 
 
-def _load() -> Any:
+def _load() -> Shim:
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise Error(
             "cubin_launcher needs a Python with the GIL, which guards the shim's tables and the "
@@ -46,11 +49,11 @@ def _load() -> Any:
 
 
 @locks.delaying_forks()
-def _import(path: Path) -> Any:
+def _import(path: Path) -> Shim:
     exports = tvm_ffi.load_module(str(path))
     spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
     assert spec is not None
-    module: Any = importlib.util.module_from_spec(spec)
+    module = cast("Shim", importlib.util.module_from_spec(spec))
     module.ffi = exports
     module.set_callbacks(_callbacks)
     for error in (CompileError, DriverError, TraceError):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy
 import torch
 
+from ..containers import Opened, Walker
 from ..specs import Dim, TensorSpec
 from . import numbering
 from .numbering import DICT, KEYWORDS, LIST, OPAQUE, TUPLE, constant
@@ -137,8 +138,27 @@ def field_names(kind: type) -> tuple[str, ...]:
     return getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
 
 
+def group_of(value: object) -> tuple[int, tuple[Any, ...]] | None:
+    """The tag and the items of a container that the shim would open. A dict's items alternate
+    between keys and values."""
+    if isinstance(value, torch.Tensor):
+        return None
+    category, tag, items = classify(value.__class__)
+    return (tag, items(value)) if category == Category.GROUP else None
+
+
+def _open_group(value: object) -> Opened | None:
+    group = group_of(value)
+    return group and (group[1], functools.partial(make_group, group[0]))
+
+
+groups = Walker(_open_group)
+
+
 def make_group(tag: int, items: Sequence[Any]) -> Any:
     kind = constant(tag)
+    if kind is torch.Size and not all(isinstance(item, int) for item in items):
+        return tuple(items)
     if issubclass(kind, dict):
         return kind(zip(items[::2], items[1::2], strict=True))
     if issubclass(kind, (tuple, list)):

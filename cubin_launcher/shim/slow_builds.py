@@ -1,4 +1,4 @@
-"""Entries that take many seconds to build: one process builds and says so, and the others wait."""
+"""Items that take many seconds to build: one process builds and says so, and the others wait."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ _PATIENCE_SECONDS = 300.0
 
 
 def build_once(
-    entry: disk_cache.Entry, build: Callable[[], Mapping[str, bytes]], announce: str | None
+    item: disk_cache.Item, build: Callable[[], Mapping[str, bytes]], announce: str | None
 ) -> Mapping[str, bytes]:
-    """The entry's files. `announce` names them on stderr if this process has to build them."""
-    if (stored := entry.read()) is None:
-        with _turn_to_build(entry):
-            if (stored := entry.read()) is None:
+    """The item's files. `announce` names them on stderr if this process has to build them."""
+    if (stored := item.read()) is None:
+        with _turn_to_build(item):
+            if (stored := item.read()) is None:
                 if announce:
-                    line = f"cubin_launcher: building {announce} into {entry.path('').parent}"
+                    line = f"cubin_launcher: building {announce} into {item.path('').parent}"
                     print(f"{line}; this is done once", file=sys.stderr, flush=True)
-                stored = entry.write(disk_cache.Stored({}, build()))
+                stored = item.write(disk_cache.Stored({}, build()))
     return stored.files
 
 
 @contextlib.contextmanager
-def _turn_to_build(entry: disk_cache.Entry) -> Iterator[None]:
-    """The lock only saves work, since an entry appears whole however many processes write it. So
+def _turn_to_build(item: disk_cache.Item) -> Iterator[None]:
+    """The lock only saves work, since an item appears whole however many processes write it. So
     a file system without locks is no error, and one that cannot be written is reported later."""
-    stem = entry.path("")
+    stem = item.path("")
     # Named as a draft, so that `clean` removes the one that a killed builder leaves.
     path = stem.with_name(f".{disk_cache.digest(stem.name.encode())[:32]}.draft")
     with contextlib.ExitStack() as stack:

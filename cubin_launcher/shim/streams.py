@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..pickling import public
 from ..symbolic.scope import active_scope, refuse
 from .loader import native
 
 
+@public
 @contextlib.contextmanager
 def stream(stream: Any) -> Iterator[None]:
     """Launch on `stream` in this thread, instead of on the tensors' framework's current stream.

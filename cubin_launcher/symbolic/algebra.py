@@ -11,56 +11,36 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from .expr import INT_MAX, INT_MIN, Expr, Number, compute, const, node
+from .expr import FLOAT_RESULTS, INT_MAX, INT_MIN, Expr, compute, const, node
+from .spans import ANY_FLOAT, Span, estimate
 
-_FLOAT_RESULTS = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs", "math"}
 _MAX_FACTORS = 16
-_UNBOUNDED = (-math.inf, math.inf)
+# Stands for the infinite bound of an integer that may overflow.
+_HUGE = 2**512
 
 
 def build(op: str, *operands: Expr, literals: tuple[Any, ...] = ()) -> Expr:
     """Raises Fault if constants alone already fault."""
     if all(operand.is_constant for operand in operands):
         return const(compute(op, [operand.constant for operand in operands], literals))
-    if op in _FLOAT_RESULTS:
+    if op in FLOAT_RESULTS:
         return node(op, operands, literals, is_float=True)
     simplify = _SIMPLIFIERS.get(op)
     return (simplify and simplify(*operands)) or _integer_node(op, *operands)
 
 
 def _integer_node(op: str, *operands: Expr) -> Expr:
-    low, high = _bounds(op, *operands)
+    low, high, *_ = estimate(op, [*map(_span, operands)]) or (-math.inf, math.inf)
     bounds = (-math.inf if low < INT_MIN else low, math.inf if high > INT_MAX else high)
     multiples = [operand.multiple for operand in operands]
     multiple = {"add": math.gcd(*multiples), "mul": math.prod(multiples)}.get(op, 1)
     return node(op, operands, bounds=bounds, multiple=math.gcd(multiple, 2**16))
 
 
-def _bounds(op: str, a: Expr, b: Expr | None = None) -> tuple[Number, Number]:
-    if b is None:
-        known = {
-            "bit_length": (0, 64),
-            "next_power_of_2": (int(a.low > 0), INT_MAX),
-            "float32_bits": (0, 2**32 - 1),
-        }
-        return known.get(op, _UNBOUNDED)
-    if op == "add":
-        return a.low + b.low, a.high + b.high
-    if op == "sub":
-        return a.low - b.high, a.high - b.low
-    if op in ("min", "max"):
-        pick = min if op == "min" else max
-        return pick(a.low, b.low), pick(a.high, b.high)
-    if op == "mul":
-        corners = [x and y and x * y for x in (a.low, a.high) for y in (b.low, b.high)]
-        return min(corners), max(corners)
-    if op == "mod" and b.low > 0:
-        return 0, b.high - 1
-    if op == "and" and b.low >= 0:
-        return 0, b.high
-    if op == "floordiv" and a.low >= 0 and b.low > 0:
-        return (a.low // b.high if b.high <= INT_MAX else 0), a.high
-    return _UNBOUNDED
+def _span(item: Expr) -> Span:
+    if item.is_float:
+        return ANY_FLOAT
+    return Span.between(max(item.low, -_HUGE), min(item.high, _HUGE))  # type: ignore[arg-type]
 
 
 def _is(value: int, item: Expr) -> bool:

@@ -12,7 +12,7 @@ import operator
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import locks
@@ -25,7 +25,11 @@ MATH_FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
 )
 
+FLOAT_RESULTS = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs", "math"}
+
 Number = int | float
+# By name, what to do for each operation in place of OPERATIONS.
+Operations = Mapping[str, Callable[..., Any]]
 
 
 class Fault(ArithmeticError):
@@ -259,17 +263,35 @@ def nodes_of(*roots: Expr) -> list[Expr]:
 
 
 class Values:
-    """The values of expressions in one call; `read` gives those of the leaves."""
+    """The one evaluator in Python: the values of expressions in one call.
 
-    def __init__(self, read: Callable[[Expr], Number]) -> None:
-        self._read = read
-        self._known: dict[Expr, Number] = {}
+    `read` gives those of the leaves. With `operations`, the numbers may be of another kind, such
+    as torch's or TensorRT's symbolic sizes, and nothing is checked for overflow.
+    """
+
+    def __init__(self, read: Callable[[Expr], Any], operations: Operations | None = None) -> None:
+        self._read, self._operations = read, operations
+        self._known: dict[Expr, Any] = {}
 
     def __getitem__(self, root: Expr) -> Any:
         known = self._known
         for item in postorder(root, known):
-            if item.operands:
+            if not item.operands:
+                known[item] = item.constant if item.is_constant else self._read(item)
+            elif self._operations is None:
                 known[item] = compute(item.op, [known[o] for o in item.operands], item.literals)
             else:
-                known[item] = item.constant if item.is_constant else self._read(item)
+                operands = (known[operand] for operand in item.operands)
+                known[item] = self._operations[item.op](*operands, *item.literals)
         return known[root]
+
+    def each(self, roots: Iterable[Expr]) -> tuple[Any, ...]:
+        return tuple(self[root] for root in roots)
+
+
+def read_argument(arguments: Sequence[Any], leaf: Expr) -> Any:
+    """A size, a stride or a number of a call, whose tensors have torch's `shape` and `stride`."""
+    index, *dim = leaf.literals
+    if leaf.op == "scalar":
+        return arguments[index]
+    return arguments[index].shape[dim[0]] if leaf.op == "size" else arguments[index].stride(*dim)

@@ -6,35 +6,27 @@ integer, ["size", parameter, axis], ["scalar", parameter], or [operation, formul
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
-from ..plan.plan import Plan
-from .expr import Expr, nodes_of
-from .scope import Guard
-from .search import Space
+from .expr import OPERATIONS, Expr, Operations, Values, const, node, nodes_of, read_argument
 
 Formula = int | list[Any]
 
 _MAX_LENGTH = 256
-
-OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
-    "min": min,
-    "max": max,
-}
+ALLOWED = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
 
 
 def formula_of(item: Expr) -> Formula | None:
-    """None if it takes more than OPERATIONS, sizes and integer parameters, or is very long."""
+    """None if it takes more than ALLOWED, sizes and integer parameters, or is very long."""
     found: dict[Expr, tuple[Any, int]] = {}  # Each with its length, which sharing can double.
     for part in nodes_of(item):
         operands = [found[operand] for operand in part.operands]
         length = 1 + sum(count for _, count in operands)
         if part.is_constant and not part.is_float:
             found[part] = int(part.constant), length
-        elif part.op in ("size", "scalar", *OPERATIONS) and length <= _MAX_LENGTH:
+        elif part.op in ("size", "scalar", *ALLOWED) and length <= _MAX_LENGTH:
             found[part] = [part.op, *(formula for formula, _ in operands), *part.literals], length
         else:
             return None
@@ -42,34 +34,14 @@ def formula_of(item: Expr) -> Formula | None:
     return formula
 
 
-def evaluate(
-    formula: Formula, parameters: Sequence[Any], operations: Mapping[str, Any] = OPERATIONS
-) -> Any:
+def _expression(formula: Formula) -> Expr:
     if isinstance(formula, int):
-        return formula
-    op, first, *rest = formula
-    if op in ("size", "scalar"):
-        return parameters[first].shape[rest[0]] if rest else parameters[first]
-    return operations[op](*(evaluate(part, parameters, operations) for part in (first, *rest)))
+        return const(formula)
+    op, *rest = formula
+    return node(op, tuple(map(_expression, rest))) if op in ALLOWED else node(op, (), tuple(rest))
 
 
-def common_shapes(plans: Sequence[Plan], space: Space) -> list[list[Formula] | None]:
-    """For each result tensor. None if its rank varies, or no plan's sizes hold in the others."""
-
-    def holds_everywhere(size: Expr, sizes: Sequence[Expr]) -> bool:
-        return not any(
-            own is not size and space.may_meet([*plan.guards, Guard("eq", own, size, False)])
-            for plan, own in zip(plans, sizes, strict=True)
-        )
-
-    def common(shapes: Sequence[tuple[Expr, ...]]) -> Any:
-        if len({len(shape) for shape in shapes}) > 1:
-            return None
-        found = [
-            next((formula_of(s) for s in dict.fromkeys(sizes) if holds_everywhere(s, sizes)), None)
-            for sizes in zip(*shapes, strict=True)
-        ]
-        return None if None in found else found
-
-    by_plan = ([tensor.layout.shape for tensor in plan.result_tensors] for plan in plans)
-    return [common(shapes) for shapes in zip(*by_plan, strict=True)]
+def evaluate(
+    formula: Formula, parameters: Sequence[object], operations: Operations = OPERATIONS
+) -> Any:
+    return Values(functools.partial(read_argument, parameters), operations)[_expression(formula)]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import limits
+from ..containers import sequences
 from .algebra import build
 from .expr import (
     COMPARISONS,
@@ -78,7 +79,8 @@ class Symbolic:
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
     def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
-        return function(*map(_pin_all, args), **{k: _pin_all(v) for k, v in kwargs.items()})
+        args, kwargs = sequences.map_call(pin, args, kwargs)
+        return function(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return self._plain_type, (pin(self),)
@@ -196,10 +198,6 @@ def pin(value: Any) -> Any:
     scope.pins.add(guard)
     scope.pinned[expr] = plain
     return plain
-
-
-def _pin_all(value: Any) -> Any:
-    return type(value)(map(_pin_all, value)) if type(value) in (list, tuple) else pin(value)
 
 
 def apply(

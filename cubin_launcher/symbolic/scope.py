@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import limits
@@ -35,6 +35,10 @@ class Guard(NamedTuple):
 # Always holds. It marks a plan that counts on more than MIN_BUFFER_ALIGNMENT, which the runtime
 # then demands of each buffer.
 ALIGNED_BUFFERS = Guard("defined", const(BUFFER_ALIGNMENT), const(BUFFER_ALIGNMENT), True)
+
+
+def all_hold(guards: Iterable[Guard], values: Values) -> bool:
+    return all(guard.holds(values) for guard in guards)
 
 
 class Scope:

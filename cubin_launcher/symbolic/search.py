@@ -20,7 +20,7 @@ from .expr import (
     leaves_of,
     nodes_of,
 )
-from .scope import Guard
+from .scope import Guard, all_hold
 from .spans import Span, span_of
 
 # A value for each leaf.
@@ -60,7 +60,7 @@ class Space:
         found = set()
         for value in {*whole[:samples], *whole[::stride]}:
             values = Values({**start, leaf: value}.__getitem__)
-            if all(guard.holds(values) for guard in (*guards, defined)):
+            if all_hold((*guards, defined), values):
                 found.add(values[item])
         return found
 
@@ -220,7 +220,7 @@ class _Search:
         if self._narrow({leaf: Span(n, n, 0) for leaf, n in point.items()}) is None:
             return False
         values = Values(point.__getitem__)
-        return all(guard.holds(values) for guard in self._guards)
+        return all_hold(self._guards, values)
 
     def _narrow(self, box: _Box) -> list[Expr] | None:
         """The expressions whose guards hold in only part of the box. None if one holds nowhere."""

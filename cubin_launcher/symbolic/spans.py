@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .expr import INT_MAX, INT_MIN, OPERATIONS, Expr, Fault, compute
+from .expr import FLOAT_RESULTS, INT_MAX, INT_MIN, OPERATIONS, Expr, Fault, compute
 
 _MAX_LISTED = 64
 
@@ -81,7 +81,7 @@ def span_of(item: Expr, operands: Sequence[Span]) -> Span | None:
         lists = [span.listed() or () for span in operands]
         if 0 < math.prod(map(len, lists)) <= _MAX_LISTED:
             return _exactly(item, lists)
-    span = _estimate(item, op, operands) or (ANY_FLOAT if item.is_float else ANY_INT)
+    span = estimate(item.op, operands, item.literals) or (ANY_FLOAT if item.is_float else ANY_INT)
     if op in _LOWEST_OPERAND and operands[0].high < _LOWEST_OPERAND[op]:
         return None
     return span if item.is_float else span.within(INT_MIN, INT_MAX)
@@ -97,9 +97,15 @@ def _exactly(item: Expr, lists: Sequence[Sequence[Any]]) -> Span | None:
     return ANY_FLOAT if any(result != result for result in results) else Span.of(results)
 
 
-def _estimate(item: Expr, op: str, operands: Sequence[Span]) -> Span | None:
-    """None if nothing is known."""
-    a, b = operands[0], operands[-1]
+def estimate(
+    operation: str, operands: Sequence[Span], literals: tuple[Any, ...] = ()
+) -> Span | None:
+    """Bounds on an operation's results, which may lie beyond 64 bits. None if nothing is known."""
+    a, b, op = operands[0], operands[-1], literals[0] if operation == "math" else operation
+    if op == "float32_bits":
+        return Span.between(0, 2**32 - 1)
+    if op == "and" and b.low >= 0:
+        return Span.between(0, b.high)
     if op == "mod":
         return _remainder(a, b)
     if op in ("and", "or", "xor") and min(a.low, b.low) >= 0:
@@ -114,14 +120,15 @@ def _estimate(item: Expr, op: str, operands: Sequence[Span]) -> Span | None:
 
     ends = [(max(s.low, _LOWEST_OPERAND.get(op, s.low)), s.high) for s in operands]
     try:
-        corners = [OPERATIONS[item.op](*at, *item.literals) for at in itertools.product(*ends)]
+        corners = [OPERATIONS[operation](*at, *literals) for at in itertools.product(*ends)]
     except (ArithmeticError, ValueError):
         return None
     low, high = min(corners), max(corners)
-    if item.is_float:
+    if operation in FLOAT_RESULTS:
         return None if any(corner != corner for corner in corners) else Span(low, high)
     if op == "next_power_of_2":
-        return Span.of(n for n in (0, *(2**k for k in range(64))) if low <= n <= high)
+        powers = (0, *(2**k for k in range(64)))
+        return Span.of(n for n in powers if low <= n <= high)
     return Span.between(low, high, _step(op, a, b))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,31 +11,13 @@ from ..compat import torch_api, triton_api
 from ..plan.plan import Copy, Layout, ResultNode, ResultTensor, value_expr
 from ..plan.views import Storage, View
 from ..shim import objects
-from ..shim.objects import Category
-from ..symbolic.numbers import Symbolic
+from ..shim.objects import Category, group_of
 from .tensor import Gradient, view_of
 from .trace import Trace, current_trace
 
 
 class UnsupportedResult(Exception):
     """Its arguments are what is wrong and the way out."""
-
-
-def group_of(value: Any) -> tuple[int, tuple[Any, ...]] | None:
-    if isinstance(value, (torch.Tensor, Symbolic)):
-        return None
-    category, tag, items = objects.classify(value.__class__)
-    return (tag, items(value)) if category == Category.GROUP else None
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor, in the order of the result."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    group = group_of(value)
-    if group is None or isinstance(value, torch.Size):
-        return value
-    return objects.make_group(group[0], [map_tensors(function, item) for item in group[1]])
 
 
 def _is_detached(tensor: Any) -> bool:
@@ -58,7 +40,7 @@ def made_dense(value: Any) -> Any:
             source = view.storage.argument
             if (
                 source is not None
-                and trace.request.tokens[source].payload.dtype != view.dtype.packed
+                and trace.request.arguments[source].tensor.dtype != view.dtype.packed
             ):
                 source = None
             steps = tuple(range(first_step, len(trace.sites)))
@@ -66,7 +48,7 @@ def made_dense(value: Any) -> Any:
         taken.add(view_of(tensor).storage)
         return tensor
 
-    return map_tensors(make_dense, value)
+    return objects.groups.map(make_dense, value, torch.Tensor)
 
 
 def outline(value: Any) -> Iterator[Any]:

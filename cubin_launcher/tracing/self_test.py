@@ -17,13 +17,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..callables.plan_cache import recording_in_turn
 from ..compat import torch_api
 from ..compat.torch_compiler import check_hiding
 from ..errors import Error
 from ..lowering.binding import Binding
 from ..shim import devices
-from ..shim.request import Request, Token, dense_token, example_address
+from ..shim.arguments import FlatArgument, dense_argument, example_address
+from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import MATH_FUNCTIONS, Values
 from ..symbolic.numbers import Symbolic, peek
@@ -32,7 +32,7 @@ from .hooks.install import hooked
 from .hooks.interrupts import whole_contexts
 from .hooks.shortcuts import outside_debugger
 from .tensor import TracedTensor, make_tensor
-from .trace import Trace, active_trace, current_trace
+from .trace import Trace, active_trace, current_trace, tracing_lock
 
 # More calls than the interpreter needs to give a call site its shortcut.
 _CALLS_TO_GET_HOT = 80
@@ -46,7 +46,7 @@ _Probe = Callable[[Any, Any, Any], bool]
 def check_hooks() -> None:
     """Raises Error if a hook does not fire. Needs the shim, but no GPU."""
     check_hiding()
-    with recording_in_turn:
+    with tracing_lock:
         failures = outside_debugger(_run_probes)
     if failures:
         raise Error(
@@ -58,13 +58,15 @@ def check_hooks() -> None:
 
 def _run_probes() -> dict[str, Exception | None]:
     """What was missed, each with the error that its probe raised, if any."""
-    tokens = [
-        dense_token(0, "float32", (_SIZE,), example_address(0)),
-        Token("int", 0, _SIZE, None),
-        Token("float", 0, expr.bits_of(_FRACTION), None),
+    arguments = [
+        dense_argument(0, "float32", (_SIZE,), example_address(0)),
+        FlatArgument("int", 0, _SIZE, None),
+        FlatArgument("float", 0, expr.bits_of(_FRACTION), None),
     ]
     facts = [0] * len(torch_api.FACTS)
-    request = Request("probe", tokens, ("x", "n", "a"), devices.stand_in(90), 0, facts, None, False)
+    request = Request(
+        "probe", arguments, ("x", "n", "a"), devices.stand_in(90), 0, facts, None, False
+    )
     trace, probes = Trace(request, Scope(Values(request.read))), _make_probes()
     failures: dict[str, Exception | None] = {}
     with whole_contexts(), trace.scope.entered(), hooked(trace, None):

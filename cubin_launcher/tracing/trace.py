@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from .. import limits
+from .. import limits, locks, overrides
 from ..dtypes import DType
 from ..lowering.sites import Candidate, KernelCall, Site
-from ..overrides import override
+from ..overrides import Hook
 from ..plan.plan import Copy
 from ..plan.views import Storage, View
 from ..shim.loader import native
@@ -20,9 +20,6 @@ from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.numbers import Int, number, peek, pin
 from ..symbolic.scope import Scope, outside_any_scope, refuse
-
-# An attribute's owner and name, and what the tracing thread sees there.
-Hook = tuple[Any, str, Callable[..., Any]]
 
 
 class Lifetime:
@@ -132,7 +129,10 @@ def suspended(*, keep_device: bool = False) -> Iterator[None]:
     """Runs code for real in the middle of a trace."""
     trace = active_trace()
     hooks = [] if trace is None else trace.hooks + ([] if keep_device else trace.device_hooks)
-    with activated(None), outside_any_scope(), contextlib.ExitStack() as stack:
-        for owner, name, _ in hooks:
-            stack.enter_context(override(owner, name).applied(None))
+    with activated(None), outside_any_scope(), overrides.applied(hooks, lifted=True):
         yield
+
+
+# The tracer's redirects are process-wide. Always taken before a dispatcher's own lock, and never
+# held while compiling or tuning.
+tracing_lock = locks.new_lock()

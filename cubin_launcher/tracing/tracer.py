@@ -17,7 +17,8 @@ from ..lowering.binding import Binding
 from ..plan import memory
 from ..plan.plan import Plan
 from ..plan.views import View
-from ..shim.request import REQUIRES_GRAD, Request
+from ..shim.arguments import REQUIRES_GRAD
+from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
 from ..symbolic.scope import Scope
@@ -30,7 +31,7 @@ from .hooks.shortcuts import outside_debugger
 from .results import Results, UnsupportedResult, made_dense, outline
 from .self_test import check_hooks
 from .tensor import Gradient, make_tensor
-from .trace import Trace
+from .trace import Trace, tracing_lock
 
 # The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
 FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
@@ -46,13 +47,14 @@ def record(
     *,
     dense: bool = False,
 ) -> Recording:
-    """One thread at a time. Raises TraceError, or whatever the wrapper itself raises.
+    """Raises TraceError, or whatever the wrapper itself raises.
 
     `stand_in` is the GPU of a library's build, and `dense` is for a caller that owns the results.
     """
     scope = scope or Scope(Values(request.read))
     check_hooks()
-    return outside_debugger(lambda: _record(function, request, scope, stand_in, dense))
+    with tracing_lock:
+        return outside_debugger(lambda: _record(function, request, scope, stand_in, dense))
 
 
 def _record(

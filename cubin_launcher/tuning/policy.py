@@ -9,23 +9,23 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from triton import Config
 
 from .. import disk_cache
 from ..compat import triton_api
+from ..compat.triton_api import Autotuner
 from ..errors import CompileError
-from ..lowering.kernel_arguments import leaves_in
+from ..lowering.triton_containers import kernel_arguments
 from ..shim.devices import Device
 from .allocations import Untunable
 from .trial_memory import Region, repeatable
 
-# What tuning raises when it cannot keep its trials from the caller's memory.
-OBSTACLES = (Untunable, torch.OutOfMemoryError)
-
 _T = TypeVar("_T")
+_Option = TypeVar("_Option")
 _thread = threading.local()
 _log = logging.getLogger("cubin_launcher")
 
@@ -60,9 +60,51 @@ def remember(tuner: Any, device: Device, key: tuple[Any, ...], config: Any) -> N
         _record(tuner, device, key).write(disk_cache.Stored(metadata, {}))
 
 
-def _record(tuner: Any, device: Device, key: tuple[Any, ...]) -> disk_cache.Entry:
+def _record(tuner: Any, device: Device, key: tuple[Any, ...]) -> disk_cache.Item:
     fields = [triton_api.source_key(tuner), list(map(str, tuner.configs)), device.name, repr(key)]
-    return disk_cache.Entry("tuning", tuner.base_fn.__name__, fields)
+    return disk_cache.Item("tuning", tuner.base_fn.__name__, fields)
+
+
+def choose(
+    tuner: Autotuner,
+    device: Device,
+    key: tuple[object, ...],
+    configs: Sequence[Config],
+    *,
+    use: Callable[[Config], _T],
+    use_if_fit: Callable[[Config], _T],
+    tune: Callable[[], Config] | None,
+) -> tuple[Config | None, _T]:
+    """The one policy: a known winner; else the fastest config; else the first that fits.
+
+    `tune` is None where nothing can be run. Returns the config, and what using it gave. The config
+    is None if the choice is only for now, because a later call may still be able to tune.
+    """
+    winner, obstacle = known_winner(tuner, device, key), None
+    if winner is not None and winner in configs:
+        return winner, use(winner)
+    if tune is not None:
+        try:
+            winner = tune()
+        except (Untunable, torch.OutOfMemoryError) as error:
+            obstacle = error.with_traceback(None)  # Its frames hold the trials' memory.
+        else:
+            remember(tuner, device, key, winner)
+            return winner, use(winner)
+    config, result = first_that_fits(configs, use_if_fit)
+    _warn_untuned(tuner, config, obstacle)
+    return None if tune is None else config, result
+
+
+def first_that_fits(options: Iterable[_Option], use: Callable[[_Option], _T]) -> tuple[_Option, _T]:
+    """With what `use` gave for it. If none fits the GPU, raises the error of the first."""
+    errors = []
+    for option in options:
+        outcome = attempt(functools.partial(use, option))
+        if not isinstance(outcome, Exception):
+            return option, outcome
+        errors.append(outcome)
+    raise errors[0]
 
 
 def expect_later_tuning() -> None:
@@ -70,7 +112,7 @@ def expect_later_tuning() -> None:
     _thread.is_quiet = True
 
 
-def warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) -> None:
+def _warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) -> None:
     """Without an `obstacle`, the reason is that nothing can be run here."""
     if getattr(_thread, "is_quiet", False):
         return
@@ -105,7 +147,9 @@ def has_hooks(tuner: Any) -> bool:
 
 def declared_writes(tuner: Any, named: Mapping[str, Any]) -> list[Any]:
     """The leaves of the arguments that `restore_value` and `reset_to_zero` name."""
-    return leaves_in([named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)])
+    return kernel_arguments.leaves(
+        [named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
+    )
 
 
 def fastest(

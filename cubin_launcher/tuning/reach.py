@@ -13,7 +13,8 @@ import torch
 from .. import dtypes
 from ..compat import torch_api
 from ..plan.plan import Launch
-from ..shim.request import Request, TensorInfo
+from ..shim.arguments import TensorInfo
+from ..shim.request import Request
 from ..symbolic.expr import Expr, Values
 from .allocations import Allocations, Untunable
 from .trial_memory import TrialMemory
@@ -58,7 +59,7 @@ class Reach:
             for pointer in launch.pointers():
                 if (index := pointer.storage.argument) is not None:
                     is_written = pointer.written and not pointer.storage.read_only
-                    self.add_tensor(request.tokens[index].payload, written=is_written)
+                    self.add_tensor(request.arguments[index].tensor, written=is_written)
             for parameter in launch.parameters if by_address is not False else ():
                 if isinstance(parameter, Expr):
                     self._numbers.add(int(values[parameter]) if not parameter.is_float else 0)
@@ -73,8 +74,9 @@ class Reach:
 
     def add_declared_write(self, tensor: TensorInfo) -> None:
         """For a tensor that the autotuner restores or zeroes. Called after `add_launches`."""
-        # If no pointer to it is written through, the kernel must reach it in some other way.
-        self._is_in_place |= bool(span_of(tensor)) and tensor not in self._written
+        # A kernel that does not write through the tensor's own pointer would miss a copy of it.
+        is_indirect = tensor not in self._written or self._may_write_by_address
+        self._is_in_place |= bool(span_of(tensor)) and is_indirect
         self.add_tensor(tensor, written=True)
 
     def trial_memory(self) -> TrialMemory:
@@ -128,16 +130,13 @@ class Reach:
     def _other_tensors_at(
         self, ascending: Iterable[int], base: TensorInfo, allocations: Allocations
     ) -> list[range]:
-        """Empty if the addresses look like chance, as they do when the offsets are just indices:
-        one leads nowhere, or the first in some allocation is not the start of a tensor."""
+        """Empty if one of the addresses leads nowhere, since the numbers are then no offsets."""
         own = allocations.covering(span_of(base))
         found: list[range] = []
         for address in ascending:
             if address in own or (found and address in found[-1]):
                 continue
-            allocation = allocations.around(address)
-            starts = (tensor.address for tensor in self._given)
-            if allocation is None or not (address == allocation.start or address in starts):
+            if (allocation := allocations.around(address)) is None:
                 return []
             found.append(allocation)
         return found

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from triton import Config
+
 from .. import limits
 from ..compat import torch_api
 from ..lowering.checks import check_shared_memory
-from ..lowering.kernel_arguments import leaves_in, map_leaves
 from ..lowering.sites import Candidate, Site
+from ..lowering.triton_containers import kernel_arguments
 from ..plan.plan import Launch, Plan, Variant, expressions_in
 from ..plan.views import View
+from ..shim.arguments import TensorInfo
 from ..shim.devices import Device
-from ..shim.request import Request, TensorInfo
+from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
 from ..symbolic.numbers import peek, pin
-from ..symbolic.scope import Guard, Scope
+from ..symbolic.scope import Guard, Scope, all_hold
 from . import policy
 from .reach import Reach
-from .rehearsal import Rehearsal
+from .trial_run import TrialRun
 
 # The condition of a variant that was picked without tuning, so that a later call can still tune.
 _WHILE_CAPTURING = Guard("eq", expr.fact("capturing"), expr.const(1), True)
@@ -77,7 +81,7 @@ class _Chooser:
         return self._chosen
 
     def _applies(self, variant: Variant) -> bool:
-        return all(guard.holds(self._values) for guard in variant.conditions)
+        return all_hold(variant.conditions, self._values)
 
     def _scope(self) -> Scope:
         return Scope(self._values, self._recording.scope)
@@ -91,46 +95,32 @@ class _Chooser:
         if len(site.candidates) == 1:
             return self._lower(site.candidates[0])
         with self._scope().entered() as scope:
-            key = map_leaves(pin, site.key)
-        conditions = tuple(scope.guards)
-        device = self._request.device
-        winner = policy.known_winner(site.tuner, device, key)
-        known = next((c for c in site.candidates if winner and c.config == winner), None)
-        if known is not None:
-            variant = self._lower(known)
-        elif self._request.fact("capturing") or not torch_api.has_cuda():
-            variant = self._first_that_fits(site)
-            conditions += (_WHILE_CAPTURING,) if self._request.fact("capturing") else ()
-        else:
-            try:
-                config, variant = self._tune(site)
-                policy.remember(site.tuner, device, key, config)
-            except policy.OBSTACLES as obstacle:
-                variant = self._first_that_fits(site, obstacle)
-        return replace(variant, conditions=tuple(dict.fromkeys(conditions + variant.conditions)))
+            key = kernel_arguments.map(pin, site.key)
+        is_capturing = self._request.fact("capturing")
+        can_run = torch_api.has_cuda() and not is_capturing
+        config, variant = policy.choose(
+            site.tuner,
+            self._request.device,
+            key,
+            [candidate.config for candidate in site.candidates],
+            use=lambda config: self._lower(site.candidate_of(config)),
+            use_if_fit=lambda config: self._lower_if_fit(site.candidate_of(config)),
+            tune=functools.partial(self._tune, site) if can_run else None,
+        )
+        for_now = [_WHILE_CAPTURING] if is_capturing and config is None else []
+        conditions = dict.fromkeys((*scope.guards, *for_now, *variant.conditions))
+        return replace(variant, conditions=tuple(conditions))
 
-    def _lower_if_fit(self, candidate: Candidate) -> Variant | Exception:
-        def lower() -> Variant:
-            variant = self._lower(candidate)
-            with self._scope().entered():
-                check_shared_memory(variant.launches, self._request.device)
-            return variant
+    def _lower_if_fit(self, candidate: Candidate) -> Variant:
+        variant = self._lower(candidate)
+        with self._scope().entered():
+            check_shared_memory(variant.launches, self._request.device)
+        return variant
 
-        return policy.attempt(lower)
-
-    def _first_that_fits(self, site: Site, obstacle: Exception | None = None) -> Variant:
-        errors = []
-        for candidate in site.candidates:
-            outcome = self._lower_if_fit(candidate)
-            if isinstance(outcome, Variant):
-                policy.warn_untuned(site.tuner, candidate.config, obstacle)
-                return outcome
-            errors.append(outcome)
-        raise errors[0]
-
-    def _tune(self, site: Site) -> tuple[Any, Variant]:
+    def _tune(self, site: Site) -> Config:
+        attempts = [functools.partial(self._lower_if_fit, each) for each in site.candidates]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            outcomes = list(pool.map(self._lower_if_fit, site.candidates))
+            outcomes = list(pool.map(policy.attempt, attempts))
         fitting = [
             (candidate.config, outcome)
             for candidate, outcome in zip(site.candidates, outcomes, strict=True)
@@ -143,30 +133,30 @@ class _Chooser:
         earlier = [launch for variant in self._chosen for launch in variant.launches]
         tried = [launch for _, variant in fitting for launch in variant.launches]
         named = site.named_arguments if policy.has_hooks(site.tuner) else {}
-        hooked = [leaf for leaf in leaves_in([*named.values()]) if isinstance(leaf, View)]
+        hooked = kernel_arguments.leaves([*named.values()], View)
         pointers = [pointer for launch in tried for pointer in launch.pointers() if pointer.written]
         with (
             self._scope().entered(),
             torch_api.working_on(request.device.ordinal, request.stream),
             self._reach(site, [*earlier, *tried], hooked).trial_memory() as memory,
         ):
-            rehearsal = Rehearsal(request, self._values, memory)
-            regions = rehearsal.run_up_to(earlier, {item.storage for item in pointers + hooked})
+            trial_run = TrialRun(request, self._values, memory)
+            regions = trial_run.run_up_to(earlier, {item.storage for item in pointers + hooked})
 
             def real(leaf: Any) -> Any:
-                return rehearsal.tensor(leaf) if isinstance(leaf, View) else peek(leaf)
+                return trial_run.tensor(leaf) if isinstance(leaf, View) else peek(leaf)
 
-            named = {name: map_leaves(real, value) for name, value in named.items()}
+            named = {name: kernel_arguments.map(real, value) for name, value in named.items()}
             trials = [
-                (rehearsal.prepare(variant.launches), {**named, **config.all_kwargs()})
+                (trial_run.prepare(variant.launches), {**named, **config.all_kwargs()})
                 for config, variant in fitting
             ]
-            return fitting[policy.fastest(site.tuner, trials, regions)]
+            return fitting[policy.fastest(site.tuner, trials, regions)][0]
 
     def _reach(self, site: Site, launches: list[Launch], hooked: list[View]) -> Reach:
         def arguments_among(leaves: list[Any]) -> list[TensorInfo]:
             indices = (leaf.storage.argument for leaf in leaves if isinstance(leaf, View))
-            return [self._request.tokens[i].payload for i in indices if i is not None]
+            return [self._request.arguments[i].tensor for i in indices if i is not None]
 
         reach = Reach(self._request.device.ordinal)
         reach.add_launches(launches, self._request, self._values)

@@ -1,4 +1,4 @@
-"""Which built-in steps share a launch, or need none. tests/gpu/test_builtin_kernels.py has the values."""
+"""Which built-in steps share a launch, or need none. tests/gpu checks their values."""
 
 import re
 

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import enum
 import gc
-import json
 import weakref
 
 import pytest
@@ -15,8 +14,9 @@ from sample_kernels import increment, scaled
 
 import cubin_launcher as cl
 from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
-from cubin_launcher.integrations.torch.results import Recipe
+from cubin_launcher.integrations.plans import leaf_value
 from cubin_launcher.plan import encoding
+from cubin_launcher.plan.decoding import decode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
 
@@ -158,7 +158,7 @@ def test_plan_keeps_the_constants_and_types_that_only_it_has(driver):
 def test_encoded_plan_keeps_its_constants_for_a_framework_that_drops_the_plan(driver):
     jitted = cl.jit(lambda: frozenset(["only here"]))
     jitted.compile("sm_90")
-    text, _ = encoding.encode(jitted._dispatcher.recordings[0].plan)
+    plan = decode(*encoding.encode(jitted._plan_cache.recordings[0].plan))
     del jitted
     gc.collect()
-    assert Recipe(json.loads(text)).build([], []) == frozenset(["only here"])
+    assert leaf_value(None, *plan.result) == frozenset(["only here"])

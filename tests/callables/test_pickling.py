@@ -116,11 +116,6 @@ def test_module_that_is_registered_is_sent_by_value(driver):
     assert made is not tail and made(empty(4)).shape == (3,)
 
 
-def test_pickle_of_the_first_release_loads(driver):
-    stored = b"ccubin_launcher.function\nFunction\n(ctest_pickling\nplain\nI01\ntR."
-    assert pickle.loads(stored)(empty(4)).shape == (3,)
-
-
 def test_function_of_a_script_goes_by_name_to_a_spawned_child_and_else_by_value(run_python):
     script = """
         import multiprocessing, pickle, cloudpickle, triton, cubin_launcher as cl

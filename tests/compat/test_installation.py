@@ -99,7 +99,7 @@ def test_of_processes_that_start_together_one_builds(build_dir, capfd):
 
     def work():
         together.wait()
-        files = slow_builds.build_once(disk_cache.Entry("shim", "part", []), slowly, "a part")
+        files = slow_builds.build_once(disk_cache.Item("shim", "part", []), slowly, "a part")
         os._exit(files != {".o": b"whole"})
 
     processes = [forking.Process(target=work) for _ in range(4)]
@@ -115,7 +115,7 @@ def test_of_processes_that_start_together_one_builds(build_dir, capfd):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("is_killed", [True, False])
 def test_builder_that_is_killed_or_stuck_holds_up_no_other(build_dir, monkeypatch, is_killed):
-    forking, entry = multiprocessing.get_context("fork"), disk_cache.Entry("shim", "part", [])
+    forking, entry = multiprocessing.get_context("fork"), disk_cache.Item("shim", "part", [])
     started = forking.Event()
     stuck = forking.Process(
         target=slow_builds.build_once, args=(entry, lambda: started.set() or time.sleep(999), None)

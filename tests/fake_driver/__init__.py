@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 def build_library(name, sources, *flags):
     """Compiles test-only C++ into the build directory."""
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    entry = disk_cache.Entry(
+    entry = disk_cache.Item(
         "tests", name, [[path.read_text() for path in sources], flags, compiler]
     )
     if entry.read() is None:

@@ -43,7 +43,7 @@ def check_two_streams(add_one):
 
 
 def test_direct_launches_on_two_streams_keep_their_descriptors_apart():
-    kernel = cl.triton_kernel(kernels.copy_tiles_described_on_device)
+    kernel = cl.triton_kernel(sample_kernels.copy_tiles_described_on_device)
 
     def add_one(x):
         kernel[(len(x) // 16,)](x, y := torch.empty_like(x), len(x))
@@ -90,7 +90,7 @@ def test_library_call_is_a_threads_first_cuda_action(ops):
 )
 def test_processs_first_launch_inside_a_capture_replays_after_collection(run_python, path, make):
     script = f"""
-        import gc, torch, kernels, cubin_launcher as cl
+        import gc, torch, sample_kernels, cubin_launcher as cl
         from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
         path = {path!r}
@@ -143,12 +143,13 @@ def test_call_runs_on_its_tensors_gpu_while_another_is_current(ops):
 
 def test_kernel_fault_is_explained_and_the_process_exits_cleanly(run_python, path):
     script = f"""
-        import pytest, torch, kernels, cubin_launcher as cl
+        import pytest, torch, sample_kernels, cubin_launcher as cl
         from cubin_launcher.compat.tvm_ffi_api import tvm_ffi
 
         store = cl.cuda_kernel("__global__ void store(float* x) {{ *x = 1; }}", "store")[1, 1]
         x, path = torch.ones(100, device="cuda"), {path!r}
-        functions = cl.jit(sample_kernels.scaled), cl.load(path).scaled, tvm_ffi.load_module(path).scaled
+        functions = cl.jit(sample_kernels.scaled), cl.load(path).scaled
+        functions += (tvm_ffi.load_module(path).scaled,)
         kept = [f(given) for f in functions for given in (x, tvm_ffi.from_dlpack(x))]
         store(x)
         store(None)

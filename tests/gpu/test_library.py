@@ -189,7 +189,7 @@ def test_stand_in_gives_the_config_lists_of_the_real_gpu(tmp_path, run_python):
         library_of(case.wrapper, *args, **kwargs).build(".", "sm_90", tune=False)
         jitted = cl.jit(case.wrapper)  # This process imported the package with the real GPU.
         jitted.compile(None, *args, **kwargs)
-        sites = [site for site in jitted._dispatcher.recordings[0].sites if site.tuner]
+        sites = [site for site in jitted._plan_cache.recordings[0].sites if site.tuner]
         lists = [[records.config_fields(c.config) for c in site.candidates] for site in sites]
         print(json.dumps(dict(zip(map(records.kernel_name, sites), lists))))
     """

@@ -53,22 +53,30 @@ def test_unaligned_and_odd_sizes_after_aligned_ones():
 def test_folded_and_live_arguments(launch):
     out = torch.zeros(4, dtype=torch.int64, device="cuda")
     for n, m, last in [(1, 7, 2**40), (5, 1, -3), (2**31, 16, 1)]:
-        launch(kernels.interleaved, (1,), out, None, n, 10, m, True, last)
+        launch(sample_kernels.interleaved, (1,), out, None, n, 10, m, True, last)
         assert out.tolist() == [n, m + 10, 1, last]
 
 
 @pytest.mark.parametrize("value", [0.125, 1 + 2**-11, 1 + 3 * 2**-8, -1e-7, math.inf, math.nan])
 def test_floats_arrive_as_triton_passes_them(launch, value):
     ours, theirs = torch.zeros(2, 4, dtype=torch.float64, device="cuda")
-    launch(kernels.store_floats, (1,), ours, *[value] * 4)
-    kernels.store_floats[(1,)](theirs, *[value] * 4)
+    launch(sample_kernels.store_floats, (1,), ours, *[value] * 4)
+    sample_kernels.store_floats[(1,)](theirs, *[value] * 4)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.memcheck
 def test_tuples_and_constexprs_of_every_kind(launch):
     x, y = randn(64), torch.zeros(64, device="cuda")
-    launch(kernels.featureful, (1,), (x, y), (1, (50,)), "double", tl.float16, kernels.negated)
+    launch(
+        sample_kernels.featureful,
+        (1,),
+        (x, y),
+        (1, (50,)),
+        "double",
+        tl.float16,
+        sample_kernels.negated,
+    )
     assert torch.equal(y[:50], (-x[:50].half() * 2).float())
     assert not y[50:].any()
 
@@ -81,7 +89,7 @@ def test_reinterpreted_tensor(launch):
 
 def test_gluon_kernel(launch):
     x, y = randn(300), randn(300)
-    launch(kernels.gluon_double, (3,), x, y, 300, kernels.GLUON_LAYOUT)
+    launch(sample_kernels.gluon_double, (3,), x, y, 300, sample_kernels.GLUON_LAYOUT)
     assert torch.equal(y, x * 2)
 
 
@@ -90,7 +98,7 @@ def test_host_descriptors_as_arguments(launch):
     for rows in (16, 5000):
         x, y = randn(rows, 32), randn(rows, 32)
         descriptors = [TensorDescriptor.from_tensor(t, [16, 32]) for t in (x, y)]
-        launch(kernels.copy_tiles, (triton.cdiv(rows, 16),), *descriptors)
+        launch(sample_kernels.copy_tiles, (triton.cdiv(rows, 16),), *descriptors)
         assert torch.equal(y, x + 1)
 
 

@@ -28,10 +28,10 @@ _floats, _integers, _tensors = (
 _store_floats, _interleaved, _scale, _tiles = map(
     cl.triton_kernel,
     (
-        kernels.store_floats,
-        kernels.interleaved,
+        sample_kernels.store_floats,
+        sample_kernels.interleaved,
         sample_kernels.scale,
-        kernels.copy_tiles_described_on_device,
+        sample_kernels.copy_tiles_described_on_device,
     ),
 )
 

@@ -23,7 +23,6 @@ import cubin_launcher as cl
 from cubin_launcher.integrations import plans
 from cubin_launcher.kernels import triton_compiler
 from cubin_launcher.shim import devices
-from cubin_launcher.shim.request import dense_token
 
 N = cl.Dim("n", max=300)
 
@@ -276,7 +275,8 @@ def test_mig_slice_gets_a_plan_of_its_own(build_here, driver, tmp_path):
 
 def plan_on(export, count):
     gpu = devices.Device(0, 90, "H100", count, 2**17)
-    return plans.plan_of_export(export, [dense_token(0, "float32", (16,), 256)], gpu, dense=False)
+    x = plans.ExampleTensor(torch.float32, (16,), (1,))
+    return plans.plan_for(export, plans.ExampleCall([x], gpu))
 
 
 def test_resolve_with_no_gpu_answers_for_whole_ones(build_here, driver, tmp_path):

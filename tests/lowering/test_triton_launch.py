@@ -25,7 +25,7 @@ def launcher(request):
 
 
 def test_every_live_argument_arrives_after_folded_ones(driver, launcher):
-    launch, out = launcher(kernels.interleaved), empty(4, dtype=torch.int64)
+    launch, out = launcher(sample_kernels.interleaved), empty(4, dtype=torch.int64)
     launch((1,), out, None, 1, 10, 7, True, 2**40)
     launch((1,), out, None, 5, 10, 1, False, 2**63 + 1)
     launch((1,), out, None, 2**31, 10, -2, True, 1)
@@ -46,7 +46,7 @@ def test_alignment_and_divisibility_pick_their_own_code(driver, launcher):
 
 @pytest.mark.parametrize("value", [0.125, 1 + 2**-11, 1 + 3 * 2**-8, math.inf, math.nan])
 def test_floats_get_tritons_bits(driver, launcher, value):
-    launcher(kernels.store_floats)((1,), empty(4, dtype=torch.double), *[value] * 4)
+    launcher(sample_kernels.store_floats)((1,), empty(4, dtype=torch.double), *[value] * 4)
     single = struct.pack("<f", value)
     expected = [struct.pack("<e", value), single[2:], single, struct.pack("<d", value)]
     assert driver.launches[0].params[1:5] == expected
@@ -88,7 +88,9 @@ def test_compile_error_has_tritons_log(driver, launcher):
 
 def test_tuples_are_flattened(driver, launcher):
     x, y = empty(64), empty(64)
-    launcher(kernels.featureful)((1,), (x, y), (1, (50,)), "double", tl.float16, kernels.negated)
+    launcher(sample_kernels.featureful)(
+        (1,), (x, y), (1, (50,)), "double", tl.float16, sample_kernels.negated
+    )
     assert driver.launches[0].integers == [x.data_ptr(), y.data_ptr(), 50, 0, 0]
 
 
@@ -101,7 +103,7 @@ def test_launch_attributes(driver, launcher):
 
 
 def test_host_descriptor_is_encoded_for_each_call(driver, launcher):
-    launch = launcher(kernels.copy_tiles)
+    launch = launcher(sample_kernels.copy_tiles)
     for rows in (16, 100):
         x = empty(rows, 64)[:, :32]
         launch((1,), *[TensorDescriptor.from_tensor(x, [16, 32]) for _ in "ab"])
@@ -131,7 +133,10 @@ def test_scratch_is_sized_by_the_grid_and_freed(driver, monkeypatch):
 
     sizes, allocate = [], callbacks.allocate
     monkeypatch.setattr(callbacks, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
-    kernel, x = cl.triton_kernel(kernels.copy_tiles_described_on_device), Foreign(torch.empty(32))
+    kernel, x = (
+        cl.triton_kernel(sample_kernels.copy_tiles_described_on_device),
+        Foreign(torch.empty(32)),
+    )
     before = driver.allocated_bytes
     for blocks in (1, 1000):
         kernel[(blocks,)](x, x, 16)

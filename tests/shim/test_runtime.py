@@ -78,7 +78,8 @@ def test_warm_call_allocates_nothing(run_python):
 
         fake_driver.load().lib.fake_set_recording(False)
         x, count = empty(8), ctypes.CDLL(None).malloc_count
-        saxpy, scale = cl.cuda_kernel(sample_kernels.SAXPY, "saxpy"), cl.triton_kernel(sample_kernels.scale)
+        saxpy = cl.cuda_kernel(sample_kernels.SAXPY, "saxpy")
+        scale = cl.triton_kernel(sample_kernels.scale)
         jitted = cl.jit(lambda x, n: sample_kernels.scale[(1,)](x, x, 2.0, n, 8) and None)
         for _ in range(3):
             before = count()

@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
+import torch
 
 from ... import dtypes
 from ...callables.function import Function
-from ...callables.plan_cache import Dispatcher
+from ...callables.plan_cache import PlanCache
 from ...compat import torch_api
 from ...library.loaded import Export
-from ...plan import encoding
+from ...plan.decoding import DecodedPlan
 from ...shim import devices
+from ...shim.arguments import row_major
 from ...shim.devices import Device
 from ...shim.loader import native
-from ...shim.request import Request, Token, dense_token, example_address
-from ...symbolic.expr import BUFFER_ALIGNMENT, bits_of
+from ...shim.request import Request
+from ...symbolic.expr import BUFFER_ALIGNMENT
 from ...tracing.tracer import FIXED_FACTS, record, scope_without
-from ...tuning.variants import Recording, for_good
-from .. import plans
-from ..plans import EncodedPlan
-from ..torch.results import ExampleTensor, Recipe
+from ...tuning.variants import Recording
+from ..plans import (
+    ExampleCall,
+    ExampleTensor,
+    build_result,
+    gradients_like,
+    leaf_value,
+    plan_for,
+    values_in,
+)
 
 try:
     import jax
@@ -34,7 +41,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}; for JAX arrays, install this package's jax extra") from error
 
-__all__ = ["CallSite", "Leaf", "is_array", "jax"]
+__all__ = ["CustomCall", "Leaf", "is_array", "jax"]
 
 _TARGET = "cubin_launcher"
 
@@ -64,13 +71,13 @@ def _is_array_type(kind: type) -> bool:
     return issubclass(kind, (jax.Array, jax.core.Tracer, numpy.ndarray))
 
 
-class CallSite:
+class CustomCall:
     """`run(*arrays)` gives the outputs: the results that are computed, then the written arrays."""
 
     def __init__(
         self,
         name: str,
-        function: Function | Export,
+        function: Function[..., Any] | Export,
         leaves: list[Leaf],
         structure: Any,
         *,
@@ -82,37 +89,36 @@ class CallSite:
         self.arrays = [leaves[place]._replace(value=None) for place in self._places]
         examples = [leaves[place].value for place in self._places]
         device = self._find_device(examples)
+        flat = [self._example(leaf) for leaf in leaves]
         if isinstance(function, Export):
-            tokens = [self._token(index, leaf) for index, leaf in enumerate(leaves)]
-            found, tokens = self._from_library(function, tokens, device)
-            inputs = self._places
-        else:
-            tokens = [self._token(index, leaves[place]) for index, place in enumerate(self._places)]
-            found = self._from_trace(function, tokens, device, examples)
-            inputs = list(range(len(tokens)))
-
-        recipe = self._recipe = Recipe(json.loads(found.json))
-        self._flat = [_example_of(token) for token in tokens]
-        self._shapes = recipe.shapes(self._flat)
-        self.written = [inputs.index(index) for index in recipe.written]
+            plan, inputs = self._from_library(function, ExampleCall(flat, device)), self._places
+            # An integer may have been given for a float.
+            kinds = (item.kind for item in plan.inputs)
+            flat = [float(x) if kind == "float" else x for kind, x in zip(kinds, flat, strict=True)]
+        else:  # The static values are built into the plan.
+            flat, inputs = [flat[place] for place in self._places], [*range(len(examples))]
+            plan = self._from_trace(function, ExampleCall(flat, device), examples)
+        self._plan, self._values = plan, values_in(flat, device)
+        self._shapes = [self._values.each(output.layout.shape) for output in plan.outputs]
+        self._value_of = functools.cache(functools.partial(leaf_value, self._values))
+        self.written = [inputs.index(index) for index in plan.written]
         # A result that only reshapes an input costs JAX nothing, so its copy is declined.
         # But JAX would differentiate a written input as if it were unchanged.
-        free = set(inputs) - set(recipe.written if is_differentiated else ())
-        self._reshapes = [
-            inputs.index(o.reshapes) if o.reshapes in free else None for o in recipe.outputs
-        ]
+        free = set(inputs) - set(plan.written if is_differentiated else ())
+        sources = [output.copy and output.copy.reshapes for output in plan.outputs]
+        self._reshapes = [inputs.index(source) if source in free else None for source in sources]
         wanted = [source is None for source in self._reshapes]
         self._types = [
-            (shape, self._result_dtype(output.dtype))
-            for shape, output, is_wanted in zip(self._shapes, recipe.outputs, wanted, strict=True)
+            (shape, self._result_dtype(output.layout.dtype))
+            for shape, output, is_wanted in zip(self._shapes, plan.outputs, wanted, strict=True)
             if is_wanted
         ]
         # From the contents, so that JAX's persistent cache finds the program again, and no other.
-        described = repr((found.json, tokens, device.multiprocessors, wanted)).encode()
+        call = ExampleCall(flat, replace(device, ordinal=0))
+        described = repr((plan.text, call.arguments(), device.multiprocessors, wanted)).encode()
         self._key = int.from_bytes(hashlib.sha256(described).digest()[:8], "little", signed=True)
-        example = plans.ffi_example(tokens)
         self._workspace_bytes = native().ffi.add_xla_call(
-            self._key, found.json, found.images, device.multiprocessors, example, wanted
+            self._key, plan.text, plan.images, device.multiprocessors, call.ffi_arguments(), wanted
         )
         _register_target()
         self.run = jax.jit(self._custom_call, inline=True)
@@ -128,16 +134,10 @@ class CallSite:
         first = jax.local_devices()[0]
         return devices.real_device(first.local_hardware_id if first.platform == "gpu" else 0)
 
-    def _token(self, index: int, leaf: Leaf) -> Token:
+    def _example(self, leaf: Leaf) -> Any:
         subject, value = f"{self._name}(): '{leaf.label}'", leaf.value
         if not is_array(value):
-            is_number = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
-            return Token(
-                type(value).__name__ if is_number else "none",
-                0,
-                bits_of(value) if is_number else 0,
-                None,
-            )
+            return value
         kind = jax.typeof(value)
         if isinstance(value, jax.core.Tracer) and kind.weak_type and kind.shape == ():
             raise TypeError(
@@ -146,7 +146,7 @@ class CallSite:
             )
         if (dtype := str(kind.dtype)) not in dtypes.BY_NAME or "complex" in dtype:
             raise TypeError(f"{subject} must have a real dtype of torch, got {dtype}; bitcast it")
-        return dense_token(index, dtype, tuple(kind.shape), example_address(index))
+        return ExampleTensor(getattr(torch, dtype), kind.shape, row_major(kind.shape))
 
     def _result_dtype(self, dtype: dtypes.DType) -> Any:
         wanted = numpy.dtype(getattr(jax.numpy, dtype.name, "void"))
@@ -161,47 +161,35 @@ class CallSite:
             )
         return wanted
 
-    def _from_library(
-        self, export: Export, tokens: list[Token], device: Device
-    ) -> tuple[EncodedPlan, list[Token]]:
-        args, kwargs = self._structure.unflatten([0] * len(tokens))
+    def _from_library(self, export: Export, call: ExampleCall) -> DecodedPlan:
+        args, kwargs = self._structure.unflatten([0] * len(call.flat))
         if kwargs or any(type(value) is not int for value in args):
             raise TypeError(
                 f"{self._name}(): takes arrays and numbers, got None, a container or an unknown "
                 f"keyword. The library accepts:\n  {export._overloads[0]['signature']}"
             )
-        found = plans.plan_of_export(export, tokens, device, dense=True)
-        kinds = (parameter["kind"] for parameter in found.signature["parameters"])  # type: ignore[index]
-        return found, [
-            Token("float", 0, bits_of(float(token.number())), None) if kind == "float" else token
-            for kind, token in zip(kinds, tokens, strict=True)
-        ]
+        return plan_for(export, call, dense=True)
 
     def _from_trace(
-        self, function: Function, tokens: list[Token], device: Device, arrays: Sequence[Any]
-    ) -> EncodedPlan:
+        self, function: Function[..., Any], call: ExampleCall, arrays: Sequence[Any]
+    ) -> DecodedPlan:
         @functools.wraps(function._wrapper, (), ())
-        def call(*tensors: Any) -> Any:
+        def call_wrapper(*tensors: Any) -> Any:
             args, kwargs = self.arguments(tensors, _for_torch)
             return function._wrapper(*args, **kwargs)
 
         def record_for_any_gpu(request: Request) -> Recording:
-            return record(call, request, scope_without(request, *FIXED_FACTS), dense=True)
+            return record(call_wrapper, request, scope_without(request, *FIXED_FACTS), dense=True)
 
         # Outside jax.jit there is data, and so an autotuner can be run.
-        has_data = all(_lies_on(array, device) for array in arrays)
-        if has_data:
-            addresses = (array.block_until_ready().unsafe_buffer_pointer() for array in arrays)
-            tokens = [
-                token._replace(payload=token.payload._replace(address=address))
-                for token, address in zip(tokens, addresses, strict=True)
-            ]
-            has_data = all(token.payload.address % BUFFER_ALIGNMENT == 0 for token in tokens)
+        if all(_lies_on(array, call.device) for array in arrays):
+            addresses = [array.block_until_ready().unsafe_buffer_pointer() for array in arrays]
+            flat = [replace(x, address=at) for x, at in zip(call.flat, addresses, strict=True)]
+            call = ExampleCall(
+                flat, call.device, all(at % BUFFER_ALIGNMENT == 0 for at in addresses)
+            )
         labels = [leaf.label for leaf in self.arrays]
-        dispatcher = Dispatcher(self._name, labels, record_for_any_gpu, traces=True)
-        recording, variants = dispatcher.prepare_example(tokens, device, has_data=has_data)
-        steps = [[for_good(variant)] for variant in variants]
-        return EncodedPlan(*encoding.encode(replace(recording.plan, steps=steps)))
+        return plan_for(PlanCache(self._name, labels, record_for_any_gpu, traces=True), call)
 
     def varying_alike(self, arrays: Sequence[Any]) -> list[Any]:
         """Inside shard_map: each marked as varying along every mesh axis that any does."""
@@ -247,12 +235,13 @@ class CallSite:
                 next(computed) if source is None else current[source].reshape(shape)
                 for source, shape in zip(self._reshapes, self._shapes, strict=True)
             ]
-        return self._recipe.build(self._flat, outputs)
+        return build_result(self._plan.result, outputs, self._value_of)
 
     def gradients(self, cotangents: Sequence[Any]) -> Any:
         """In the shape of the result. JAX itself differentiates the reshapes."""
         computed = (None if c.dtype == jax.dtypes.float0 else c for c in cotangents)
-        return self._recipe.hollow([next(computed) if s is None else None for s in self._reshapes])
+        gradients = [next(computed) if source is None else None for source in self._reshapes]
+        return gradients_like(self._plan, self._values, gradients)
 
     def array_gradients(self, gradients: Any) -> tuple[Any, ...]:
         """From gradients in the shape of the arguments, where None may stand for a whole part."""
@@ -274,12 +263,6 @@ def _for_torch(value: Any) -> Any:
     )
     known = dtypes.BY_NAME.get(dtypes.name_of(value)) if is_dtype else None
     return torch_api.DTYPES[known] if known else value
-
-
-def _example_of(token: Token) -> Any:
-    if token.kind != "tensor":
-        return token.number()
-    return ExampleTensor(token.payload.shape, token.payload.strides, None)
 
 
 def _lies_on(array: Any, device: Device) -> bool:

@@ -9,15 +9,17 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...callables.function import describe
-from ...library.format.archive import written_parameters
+from ...library.format.manifest import written_parameters
 from ...library.loaded import Export
+from ...pickling import Reduced, public
 from ...shim.objects import Category, category_of, plain_scalar
 from .. import contract
-from .custom_call import CallSite, Leaf, is_array, jax
+from .custom_call import CustomCall, Leaf, is_array, jax
 
-_MAX_CALL_SITES = 4096
+_MAX_CUSTOM_CALLS = 4096
 
 
+@public
 def to_jax(
     function: Any,
     backward: Callable[..., Any] | None = None,
@@ -46,13 +48,16 @@ class JaxFunction:
         else:
             self._unclear = ()
             self.__name__, self._names = describe(function)
-        self._is_explicit = writes is not None
+        self._writes, self._is_explicit = writes, writes is not None
         # The parameters whose new values are returned, by position, else by keyword.
         self._returned = contract.read_writes("to_jax", writes, self._names)
         if isinstance(function, Export) and writes is None and may_write:
             self._returned = frozenset(written_parameters(function._overloads))
         self._check_backward()
         self._prepared: dict[Hashable, Callable[..., Any]] = {}
+
+    def __reduce__(self) -> Reduced:
+        return to_jax, (self._function, self._backward, self._writes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
@@ -69,7 +74,7 @@ class JaxFunction:
         try:
             prepared = self._prepared[key := tuple(parts)]
         except KeyError:
-            if len(self._prepared) >= _MAX_CALL_SITES:
+            if len(self._prepared) >= _MAX_CUSTOM_CALLS:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(args, kwargs)
         except TypeError as error:
@@ -130,14 +135,14 @@ class JaxFunction:
         if self._may_write and self._returned is None:
             self._learn_writes_if_empty(args, kwargs)
         structure = jax.tree_util.tree_structure((args, kwargs))
-        site = CallSite(
+        call = CustomCall(
             self.__name__, self._function, leaves, structure, is_differentiated=bool(self._backward)
         )
-        returned = self._choose_returned(site)
-        run = self._with_backward(site, self._in_order(kwargs)) if self._backward else site.run
-        finish = functools.partial(_finish, site, run, returned)
-        if len(site.written) > 1:
-            return functools.partial(self._run_if_distinct, site, finish)
+        returned = self._choose_returned(call)
+        run = self._with_backward(call, self._in_order(kwargs)) if self._backward else call.run
+        finish = functools.partial(_finish, call, run, returned)
+        if len(call.written) > 1:
+            return functools.partial(self._run_if_distinct, call, finish)
         return finish
 
     def _learn_writes_if_empty(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -157,24 +162,24 @@ class JaxFunction:
             with contextlib.suppress(Exception):  # The wrapper need not accept those sizes.
                 jax.eval_shape(call_filled)
 
-    def _run_if_distinct(self, site: CallSite, run: Callable[..., Any], arrays: list[Any]) -> Any:
+    def _run_if_distinct(self, call: CustomCall, run: Callable[..., Any], arrays: list[Any]) -> Any:
         """XLA would give the kernel two buffers, where torch gives it one."""
         firsts: dict[int, int] = {}
-        for position in site.written:
+        for position in call.written:
             if (first := firsts.setdefault(id(arrays[position]), position)) != position:
                 raise ValueError(
-                    f"{self.__name__}(): '{site.arrays[first].label}' and "
-                    f"'{site.arrays[position].label}' are both written, so each gets memory of its "
+                    f"{self.__name__}(): '{call.arrays[first].label}' and "
+                    f"'{call.arrays[position].label}' are both written, so each gets memory of its "
                     "own, got one array for both; pass a .copy() for one"
                 )
         return run(arrays)
 
-    def _choose_returned(self, site: CallSite) -> list[int]:
+    def _choose_returned(self, call: CustomCall) -> list[int]:
         """Positions among the call's arrays."""
-        written = {site.arrays[position].owner for position in site.written}
+        written = {call.arrays[position].owner for position in call.written}
         if written and not self._may_write:
             raise ValueError(
-                f"{self.__name__}(): '{site.arrays[site.written[0]].label}' may be written by a "
+                f"{self.__name__}(): '{call.arrays[call.written[0]].label}' may be written by a "
                 "kernel, got an immutable JAX array; use cl.to_jax, which returns what is written"
             )
         if self._returned is None:
@@ -184,7 +189,7 @@ class JaxFunction:
             raise contract.refuse_new_write(
                 "to_jax", self.__name__, sorted(map(self._label, others))
             )
-        owners = [leaf.owner for leaf in site.arrays]
+        owners = [leaf.owner for leaf in call.arrays]
         if self._is_explicit and (unknown := self._returned - set(owners)):
             raise ValueError(
                 f"{self.__name__}(): 'writes' must list parameters that hold arrays, got "
@@ -192,33 +197,35 @@ class JaxFunction:
             )
         return [position for position, owner in enumerate(owners) if owner in self._returned]
 
-    def _with_backward(self, site: CallSite, keywords: list[str]) -> Callable[..., Any]:
+    def _with_backward(self, call: CustomCall, keywords: list[str]) -> Callable[..., Any]:
         def forward(*arrays: Any) -> Any:
-            outputs = site.run(*arrays)
+            outputs = call.run(*arrays)
             return outputs, (arrays, outputs)
 
         def backward(saved: Any, cotangents: Any) -> Any:
             assert self._backward is not None
             arrays, outputs = saved
-            args, kwargs = site.arguments(arrays)
+            args, kwargs = call.arguments(arrays)
             inputs = (*args, *(kwargs[keyword] for keyword in keywords))
-            results = contract.as_tuple(site.result(arrays, outputs))
-            grads = contract.as_tuple(site.gradients(cotangents))
+            results = contract.as_tuple(call.result(arrays, outputs))
+            grads = contract.as_tuple(call.gradients(cotangents))
             returned = self._backward(inputs, results, grads)
             found = contract.read_gradients(self.__name__, returned, len(inputs))
             by_keyword = dict(zip(keywords, found[len(args) :], strict=True))
-            return site.array_gradients((tuple(found[: len(args)]), by_keyword))
+            return call.array_gradients((tuple(found[: len(args)]), by_keyword))
 
-        differentiable = jax.custom_vjp(lambda *arrays: site.run(*arrays))
+        differentiable = jax.custom_vjp(lambda *arrays: call.run(*arrays))
         differentiable.defvjp(forward, backward)
-        return lambda *arrays: differentiable(*site.varying_alike(arrays))
+        return lambda *arrays: differentiable(*call.varying_alike(arrays))
 
 
-def _finish(site: CallSite, run: Callable[..., Any], returned: list[int], arrays: list[Any]) -> Any:
+def _finish(
+    call: CustomCall, run: Callable[..., Any], returned: list[int], arrays: list[Any]
+) -> Any:
     outputs = run(*arrays)
-    result = site.result(arrays, outputs)
+    result = call.result(arrays, outputs)
     if not returned:
         return result
-    updated = site.updated(arrays, outputs)
+    updated = call.updated(arrays, outputs)
     values = [*([] if result is None else [result]), *(updated[position] for position in returned)]
     return values[0] if len(values) == 1 else tuple(values)

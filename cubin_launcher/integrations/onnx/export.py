@@ -21,19 +21,21 @@ from ...compat import torch_api
 from ...library.build.library import Library, read_archs
 from ...library.build.output import TVM_FFI_FILE
 from ...library.format import engines
-from ...library.format.archive import Archive, read_archive, written_parameters
+from ...library.format.archive import Archive, read_archive
+from ...library.format.manifest import written_parameters
+from ...pickling import public
 from ...plan.plan import Plan
 from ...symbolic import formulas
 from ...user_code import refusal
+from ..torch.symbolic_sizes import SYMBOLIC_OPERATIONS
 from .model_export import Outputs, capture
 from .node_call import NodeCall
 from .session import MODEL_FILE
 
 _log = logging.getLogger("cubin_launcher")
 
-_SYMBOLIC = {**formulas.OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
-
+@public
 def export_onnx(
     model: torch.nn.Module,
     example_inputs: Sequence[Any],
@@ -172,7 +174,7 @@ def _shape(call: NodeCall, sizes: Sequence[Any] | None) -> list[Any]:
             "quotients of its inputs' sizes",
             "leave that result out, in a function around the wrapper, or narrow the Dims",
         )
-    return [formulas.evaluate(size, call.tensors, _SYMBOLIC) for size in sizes]
+    return [formulas.evaluate(size, call.tensors, SYMBOLIC_OPERATIONS) for size in sizes]
 
 
 def _drop_unused_outputs(graph: Any, domain: str) -> None:

@@ -13,10 +13,11 @@ from ...callables.native_callable import NativeCallable
 from ...compat import torch_api, torch_compiler
 from ...overrides import override
 from ...plan.plan import Plan
+from ...shim.objects import groups
 from ...user_code import refusal
 from ..torch.custom_operator import Operator, operator_of
 from ..torch.operator_plans import TracedPlans
-from .node_call import NodeCall, tensors_in
+from .node_call import NodeCall
 
 
 class Outputs(NamedTuple):
@@ -74,7 +75,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
 
     def check_reads(self, value: Any) -> None:
         """A node's outputs are tensors of their own, so a write to one reaches no other."""
-        for tensor in tensors_in(value) if self._shared else ():
+        for tensor in groups.leaves(value, torch.Tensor) if self._shared else ():
             name, others = self._shared.get(tensor.untyped_storage(), ("", []))
             if any(torch_api.version_of(other) != version for other, version in others):
                 raise refusal(
@@ -108,7 +109,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
         if not isinstance(plans := operator.plans, TracedPlans):
             raise _refuse_export(plans.name)
         call = NodeCall(plans.wrapper, *plans.wrapper_arguments(values), self._least)
-        return call, self._call(call, tensors_in([values[i] for i in plans.written]))
+        writable = groups.leaves([values[i] for i in plans.written], torch.Tensor)
+        return call, self._call(call, writable)
 
     def _call(self, call: NodeCall, writable: Sequence[Any]) -> Outputs:
         self.check_reads(call.tensors)

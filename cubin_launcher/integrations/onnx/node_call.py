@@ -3,42 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from ...callables.function import describe
-from ...callables.plan_cache import recording_in_turn
 from ...compat import torch_compiler
 from ...library.declare.calls import DeclaredCalls
 from ...library.declare.overload import Overload
 from ...plan.plan import Plan, ResultNode
-from ...shim import devices, objects
+from ...shim import devices
+from ...shim.objects import groups
 from ...specs import Dim, TensorSpec
 from ...symbolic import formulas
 from ...symbolic.formulas import Formula
-from ...tracing.results import group_of
 from ...tracing.tracer import in_new_thread, record
 from ...user_code import refusal
-
-
-def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, torch.Size):
-        value = tuple(value)
-    if (group := group_of(value)) is None:
-        return function(value)
-    return objects.make_group(group[0], [_map_values(function, item) for item in group[1]])
-
-
-def _values_in(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _map_values(leaves.append, value)
-    return leaves
-
-
-def tensors_in(value: Any) -> list[Any]:
-    return [leaf for leaf in _values_in(value) if isinstance(leaf, torch.Tensor)]
+from ..plans import build_result, leaf_value
 
 
 class _FromSizes:
@@ -61,13 +43,12 @@ class _NodeBody:
         self.__wrapped__, self.__name__, self._is_flat = wrapper, describe(wrapper)[0], is_flat
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in((args, kwargs))
-        args, kwargs = _map_values(
-            lambda x: formulas.evaluate(x.formula, tensors) if type(x) is _FromSizes else x,
-            (args, kwargs),
+        tensors = groups.leaves((args, kwargs), torch.Tensor)
+        args, kwargs = groups.map(
+            lambda size: formulas.evaluate(size.formula, tensors), (args, kwargs), _FromSizes
         )
         result = self.__wrapped__(*args, **kwargs)
-        return tuple(tensors_in(result)) if self._is_flat else result
+        return tuple(groups.leaves(result, torch.Tensor)) if self._is_flat else result
 
 
 class _Omitted:
@@ -99,7 +80,7 @@ class NodeCall:
 
     def __init__(self, wrapper: Callable[..., Any], args: Any, kwargs: Any, least: int) -> None:
         self.wrapper, self.name, self._least = wrapper, describe(wrapper)[0], least
-        self.tensors = tensors_in((args, kwargs))
+        self.tensors = groups.leaves((args, kwargs), torch.Tensor)
         self._dims: dict[Any, Dim] = {}
         self._places: dict[Any, Formula] = {}  # Where each dynamic size first appears.
         for index, tensor in enumerate(self.tensors):
@@ -112,12 +93,16 @@ class NodeCall:
                 )
             for axis, size in enumerate(tensor.shape):
                 self._add_size(size, index, axis)
-        self.args, self.kwargs = _map_values(self._declare, (tuple(args), dict(kwargs)))
+        self.args, self.kwargs = groups.map(self._declare, (tuple(args), dict(kwargs)))
 
     def serves(self, other: NodeCall) -> bool:
         def key(call: NodeCall) -> Any:
             declared = (call.args, call.kwargs)
-            return call.wrapper, repr(declared), _values_in(declared)  # Only repr tells 1 from 1.0.
+            return (
+                call.wrapper,
+                repr(declared),
+                groups.leaves(declared),
+            )  # Only repr tells 1 from 1.0.
 
         return bool(key(self) == key(other))
 
@@ -134,31 +119,18 @@ class NodeCall:
         calls = DeclaredCalls(
             overload, devices.stand_in(capability), devices.multiprocessor_range(capability)
         )
-
-        def trace() -> Plan:
-            with recording_in_turn:
-                return record(overload, calls.request(calls.space.typical)).plan
-
-        return in_new_thread(trace)
+        return in_new_thread(record, overload, calls.request(calls.space.typical)).plan
 
     def result(self, plan: Plan, tensors: Sequence[Any]) -> Any:
         """What the wrapper returns, around one tensor for each place that has one."""
-        return self._build(iter(plan.result), iter(tensors))
 
-    def _build(
-        self, nodes: Iterator[ResultNode], tensors: Iterator[Any], is_key: bool = False
-    ) -> Any:
-        node: Any = next(nodes)
-        if node.kind == "group":
-            kind = objects.constant(node.tag)
-            build, is_dict = functools.partial(self._build, nodes, tensors), issubclass(kind, dict)
-            items = [build(is_dict and i % 2 == 0) for i in range(node.value)]
-            return objects.make_group(objects.TUPLE if kind is torch.Size else node.tag, items)
-        if is_key and node.kind in ("text", "int"):
-            return node.data.decode() if node.kind == "text" else node.value.constant
-        if node.kind == "tensor":
-            return next(tensors)
-        return None if node.kind == "none" else _Omitted(self.name)
+        def value_of(leaf: ResultNode) -> object:
+            return None if leaf.kind == "none" else _Omitted(self.name)
+
+        def key_of(leaf: ResultNode) -> object:
+            return leaf_value(None, leaf) if leaf.kind in ("text", "int") else value_of(leaf)
+
+        return build_result(plan.result, tensors, value_of, key_of=key_of)
 
     def _add_size(self, size: Any, index: int, axis: int) -> None:
         found = torch_compiler.dynamic_size(size, self._least)
@@ -195,7 +167,7 @@ class NodeCall:
         if expression.is_Integer:
             return int(expression)
         op = type(expression).__name__.lower().removeprefix("python")
-        if op not in formulas.OPERATIONS or not is_integer:
+        if op not in formulas.ALLOWED or not is_integer:
             raise refusal(
                 f"{self.name}() is given a number that varies, and that is not an integer made "
                 "from the sizes of its own tensors",

@@ -8,11 +8,13 @@ from typing import Any
 
 from ...errors import Error
 from ...library.format.engines import ONNXRUNTIME
+from ...pickling import public
 
 MODEL_FILE = "model.onnx"
 _PROVIDER = "CUDAExecutionProvider"
 
 
+@public
 def load_onnx(
     directory: str | os.PathLike[str], options: Any = None, **provider_options: Any
 ) -> Any:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...callables.plan_cache import recording_in_turn
 from ...kernels import elf
 from ...kernels.cubin import Cubin
 from ...library.declare.calls import MULTIPROCESSORS, DeclaredCalls
@@ -138,8 +137,7 @@ class Lowering:
         overload, request = self._calls.overload, self._calls.request(point)
         scope = scope_without(request, *FIXED_FACTS)
         scope.pinned[MULTIPROCESSORS] = self._device.multiprocessors  # An engine is for one GPU.
-        with recording_in_turn:
-            return record(overload, request, scope, dense=True)
+        return record(overload, request, scope, dense=True)
 
     @staticmethod
     def _scope_below(recording: Recording) -> Scope:

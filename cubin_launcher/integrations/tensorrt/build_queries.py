@@ -13,7 +13,7 @@ from ...library.format.engines import TENSORRT
 from ...shim import devices
 from ...specs import Dim, TensorSpec
 from ..torch.operator_plans import ExportedPlans, TracedPlans
-from ..torch.schema import flatten, map_tensors_in
+from ..torch.schema import flatten, map_tensors
 from .aot import Lowering, PtxLaunch, Result, Unfit
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -55,7 +55,7 @@ class TracedAnswers:
 
     def __init__(self, plans: TracedPlans) -> None:
         self._plans = plans
-        self.example = map_tensors_in(plans.example, lambda spec: Operand(spec.dtype, spec.shape))
+        self.example = map_tensors(lambda spec: Operand(spec.dtype, spec.shape), plans.example)
         self._examples: list[Shapes] = []
         self._results: dict[str, list[Result]] = {}
         self.add_example(self.example)
@@ -72,7 +72,7 @@ class TracedAnswers:
 
     def results(self, values: Sequence[Any]) -> list[Result]:
         """Kept, so that a proof is of the formulas that TensorRT was given."""
-        key = repr(map_tensors_in(values, lambda operand: (operand.dtype, operand.sizes)))
+        key = repr(map_tensors(lambda operand: (operand.dtype, operand.sizes), values))
         if key not in self._results:
             self._results[key] = self._first_accepted(values, _open_if_unknown)[1].results()
         return self._results[key]
@@ -86,7 +86,7 @@ class TracedAnswers:
         if not at_any_size:
             self._first_accepted(self.example, _fixed)[1].launch()
             return
-        unknown = map_tensors_in(self.example, lambda o: Operand(o.dtype, (None,) * len(o.sizes)))
+        unknown = map_tensors(lambda o: Operand(o.dtype, (None,) * len(o.sizes)), self.example)
         lowering = self._first_accepted(unknown, _open_if_unknown)[1]
         try:
             results = lowering.results()
@@ -130,7 +130,7 @@ class TracedAnswers:
                 typical[dim] = middle
             return TensorSpec(dims, operand.dtype)
 
-        declared = map_tensors_in(values, declare)
+        declared = map_tensors(declare, values)
         return Lowering(self._plans, declared, typical, devices.current_or_stand_in())
 
 

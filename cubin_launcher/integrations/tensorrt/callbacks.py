@@ -16,7 +16,7 @@ from ...library.format.engines import TENSORRT
 from ...shim import streams
 from ...shim.loader import native
 from ...symbolic import formulas
-from ..torch.schema import map_tensors_in
+from ..torch.schema import map_tensors
 from .aot import Unfit
 from .build_queries import Operand, Range, check_type
 from .node_attribute import decode
@@ -145,8 +145,8 @@ class Callbacks:
     def _evaluate(
         self, wanted: Sequence[formulas.Formula], descs: Sequence[Any], arguments: bytes | None
     ) -> list[Any]:
-        values = map_tensors_in(
-            decode(arguments, descs)[0], lambda desc: SimpleNamespace(shape=desc.shape_expr)
+        values = map_tensors(
+            lambda desc: SimpleNamespace(shape=desc.shape_expr), decode(arguments, descs)[0]
         )
         parameters = self._answers.parameters(values)
         return [formulas.evaluate(formula, parameters, _OPERATIONS) for formula in wanted]

@@ -16,7 +16,7 @@ import torch
 from ... import dtypes
 from ...errors import Error
 from ...specs import TensorSpec
-from ..torch.schema import map_tensors_in
+from ..torch.schema import map_tensors
 
 FORMAT = 1
 
@@ -36,7 +36,7 @@ def decode(text: bytes | None, inputs: Sequence[Any]) -> tuple[list[Any], int]:
     if text is None:
         return list(inputs), 0
     stored, remaining = _parse(text), iter(inputs)
-    return map_tensors_in(stored["values"], lambda _: next(remaining)), stored["unused_outputs"]
+    return map_tensors(lambda _: next(remaining), stored["values"]), stored["unused_outputs"]
 
 
 @functools.lru_cache(1024)

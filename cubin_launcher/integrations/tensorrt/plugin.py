@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import Error
+from ...pickling import public
 from ...shim.objects import plain_scalar
 from ..torch.custom_operator import Operator, operator_behind
 from ..torch.operator_plans import TracedPlans
-from ..torch.schema import flatten, map_tensors_in
+from ..torch.schema import flatten, map_tensors
 from .aot import Unfit
 from .build_queries import ExportedAnswers, Operand, TracedAnswers, check_type, operands_in
 from .node_attribute import A_TENSOR, encode
@@ -22,6 +23,7 @@ _log = logging.getLogger("cubin_launcher")
 _plugins: dict[str, Plugin] = {}
 
 
+@public
 def to_tensorrt(op: Any, *, aot: bool | None = None) -> Plugin:
     """Registers what cl.to_torch returned with tensorrt.plugin, and with Torch-TensorRT if that is
     installed.
@@ -118,7 +120,7 @@ class Plugin:
         return True, "it is one launch of PTX that takes each input, then numbers, then each output"
 
     def _add_layer(self, network: Any, values: Sequence[Any], example: Any, unused: int) -> Any:
-        self._answers.add_example(map_tensors_in(example, _operand_of))
+        self._answers.add_example(map_tensors(_operand_of, example))
         return network.add_plugin(self._layer(values, unused), aot=self.aot)
 
     def _layer(self, values: Sequence[Any], unused: int) -> Any:
@@ -128,7 +130,7 @@ class Plugin:
             tensors.append(tensor)
             return A_TENSOR
 
-        marked = map_tensors_in([*map(plain_scalar, values)], mark)
+        marked = map_tensors(mark, [*map(plain_scalar, values)])
         for parameter, value in zip(plans.parameters, marked, strict=True):
             if not parameter.type.startswith("Tensor") and A_TENSOR in flatten([value]):
                 raise TypeError(

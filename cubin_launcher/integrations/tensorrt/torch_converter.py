@@ -12,7 +12,7 @@ import torch
 
 from ..torch.custom_operator import Operator
 from ..torch.operator_plans import Plans
-from ..torch.schema import flatten, map_tensors_in, spec_of
+from ..torch.schema import flatten, map_tensors, spec_of
 
 
 def add_converter(operator: Operator, add_layer: Callable[[Any, Any, Any, int], Any]) -> None:
@@ -41,10 +41,10 @@ def add_converter(operator: Operator, add_layer: Callable[[Any, Any, Any, int], 
             label = f"{name}_input{next(numbers)}"
             return conversion.converter_utils.get_trt_tensor(ctx, value, label, min_rank=0)
 
-        values = map_tensors_in(operator.positional(args, kwargs), as_input)
+        values = map_tensors(as_input, operator.positional(args, kwargs))
         outputs, used = range(operator.plans.output_count), _used_outputs(operator, node)
         unused = sum(1 << index for index in outputs if index not in used)
-        example = map_tensors_in(_example_of(operator, node), spec_of)
+        example = map_tensors(spec_of, _example_of(operator, node))
         layer = add_layer(ctx.net, values, example, unused)
         layer.name = f"[{target}]-[{name}]"
         return layer.get_output(0) if len(outputs) == 1 else tuple(map(layer.get_output, outputs))

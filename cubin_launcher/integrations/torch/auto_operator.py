@@ -35,7 +35,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     torch_compiler.at_compile_time()(_choose)
     operator = handoff.take()
     if operator is None:
-        torch._dynamo.graph_break(msg=_WHY_BROKEN)
+        torch_compiler.break_graph(_WHY_BROKEN)
         return function._entry(*args, **kwargs)
     return operator.call(values)
 

@@ -16,9 +16,14 @@ from typing import Any
 import torch
 
 from ...compat import torch_compiler
+from ...plan.decoding import DecodedPlan
+from ...plan.plan import Layout
+from ...shim.devices import Device
+from ...symbolic.expr import Values
+from ..plans import leaf_value, values_in
 from . import schema
-from .operator_plans import Plans, fact_of
-from .results import Recipe
+from .operator_plans import Plans
+from .symbolic_sizes import SYMBOLIC_OPERATIONS, Condition, condition_of
 
 # Each triples the number of plans to look at. Any further size gets the plan of its example alone.
 _MAX_SMALL_SIZES = 3
@@ -45,27 +50,31 @@ class _Case:
         return ours is theirs or self.implies(ours == theirs)
 
 
-def conditions_of(plans: Plans, recipe: Recipe, flat: Sequence[Any], ordinal: int) -> Iterator[Any]:
-    """For a call with symbolic sizes, whose example `recipe` serves."""
-    fact = functools.partial(fact_of, ordinal=ordinal)
+def conditions_of(
+    plans: Plans, usual: DecodedPlan, flat: Sequence[object], device: Device
+) -> Iterator[Condition]:
+    """For a call with symbolic sizes, whose example the plan `usual` serves."""
+    values = values_in(flat, device, SYMBOLIC_OPERATIONS)
     numbers = (n for x in flat for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
     small = dict([*torch_compiler.sizes_that_may_be_small(numbers).items()][:_MAX_SMALL_SIZES])
     if not small:
-        yield from recipe.conditions(flat, fact)
+        yield from (condition_of(guard, values) for guard in usual.guards)
         return
 
     sizes = {symbol: size for symbol, (size, _) in small.items()}
     needs: dict[_Case, dict[str, Any]] = {}  # The conditions of each case, by their text.
-    for values in itertools.product(*(range(least, _MANY + 1) for _, least in small.values())):
-        case = _Case(sizes, values)
+    for counts in itertools.product(*(range(least, _MANY + 1) for _, least in small.values())):
+        case = _Case(sizes, counts)
         chosen = {
             s: max(torch_compiler.hint(size), _MANY) for s, size in sizes.items()
         } | case.chosen
         try:
-            own = plans.recipe_for(schema.with_plain_sizes(flat, chosen), ordinal)
-            is_served = own is recipe or _have_same_results(recipe, own, flat, case)
-            conditions = [*own.conditions(flat, fact)]
-        except Exception:  # The eager call would raise too, with the wrapper's own error.
+            own = plans.find(schema.with_plain_sizes(flat, chosen), device)
+            is_served = own is usual or _have_same_results(usual, own, values, case)
+            conditions = [condition_of(guard, values) for guard in own.guards]
+        except Exception:  # Such as the wrapper's own error, which the eager call would raise too.
+            if not case.chosen:  # A graph that served only sizes of 0 and 1 would be of no use.
+                raise
             is_served = False
         if is_served:
             needs[case] = {str(c): c for c in conditions if not case.implies(c)}
@@ -79,23 +88,29 @@ def conditions_of(plans: Plans, recipe: Recipe, flat: Sequence[Any], ordinal: in
             yield condition if is_common else case.is_another | condition
 
 
-def _have_same_results(usual: Recipe, other: Recipe, flat: Sequence[Any], case: _Case) -> bool:
-    def outline(recipe: Recipe) -> tuple[Any, ...]:
-        tensors = []
-        layouts = zip(recipe.shapes(flat), recipe.placements(flat), strict=True)
-        for output, (shape, (strides, offset)) in zip(recipe.outputs, layouts, strict=True):
-            is_empty = any(case.implies(size == 0) for size in shape)
-            where = None if is_empty else (output.whole, offset)
-            storage = (output.argument, output.first, output.detached)
-            tensors.append((output.dtype, storage, shape, significant(shape, strides), where))
-        buffers = (b and (b[0], significant(*b[:2]), b[2]) for b in recipe.buffers(flat))
-        return tuple(tensors), tuple(buffers), recipe.values(flat)
+def _have_same_results(usual: DecodedPlan, other: DecodedPlan, values: Values, case: _Case) -> bool:
+    def outline(plan: DecodedPlan) -> tuple[object, ...]:
+        parts: list[object] = []
+        for position, output in enumerate(plan.outputs):
+            is_empty = any(case.implies(size == 0) for size in values.each(output.layout.shape))
+            where = None if is_empty else (output.whole, values[output.byte_offset])
+            buffer = plan.buffers.get(output.storage)
+            storage = output.storage.argument, plan.first_sharing(position), output.detached
+            parts.append(
+                (significant(output.layout), buffer and significant(buffer), storage, where)
+            )
+        for node in plan.result:
+            is_leaf = node.kind not in ("tensor", "group")
+            form = node.kind, node.tag, node.kind == "group" and node.value
+            parts.append(leaf_value(values, node) if is_leaf else form)
+        return tuple(parts)
 
-    def significant(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[Any, ...]:
-        """The strides that some element's address depends on."""
+    def significant(layout: Layout) -> tuple[object, ...]:
+        """Without the strides on which no element's address depends."""
+        shape = values.each(layout.shape)
         if any(case.implies(size == 0) for size in shape):
-            return ()
-        pairs = zip(shape, strides, strict=True)
-        return tuple(stride for size, stride in pairs if not case.implies(size == 1))
+            return layout.dtype, shape, ()
+        pairs = zip(shape, values.each(layout.strides), strict=True)
+        return layout.dtype, shape, tuple(step for n, step in pairs if not case.implies(n == 1))
 
     return case.are_equal(outline(usual), outline(other))

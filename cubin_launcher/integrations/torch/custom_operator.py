@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,20 +12,26 @@ import torch
 from ...callables.function import Function
 from ...compat import torch_api, torch_compiler, torch_operators
 from ...library.loaded import Export
+from ...pickling import public
+from ...plan.decoding import DecodedPlan
+from ...shim.devices import Device
 from ...shim.objects import plain_scalar
 from ...tracing.trace import active_trace
 from .. import contract
+from ..plans import gradients_like, values_in
 from . import aliases, autograd, handoff, schema
 from .conditions import conditions_of
-from .operator_plans import ExportedPlans, Plans, TracedPlans, device_of, device_ordinal
+from .operator_plans import ExportedPlans, Plans, TracedPlans, device_of, gpu_of
 from .overlap import tensors_overlap
-from .results import Recipe
+from .results import write_result_maker
+from .symbolic_sizes import SYMBOLIC_OPERATIONS
 
 _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
 _operators: dict[str, Operator] = {}
 
 
+@public
 def to_torch(
     function: Any,
     name: str,
@@ -57,7 +64,7 @@ def operator_behind(function: Any) -> Operator | None:
     return next(own, None) or operator_of(function)
 
 
-def _plans_of(function: Function | Export, example: Any, writes: Any) -> Plans:
+def _plans_of(function: Function[..., Any] | Export, example: Any, writes: Any) -> Plans:
     if isinstance(function, Export):
         return ExportedPlans(function, writes)
     return TracedPlans(function, example, writes)
@@ -81,6 +88,9 @@ class Operator:
             raise contract.refuse_backward_with_writes("to_torch", plans.name, written)
         # A gradient belongs to one result, so with a backward no two results may share a buffer.
         self._copies_views = backward is not None
+        self._result_maker = functools.cache(
+            functools.partial(write_result_maker, copies_views=self._copies_views)
+        )
         launch = plans.checking_copies(
             plans.entry.copied_outputs if backward else plans.entry.outputs
         )
@@ -103,7 +113,7 @@ class Operator:
         library.impl(short_name, kernel, "Autograd", with_keyset=True)
         if plans.written or plans.may_copy:  # A graph bumps the versions of its inputs itself.
             self._libraries.append(
-                aliases.register(self.target, library, plans, launch, self._fake, self._recipe)
+                aliases.register(self.target, library, plans, launch, self._fake, self._plan)
             )
         self.function = self._make_callable()
 
@@ -174,8 +184,11 @@ class Operator:
             # a graph that was made for other writes.
             torch_compiler.note_in_graph(self._schema)
         outputs = self.target(*args)
-        recipe = handoff.take() if is_compiling else self._recipe(args)
-        return self._result(recipe, args, outputs if isinstance(outputs, tuple) else (outputs,))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if is_compiling:
+            return handoff.take()(schema.flatten(args), outputs)
+        gpu = gpu_of(args)
+        return self._result_maker(self._plan(args, gpu), gpu)(schema.flatten(args), outputs)
 
     def _with_copies(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """For an export. A tensor that is given twice has one copy, or none if writes= has it."""
@@ -208,22 +221,23 @@ class Operator:
                 if not (isinstance(tensor, torch.Tensor) and isinstance(other, torch.Tensor)):
                     continue
                 is_hidden = other is not tensor and tensors_overlap(tensor, other)
-                if is_hidden and position in self._recipe(args).written:
+                if is_hidden and position in self._plan(args).written:
                     return self._names[position], name
         return None
 
     def partial_outputs(self, args: Sequence[Any]) -> list[int]:
         """The positions at which the operator gives a buffer, and the result a view of that."""
+        plan = self._plan(args)
         return [
             position
-            for position, output in enumerate(self._recipe(args).outputs)
-            if output.first == position and output.argument is None
+            for position, output in enumerate(plan.outputs)
+            if plan.first_sharing(position) == position and output.storage.argument is None
             if not (output.whole or self._copies_views)
         ]
 
     def acts_as_eager(self, args: Sequence[Any]) -> bool:
         """False if, say, the wrapper looks at one of torch's modes that is now on."""
-        self._recipe(args)
+        self._plan(args)
         tensors = [x for x in schema.flatten(args) if isinstance(x, torch.Tensor)]
         is_on = {**torch_api.FACTS, "requires_grad": lambda: any(x.requires_grad for x in tensors)}
         return not any(is_on[mode]() for mode in self.plans.observed_modes)
@@ -242,45 +256,32 @@ class Operator:
                 "operator; pass what it should do as an argument"
             )
 
-    def _recipe(self, args: Sequence[Any]) -> Recipe:
+    def _plan(self, args: Sequence[object], gpu: Device | None = None) -> DecodedPlan:
         flat = schema.flatten(args)
         if not all(type(value) in _PLAIN_TYPES or type(value) in (int, float) for value in flat):
             flat = schema.with_plain_sizes(flat)
-        return self.plans.recipe_for(flat, device_ordinal(args))
+        return self.plans.find(flat, gpu or gpu_of(args))
 
-    def _result(self, recipe: Recipe, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        flat = schema.flatten(args)
-        is_view = [
-            not (self._copies_views and (o.argument is None or o.detached)) for o in recipe.outputs
-        ]
-        storages = [
-            outputs[o.first] if o.argument is None else flat[o.argument] for o in recipe.outputs
-        ]
-        tensors = [
-            recipe.views[i](flat, storages[i]) if is_view[i] else outputs[i]
-            for i in range(len(storages))
-        ]
-        return recipe.build(flat, tensors)
-
-    def _fake(self, *args: Any) -> Any:
-        recipe, flat, device = self._recipe(args), schema.flatten(args), device_of(args)
+    def _fake(self, *args: object) -> torch.Tensor | tuple[torch.Tensor, ...] | None:
+        flat, device, gpu = schema.flatten(args), device_of(args), gpu_of(args)
+        plan, values = self._plan(args, gpu), values_in(flat, gpu, SYMBOLIC_OPERATIONS)
         # These become guards of the compiled graph, which is right only where the plan is.
-        for condition in conditions_of(self.plans, recipe, flat, device.index or 0):
+        for condition in conditions_of(self.plans, plan, flat, gpu):
             torch_compiler.assume(condition)
-        handoff.give(recipe)  # For `call`, where torch.compile could not pick it.
-
-        outputs, layouts = [], zip(recipe.shapes(flat), recipe.buffers(flat), strict=True)
-        for position, (output, (shape, buffer)) in enumerate(
-            zip(recipe.outputs, layouts, strict=True)
-        ):
-            is_first = output.first == position
-            if self._copies_views and (
-                not (is_first and output.whole) if buffer else output.detached
-            ):
-                made = torch.empty(shape, dtype=torch_api.DTYPES[output.dtype], device=device)
+        handoff.give(self._result_maker(plan, gpu))  # For `call`: torch.compile cannot pick a plan.
+        outputs = []
+        for position, output in enumerate(plan.outputs):
+            buffer = plan.buffers.get(output.storage)
+            is_first = plan.first_sharing(position) == position
+            is_copy = not (is_first and output.whole) if buffer else output.detached
+            if self._copies_views and is_copy:
+                dtype = torch_api.DTYPES[output.layout.dtype]
+                made = torch.empty(values.each(output.layout.shape), dtype=dtype, device=device)
             elif buffer and is_first:
-                made = torch.empty_strided(*buffer[:2], dtype=buffer[2], device=device)
-            else:
+                shape, strides = values.each(buffer.shape), values.each(buffer.strides)
+                dtype = torch_api.DTYPES[buffer.dtype]
+                made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            else:  # The result is a view of an argument, or of an earlier output.
                 made = torch.empty(0, dtype=torch.uint8, device=device)
             outputs.append(made)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
@@ -293,11 +294,13 @@ class Operator:
                 f"{self.target.name()} has no backward; give one to cl.to_torch, or call it "
                 "under torch.no_grad()"
             )
-        recipe = self._recipe(args)
-        results = contract.as_tuple(self._result(recipe, args, outputs))
+        flat, gpu = schema.flatten(args), gpu_of(args)
+        plan = self._plan(args, gpu)
+        results = contract.as_tuple(self._result_maker(plan, gpu)(flat, outputs))
         own = [
             g if x.is_floating_point() or x.is_complex() else None
             for x, g in zip(outputs, grads, strict=True)
         ]
-        returned = self._backward(tuple(args), results, contract.as_tuple(recipe.hollow(own)))
+        placed = gradients_like(plan, values_in(flat, gpu, SYMBOLIC_OPERATIONS), own)
+        returned = self._backward(tuple(args), results, contract.as_tuple(placed))
         return contract.read_gradients(self.plans.name, returned, len(args))

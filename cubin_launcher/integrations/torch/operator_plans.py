@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import itertools
-import json
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ... import disk_cache, dtypes
+from ... import disk_cache, dtypes, limits
 from ...callables.function import Function, describe
-from ...callables.plan_cache import Dispatcher
+from ...callables.plan_cache import PlanCache
 from ...compat import torch_api, torch_operators
-from ...library.format.archive import written_parameters
+from ...library.format.manifest import written_parameters
 from ...library.loaded import Export
-from ...plan import encoding
-from ...plan.plan import Plan, expressions_in
+from ...plan.decoding import DecodedPlan
+from ...plan.plan import Input, Plan, expressions_in
 from ...shim import devices
+from ...shim.arguments import as_aligned, read_arguments
 from ...shim.devices import Device
 from ...shim.loader import native
-from ...shim.request import Request, Token, as_aligned, read_tokens
-from ...symbolic.expr import Values
+from ...shim.objects import groups
+from ...shim.request import Request
+from ...symbolic.expr import Values, leaves_of
 from ...symbolic.numbers import always_equal
-from ...tracing.results import map_tensors
+from ...symbolic.scope import all_hold
 from ...tracing.tensor import view_of
 from ...tracing.tracer import in_new_thread, record, scope_without
 from ...tuning.variants import Recording
-from .. import contract, plans
-from ..plans import EncodedPlan
+from .. import contract
+from ..plans import ExampleCall, ExampleTensor, plan_for, values_in
 from . import schema
 from .overlap import Extent, extents_overlap, tensors_overlap
-from .results import Recipe
 from .schema import Parameter
 
 # A compiled graph runs an operator with these modes off, so its plans are made that way.
@@ -52,15 +53,20 @@ class Plans:
     written: frozenset[int]
     copied: frozenset[int] = frozenset()
     copied_by_plans: frozenset[int] = frozenset()
+    _source: PlanCache | Export
     may_copy = False  # Whether a plan ever could.
 
     def __init__(self) -> None:
         self.observed_modes: set[str] = set()
-        self._recipes: dict[str, Recipe] = {}
+        self._found: dict[str, DecodedPlan] = {}  # By text, in the order in which they were found.
+        self._by_inputs: defaultdict[tuple[Input, ...], list[DecodedPlan]] = defaultdict(list)
+        self._by_call: dict[tuple[object, ...], DecodedPlan] = {}
+        # What some guard reads: numbers by their places among the flat arguments, facts by name.
+        self._guarded: set[int | str] = set()
 
     def digest(self) -> str:
         """Of the first plan."""
-        return disk_cache.digest(next(iter(self._recipes)).encode())
+        return disk_cache.digest(next(iter(self._found)).encode())
 
     def dense_entry(self) -> Any:
         """An entry whose `node` form runs on results that the caller owns."""
@@ -70,21 +76,42 @@ class Plans:
         """`run`, which is a form of `entry`, refusing a call in which a copy hides a write."""
         return run
 
-    def recipe_for(self, flat: Sequence[Any], ordinal: int) -> Recipe:
-        """For the flat arguments of a call, with plain sizes."""
+    def find(self, flat: Sequence[object], device: Device) -> DecodedPlan:
+        """For the flat arguments of a call, with plain sizes. An eager call with a gradient comes
+        here each time, so the answer is kept for all calls that the guards cannot tell apart."""
+        if (plan := self._by_call.get(self._key(flat, device))) is None:
+            plan = self._search(ExampleCall(schema.with_plain_sizes(flat), device))
+            if len(self._by_call) >= limits.MAX_PLANS:
+                self._by_call.clear()
+            self._by_call[self._key(flat, device)] = plan  # The search may have added to the key.
+        return plan
 
-        def fact(name: str) -> int:
-            return fact_of(name, ordinal)
+    def _key(self, flat: Sequence[object], device: Device) -> tuple[object, ...]:
+        guarded, ids = self._guarded, [*map(id, flat)]
+        key: list[object] = [device.ordinal]
+        key += [(name, read()) for name, read in torch_api.FACTS.items() if name in guarded]
+        for place, value in enumerate(flat):
+            if isinstance(value, (torch.Tensor, ExampleTensor)):
+                strides = value.strides if isinstance(value, ExampleTensor) else value.stride()
+                key.append((value.dtype, value.shape, strides, ids.index(id(value))))
+            elif type(value) in (int, float) and place not in guarded:
+                key.append(type(value))
+            else:
+                key.append(len(value) if isinstance(value, (list, tuple)) else repr(value))
+        return tuple(key)
 
-        for recipe in list(self._recipes.values()):
-            if recipe.serves(flat, fact):
-                return recipe
-        tokens = schema.tokens_of(schema.with_plain_sizes(flat), ordinal)
-        found = in_new_thread(self._find, tokens, devices.device_for_example(ordinal))
-        return self._recipes.setdefault(found.json, Recipe(json.loads(found.json), found.signature))
-
-    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
-        raise NotImplementedError
+    def _search(self, call: ExampleCall) -> DecodedPlan:
+        inputs = tuple(argument.as_input(keep_bytes=True) for argument in call.arguments())
+        values = values_in(call.flat, call.device)
+        for plan in self._by_inputs[inputs]:
+            if all_hold(plan.guards, values):
+                return plan
+        plan = in_new_thread(plan_for, self._source, call)
+        plan = self._found.setdefault(plan.text, plan)
+        leaves = leaves_of(*(side for guard in plan.guards for side in (guard.left, guard.right)))
+        self._guarded.update(leaf.literals[0] for leaf in leaves if leaf.op in ("scalar", "fact"))
+        self._by_inputs[inputs].append(plan)
+        return plan
 
     def _positions(self, writes: Any) -> frozenset[int] | None:
         names = [parameter.name for parameter in self.parameters]
@@ -98,18 +125,9 @@ class Plans:
         return None if chosen is None else frozenset(tensors & chosen)
 
 
-def fact_of(name: str, ordinal: int) -> int:
-    if name in torch_api.FACTS:
-        return torch_api.FACTS[name]()
-    device = devices.device_for_example(ordinal)
-    return {"device": device.ordinal, "multiprocessors": device.multiprocessors, "capturing": 1}[
-        name
-    ]
-
-
 class TracedPlans(Plans):
     def __init__(
-        self, function: Function, example: Any, writes: Any, *, is_dense: bool = False
+        self, function: Function[..., Any], example: Any, writes: Any, *, is_dense: bool = False
     ) -> None:
         super().__init__()
         self._function, self._writes, self._is_dense = function, writes, is_dense
@@ -119,18 +137,20 @@ class TracedPlans(Plans):
         self._is_explicit, self._is_fixed = writes is not None, False
         self.written = self._positions(writes) or frozenset()
         self.may_copy = self._is_explicit and not is_dense
-        # By the id of a recording: the flat arguments of which it writes copies.
+        # By the id of a recording: the flat arguments of which it writes copies, and for each flat
+        # argument the position of its parameter.
         self._copies: dict[int, frozenset[int]] = {}
+        self._owners: dict[int, list[int]] = {}
         names = [parameter.name for parameter in self.parameters]
-        self._dispatcher = Dispatcher(
+        self._source = self._plan_cache = PlanCache(
             self.name, names, self._record, traces=True, review=self._review
         )
-        self.entry = self._dispatcher.make_entry(
+        self.entry = self._plan_cache.make_entry(
             self._call_wrapper, tuple(names), graphs=function._graphs
         )
         flat = schema.with_plain_sizes(schema.flatten(values))
-        self.recipe_for(flat, device_ordinal(values))
-        self.example = schema.map_tensors_in(values, schema.spec_of)
+        self.find(flat, gpu_of(values))
+        self.example = schema.map_tensors(schema.spec_of, values)
 
     def dense_entry(self) -> Any:
         args, kwargs = self.wrapper_arguments(self.example)
@@ -159,10 +179,8 @@ class TracedPlans(Plans):
         copied = _tensors_among([args[position] for position in self.copied_by_plans])
         if any(a is not b and tensors_overlap(a, b) for a in copied for b in tensors):
             # The review raises only if the plan of this very call makes that copy.
-            tokens = read_tokens(self.entry.describe(*args))
-            self._dispatcher.prepare_example(
-                tokens, devices.device_for_example(device_ordinal(args))
-            )
+            arguments = read_arguments(self.entry.describe(*args))
+            self._plan_cache.prepare_example(arguments, gpu_of(args))
 
     def wrapper_arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         if len(values) != len(self.parameters):
@@ -182,7 +200,10 @@ class TracedPlans(Plans):
         return self.wrapper(*args, **kwargs)
 
     def _record(self, request: Request, copies: frozenset[int] = frozenset()) -> Recording:
+        owners: list[int] = []
+
         def call(*values: Any, **unknown: Any) -> Any:
+            owners[:] = schema.positions_in(values)
             made: dict[int, Any] = {}  # A tensor that is given twice has one copy.
 
             def copy(tensor: Any) -> Any:
@@ -191,34 +212,36 @@ class TracedPlans(Plans):
                     made[index] = tensor.clone()
                 return made[index] if index in copies else tensor
 
-            result = self._call_wrapper(*map_tensors(copy, values), **unknown)
-            has_empty = any(t.kind == "tensor" and 0 in t.payload.shape for t in request.tokens)
+            result = self._call_wrapper(*groups.map(copy, values, torch.Tensor), **unknown)
+            has_empty = any(t.kind == "tensor" and 0 in t.tensor.shape for t in request.arguments)
             return self._with_usual_buffers(result) if has_empty else result
 
         call.__wrapped__ = self.wrapper  # type: ignore[attr-defined]
         recording = record(call, request, scope_without(request, *_MODES), dense=self._is_dense)
-        self._copies[id(recording)] = copies
+        self._copies[id(recording)], self._owners[id(recording)] = copies, owners
         self.observed_modes |= recording.observed & {*_MODES, "requires_grad"}
         return recording
 
     def _with_usual_buffers(self, result: Any) -> Any:
         """Wrappers often return an empty input as it is. A graph expects a buffer wherever the
         example's plan has one, and with no elements a new tensor is as good."""
-        usual = iter(next(iter(self._recipes.values())).outputs if self._recipes else ())
+        usual = iter(next(iter(self._found.values())).outputs if self._found else ())
 
         def replace_if_empty(tensor: Any) -> Any:
             output, view = next(usual, None), view_of(tensor)
-            is_buffer = output is not None and output.argument is None
+            is_buffer = output is not None and output.storage.argument is None
             is_empty = any(always_equal(size, 0) for size in view.shape)
             is_input = view.storage.argument is not None
             return torch.empty_like(tensor) if is_buffer and is_empty and is_input else tensor
 
-        return map_tensors(replace_if_empty, result)
+        return groups.map(replace_if_empty, result, torch.Tensor)
 
     def _review(self, recording: Recording, request: Request) -> Recording | None:
-        plan, owners = recording.plan, schema.owners(request.tokens)
+        plan, owners = recording.plan, self._owners[id(recording)]
         # A tensor that is given twice may be written through either of its parameters.
-        tensors = [(t.value, owners[i]) for i, t in enumerate(request.tokens) if t.kind == "tensor"]
+        tensors = [
+            (t.value, owners[i]) for i, t in enumerate(request.arguments) if t.kind == "tensor"
+        ]
         holders = {i: {p for first, p in tensors if first == i} for i in plan.written_inputs()}
         count = len(plan.outputs())
         if not self._is_fixed:
@@ -245,7 +268,7 @@ class TracedPlans(Plans):
 
     def _check_copies_are_harmless(self, copies: frozenset[int], request: Request) -> None:
         """The inputs of an engine's node are values, so their addresses mean nothing."""
-        tensors = {t.value: t.payload for t in request.tokens if t.kind == "tensor"}
+        tensors = {t.value: t.tensor for t in request.arguments if t.kind == "tensor"}
         extents = {
             index: Extent(info.shape, info.strides, dtypes.BY_PACKED[info.dtype].itemsize)
             for index, info in tensors.items()
@@ -257,11 +280,11 @@ class TracedPlans(Plans):
                 raise contract.refuse_copy_of_shared(self.name, labels[copied], labels[other])
 
     def _check_alignment_is_harmless(self, plan: Plan, request: Request) -> None:
-        """A recipe takes every tensor to be aligned, since a compiled graph cannot know."""
-        tokens = as_aligned(request.tokens)
-        values = Values(replace(request, tokens=tokens).read)
+        """A graph takes every tensor to be aligned, since it cannot know the addresses."""
+        arguments = as_aligned(request.arguments)
+        values = Values(replace(request, arguments=arguments).read)
         about_addresses = [g for g in plan.guards if "address" in g.left.sources | g.right.sources]
-        if all(guard.holds(values) for guard in about_addresses):
+        if all_hold(about_addresses, values):
             return
 
         def outline(plan: Plan) -> Any:
@@ -269,23 +292,19 @@ class TracedPlans(Plans):
             sizes = [values[item] for item in expressions_in((tensors, plan.result))]
             return sizes, [(tensor.storage.argument, tensor.whole) for tensor in tensors]
 
-        aligned, _ = self._dispatcher.prepare_example(tokens, request.device)
+        aligned, _ = self._plan_cache.prepare_example(arguments, request.device)
         if outline(plan) != outline(aligned.plan):
             raise ValueError(
                 f"{self.name}(): an operator's results must not depend on the addresses of its "
                 "tensors, got others than for aligned ones; pass a .clone()"
             )
 
-    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
-        return EncodedPlan(
-            *encoding.encode(self._dispatcher.prepare_example(tokens, device)[0].plan)
-        )
-
 
 class ExportedPlans(Plans):
     def __init__(self, export: Export, writes: Any) -> None:
         super().__init__()
-        self._export, self.name, self.overloads = export, export.__name__, export._overloads
+        self._source = self._export = export
+        self.name, self.overloads = export.__name__, export._overloads
         types = {"tensor": "Tensor", "int": "SymInt", "float": "float"}
         forms = {
             (tuple(p["kind"] for p in overload["parameters"]), len(overload["result_tensors"]))
@@ -314,9 +333,6 @@ class ExportedPlans(Plans):
     def digest(self) -> str:
         return disk_cache.digest(self._export._archive.data)
 
-    def _find(self, tokens: list[Token], device: Device) -> EncodedPlan:
-        return plans.plan_of_export(self._export, tokens, device, dense=False)
-
 
 def _tensors_among(args: Sequence[Any]) -> list[Any]:
     return [value for value in schema.flatten(args) if isinstance(value, torch.Tensor)]
@@ -329,5 +345,5 @@ def device_of(values: Sequence[Any]) -> Any:
     return torch.device("cuda", torch.cuda.current_device() if torch_api.has_cuda() else 0)
 
 
-def device_ordinal(values: Sequence[Any]) -> int:
-    return device_of(values).index or 0
+def gpu_of(values: Sequence[object]) -> Device:
+    return devices.device_for_example(device_of(values).index or 0)

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from ...compat import torch_compiler, torch_operators
-from ...shim.request import example_address
+from ...shim.arguments import example_address
 
 # Bounds NumPy's search, which is exponential for strides that no slicing gives.
 _MAX_WORK: Any = 100_000

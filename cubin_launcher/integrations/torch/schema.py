@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...compat import torch_api, torch_compiler
+from ...compat import torch_compiler
+from ...containers import sequences
 from ...library.format.names import labels_for, parameter_name
 from ...shim import objects
-from ...shim.request import CUDA, TensorInfo, Token, example_address
+from ...shim.arguments import row_major
 from ...specs import TensorSpec
-from ...symbolic.expr import bits_of
-from .results import ExampleTensor
+from ..plans import ExampleTensor
 
 _SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 _SCALAR_TYPES[torch.SymInt] = "SymInt"
@@ -108,29 +108,18 @@ def positions_in(args: Sequence[Any]) -> list[int]:
     return [position for position, value in enumerate(args) for _ in flatten([value])]
 
 
-def map_tensors_in(args: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
-    """Whatever is not a plain value or a list counts as a tensor."""
+def map_tensors(function: Callable[[Any], object], args: Sequence[object]) -> list[Any]:
+    """Over an operator's arguments. TensorRT's objects stand for tensors too, so whatever is not a
+    plain value or a list counts as one."""
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [*map(visit, value)]
+    def visit(value: object) -> object:
         return value if value is None or value.__class__ in _SCALAR_TYPES else function(value)
 
-    return [*map(visit, args)]
+    return list(sequences.map(visit, args))
 
 
 def spec_of(tensor: Any) -> TensorSpec:
     return TensorSpec([*map(torch_compiler.hint, tensor.shape)], tensor.dtype)
-
-
-def owners(tokens: Sequence[Token]) -> list[int]:
-    """What positions_in gives, for the tokens of a call."""
-    positions: list[int] = []
-    while len(positions) < len(tokens):
-        token = tokens[len(positions)]
-        count = 1 + (token.value if token.kind == "group" else 0)
-        positions += [positions[-1] + 1 if positions else 0] * count
-    return positions
 
 
 def with_plain_sizes(flat: Sequence[Any], chosen: Mapping[Any, int] | None = None) -> list[Any]:
@@ -140,34 +129,12 @@ def with_plain_sizes(flat: Sequence[Any], chosen: Mapping[Any, int] | None = Non
 
     def plain(value: Any) -> Any:
         if isinstance(value, TensorSpec):
-            return plain(torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta"))
+            shape = tuple(map(hint, value.shape))
+            return ExampleTensor(getattr(torch, value.dtype), shape, row_major(shape))
         if not isinstance(value, torch.Tensor):
             return hint(value)
-        extents = ([*map(hint, sizes)] for sizes in (value.shape, value.stride()))
-        example = ExampleTensor(*extents, value.dtype)  # type: ignore[call-arg]
+        shape, strides = (tuple(map(hint, extents)) for extents in (value.shape, value.stride()))
+        example = ExampleTensor(value.dtype, shape, strides)
         return example if value.is_meta else made.setdefault(id(value), example)
 
     return [plain(value) for value in flat]
-
-
-def tokens_of(flat: Sequence[Any], ordinal: int) -> list[Token]:
-    """Of arguments with plain sizes."""
-    tokens = []
-    for value in flat:
-        if isinstance(value, ExampleTensor):
-            first = next(i for i, other in enumerate(flat) if other is value)
-            dtype = torch_api.dtype_of(value.dtype).packed
-            info = TensorInfo(
-                dtype, value.shape, value.strides, example_address(first), CUDA, ordinal
-            )
-            tokens.append(Token("tensor", 0, first, info))
-        elif isinstance(value, (list, tuple)):
-            tokens.append(Token("group", objects.LIST, len(value), None))
-        elif isinstance(value, str):
-            tokens.append(Token("text", 0, 0, value.encode()))
-        elif isinstance(value, (int, float)):
-            tokens.append(Token(type(value).__name__, 0, int(bits_of(value)), None))
-        else:
-            kind = "none" if value is None else "constant"
-            tokens.append(Token(kind, 0, 0 if value is None else objects.number_of(value), None))
-    return tokens

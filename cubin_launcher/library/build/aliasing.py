@@ -25,10 +25,10 @@ def sensitive_pairs(
 ) -> set[tuple[int, int]]:
     """Among the calls that `recording`, which was traced at `point`, serves."""
     request, found = calls.request(point), set()
-    tensors = [i for i, token in enumerate(request.tokens) if token.kind == "tensor"]
+    tensors = [i for i, argument in enumerate(request.arguments) if argument.kind == "tensor"]
     by_point: dict[Any, list[tuple[int, int]]] = {}
     for pair in itertools.combinations(tensors, 2):
-        ours, theirs = (request.tokens[index].payload for index in pair)
+        ours, theirs = (request.arguments[index].tensor for index in pair)
         if (ours.dtype, len(ours.shape)) != (theirs.dtype, len(theirs.shape)):
             continue
         sizes = zip(*(calls.sizes_of(index) for index in pair), strict=True)
@@ -62,10 +62,12 @@ def _told_apart(
         own = request.declared or ()
         declared = [own[firsts.get(index, index)] for index in range(len(own))]
         apart = replace(request, declared=declared)
-        tokens = [t._replace(value=firsts.get(i, t.value)) for i, t in enumerate(request.tokens)]
+        arguments = [
+            t._replace(value=firsts.get(i, t.value)) for i, t in enumerate(request.arguments)
+        ]
         try:
             distinct = known if known and declared == own else trace(apart)
-            aliased = trace(replace(apart, tokens=tokens))
+            aliased = trace(replace(apart, arguments=arguments))
         except Exception:  # Such as `assert out is not x`.
             return True
         asks_more = _questions(aliased, firsts) - _questions(distinct, firsts)

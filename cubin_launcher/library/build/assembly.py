@@ -6,7 +6,6 @@ import importlib.metadata
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from ... import disk_cache, dtypes
 from ...specs import Dim, TensorSpec
@@ -14,6 +13,7 @@ from ...version import __version__
 from ..declare.overload import Overload, Parameter
 from ..format import interfaces
 from ..format.archive import FORMAT
+from ..format.manifest import ExportFields, Manifest, OverloadFields, ParameterFields
 from .target import Built, BuiltOverload
 
 # The first driver for each major version of CUDA, and for each architecture that is newer.
@@ -24,7 +24,7 @@ _OLDEST_DRIVER, _NEWEST_FOR_OLDEST_DRIVER = 525, 90
 
 def assemble(
     name: str, overloads: Sequence[Overload], targets: dict[int, Built]
-) -> tuple[dict[str, Any], dict[str, bytes]]:
+) -> tuple[Manifest, dict[str, bytes]]:
     parts: dict[str, bytes] = {}
     cubins = {}
     for built in targets.values():
@@ -34,10 +34,10 @@ def assemble(
             )
             parts[digest], cubins[digest] = data, {"file": file, **facts}
 
-    exports: dict[str, dict[str, Any]] = {}
+    exports: dict[str, ExportFields] = {}
     for index, overload in enumerate(overloads):
         by_arch = {f"sm_{n}": built.overloads[index] for n, built in targets.items()}
-        listed = exports.setdefault(overload.name, {"overloads": []})["overloads"]
+        listed = exports.setdefault(overload.name, {"overloads": [], "forms": {}})["overloads"]
         listed.append(_overload(overload, by_arch, parts))
     for export_name, export in exports.items():
         _check_into_is_unambiguous(export_name, export["overloads"])
@@ -46,7 +46,7 @@ def assemble(
     versions = {
         package: importlib.metadata.version(package) for package in ("apache-tvm-ffi", "triton")
     }
-    manifest = {
+    manifest: Manifest = {
         "format": FORMAT,
         "name": name,
         "built_with": {"cubin-launcher": __version__, **versions},
@@ -57,7 +57,7 @@ def assemble(
     return manifest, {"manifest": json.dumps(manifest).encode(), **parts}
 
 
-def _check_into_is_unambiguous(name: str, overloads: Sequence[dict[str, Any]]) -> None:
+def _check_into_is_unambiguous(name: str, overloads: Sequence[OverloadFields]) -> None:
     """One overload's first result must not pass for another's last parameter."""
     for short, long in itertools.permutations(overloads, 2):
         extra = long["parameters"][len(short["parameters"]) :]
@@ -85,7 +85,7 @@ def _oldest_driver(capability: int, built: Built) -> int | None:
 
 def _overload(
     overload: Overload, by_arch: dict[str, BuiltOverload], parts: dict[str, bytes]
-) -> dict[str, Any]:
+) -> OverloadFields:
     def stored(plans: list[str]) -> list[str]:
         named = {disk_cache.digest(plan.encode()): plan.encode() for plan in plans}
         parts.update(named)
@@ -118,7 +118,7 @@ def _overload(
     }
 
 
-def _parameter(parameter: Parameter) -> dict[str, Any]:
+def _parameter(parameter: Parameter) -> ParameterFields:
     name, spec = parameter
     if isinstance(spec, TensorSpec):
         return {
@@ -126,7 +126,7 @@ def _parameter(parameter: Parameter) -> dict[str, Any]:
             "kind": "tensor",
             "dtype": spec.dtype,
             "dlpack_dtype": dtypes.BY_NAME[spec.dtype].packed,
-            "shape": [getattr(size, "name", size) for size in spec.shape],
+            "shape": [size.name if isinstance(size, Dim) else size for size in spec.shape],
         }
     if spec is float:
         return {"name": name, "kind": "float"}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ...lowering.kernel_arguments import leaves_in
+from ...lowering.triton_containers import kernel_arguments
 from ...shim.devices import Device
 from ...symbolic.algebra import build
 from ...symbolic.expr import Expr, leaves_of
@@ -24,7 +24,11 @@ class Budget:
 
     def name_constexprs(self, constexprs: Mapping[str, Any]) -> None:
         for name, value in constexprs.items():
-            for item in (expr_of(leaf) for leaf in leaves_in(value) if isinstance(leaf, Symbolic)):
+            for item in (
+                expr_of(leaf)
+                for leaf in kernel_arguments.leaves(value)
+                if isinstance(leaf, Symbolic)
+            ):
                 self._constexprs.setdefault(build("bits", item) if item.is_float else item, name)
 
     def reason_for(self, pin: Guard, line: str) -> str:

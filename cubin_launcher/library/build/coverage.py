@@ -14,23 +14,22 @@ from typing import Any
 from ...errors import CompileError
 from ...kernels.cubin import Cubin
 from ...lowering.checks import check_grids, check_shared_memory
-from ...lowering.kernel_arguments import map_leaves
 from ...lowering.sites import Candidate, Loose, Site
-from ...plan.plan import Variant
+from ...lowering.triton_containers import kernel_arguments
+from ...plan.plan import Launch, Variant
 from ...shim.devices import Device
 from ...shim.request import Request
 from ...symbolic.expr import Values, leaves_of
 from ...symbolic.numbers import Int, expr_of, peek
-from ...symbolic.scope import Guard, Scope
+from ...symbolic.scope import Guard, Scope, all_hold
 from ...symbolic.search import Point
 from ...tracing.hooks.device_hooks import StandIn
 from ...tracing.tracer import FIXED_FACTS, record, scope_without
 from ...tuning import policy
 from ...tuning.variants import Recording
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
-from ..format import tuning_record
 from ..format.tuning_record import Tuned
-from . import aliasing
+from . import aliasing, recorded_configs
 from .budget import Budget
 from .refusals import Refusals
 
@@ -99,7 +98,7 @@ class Coverage:
         scope = scope_without(request, *FIXED_FACTS)
         for found in self.plans:
             guards = found.recording.plan.guards
-            if found.is_dense == is_dense and all(guard.holds(scope.values) for guard in guards):
+            if found.is_dense == is_dense and all_hold(guards, scope.values):
                 return guards
 
         try:
@@ -137,7 +136,7 @@ class Coverage:
             request = self.calls.request(point)
             scope = Scope(Values(request.read), found.recording.scope)
             for guards in own:
-                if all(guard.holds(scope.values) for guard in guards):
+                if all_hold(guards, scope.values):
                     return guards
             try:
                 with scope.entered():
@@ -178,36 +177,33 @@ class Coverage:
         untuned = [(candidate, False) for candidate in site.candidates]
         if len(untuned) == 1:
             return untuned
-        key = tuning_record.plain(map_leaves(peek, site.key) if is_generic else site.key)
-        winner = tuning_record.nearest(site, key, tuned)
+        key = recorded_configs.plain(
+            kernel_arguments.map(peek, site.key) if is_generic else site.key
+        )
+        winner = recorded_configs.nearest(site, key, tuned)
         return [(winner, True), *untuned] if winner else untuned
 
     def _lower(
         self, tuned: Sequence[Tuned], site: Site, device: Device, loose: Loose, is_generic: bool
     ) -> tuple[Any, str]:
-        def lower(candidate: Candidate) -> Any:
-            launches = candidate.lower(device, loose)
+        def lower(ranked: tuple[Candidate, bool]) -> tuple[Launch, ...]:
+            launches = ranked[0].lower(device, loose)
             check_shared_memory(launches, device)
             return launches
 
-        errors = []
-        for candidate, is_tuned in self._ranked(site, tuned, is_generic):
-            outcome = policy.attempt(functools.partial(lower, candidate))
-            if isinstance(outcome, Exception):
-                errors.append(outcome)
-                continue
-            check_grids(outcome)
-            if len(site.candidates) > 1:
-                self._note_choice(site, candidate, is_tuned, is_generic)
-            return outcome, str(candidate.config or "")
-        raise errors[0]
+        ranking = self._ranked(site, tuned, is_generic)
+        (candidate, is_tuned), launches = policy.first_that_fits(ranking, lower)
+        check_grids(launches)
+        if len(site.candidates) > 1:
+            self._note_choice(site, candidate, is_tuned, is_generic)
+        return launches, str(candidate.config or "")
 
     def _note_choice(self, site: Site, chosen: Candidate, is_tuned: bool, is_generic: bool) -> None:
         empty = {"tuned": True, "chosen": [], "configs": []}
-        choice: dict[str, Any] = self.choices.setdefault(tuning_record.kernel_name(site), empty)
+        choice: dict[str, Any] = self.choices.setdefault(recorded_configs.kernel_name(site), empty)
         choice["tuned"] &= is_tuned or is_generic
         for listed, candidates in (("chosen", [chosen]), ("configs", site.candidates)):
-            fields = [tuning_record.config_fields(candidate.config) for candidate in candidates]
+            fields = [recorded_configs.config_fields(candidate.config) for candidate in candidates]
             choice[listed] += [config for config in fields if config not in choice[listed]]
 
     def _check_pins(self, scope: Scope, point: Point) -> None:

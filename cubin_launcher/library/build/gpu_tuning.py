@@ -11,20 +11,20 @@ import torch
 
 from ... import dtypes
 from ...compat import torch_api
-from ...lowering.kernel_arguments import map_leaves
 from ...lowering.sites import Site
+from ...lowering.triton_containers import kernel_arguments
 from ...shim import devices
+from ...shim.arguments import FlatArgument
 from ...shim.devices import Device
-from ...shim.request import Token
 from ...symbolic.expr import Values
 from ...symbolic.numbers import peek
-from ...symbolic.scope import Scope
+from ...symbolic.scope import Scope, all_hold
 from ...symbolic.search import Point
 from ...tuning import policy
 from ...tuning.variants import Recording, choose_variants
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
-from ..format import tuning_record
 from ..format.tuning_record import Tuned
+from . import recorded_configs
 from .coverage import Coverage
 
 _MAX_DEFAULT_INPUT_BYTES = 256 * 2**20
@@ -45,7 +45,7 @@ def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]
         values = Values(calls.request(point).read)
         for found in coverage.plans:
             guards = found.recording.plan.guards
-            if not found.is_dense and all(guard.holds(values) for guard in guards):
+            if not found.is_dense and all_hold(guards, values):
                 added += _tune_plan(found.recording, calls, point, gpu, [*known, *added])
                 break
     return added
@@ -75,24 +75,24 @@ def _tune_plan(
     for site in recording.sites:
         if len(site.candidates) > 1:
             with Scope(Values(request.read), recording.scope).entered():
-                key = map_leaves(peek, site.key)
-            same_key = [entry for entry in known if entry.key == tuning_record.plain(key)]
-            if winner := tuning_record.nearest(site, tuning_record.plain(key), same_key):
+                key = kernel_arguments.map(peek, site.key)
+            same_key = [entry for entry in known if entry.key == recorded_configs.plain(key)]
+            if winner := recorded_configs.nearest(site, recorded_configs.plain(key), same_key):
                 policy.remember(site.tuner, gpu, key, winner.config)
             else:
                 missing.append((site, key))
     if not missing:
         return []
 
-    tensors = [_made_up(token, gpu) for token in request.tokens]
-    tokens = [
-        token._replace(payload=token.payload._replace(address=x.data_ptr(), ordinal=gpu.ordinal))
+    tensors = [_made_up(argument, gpu) for argument in request.arguments]
+    arguments = [
+        argument.with_tensor(address=x.data_ptr(), ordinal=gpu.ordinal)
         if x is not None
-        else token
-        for token, x in zip(request.tokens, tensors, strict=True)
+        else argument
+        for argument, x in zip(request.arguments, tensors, strict=True)
     ]
     device = replace(gpu, multiprocessors=request.device.multiprocessors)
-    request = replace(request, tokens=tokens, device=device)
+    request = replace(request, arguments=arguments, device=device)
     # The variants that tuning makes are for this one call, so they go to a copy of the plan.
     scratch = replace(recording, plan=replace(recording.plan, steps=[[] for _ in recording.sites]))
     choose_variants(scratch, request, Values(request.read))
@@ -101,18 +101,18 @@ def _tune_plan(
     for site, key in missing:
         if (winner := policy.known_winner(site.tuner, gpu, key)) is None:
             continue  # It could not be tuned safely, and a warning has said why.
-        config = tuning_record.config_fields(winner)
-        name = tuning_record.kernel_name(site)
-        entry = Tuned(f"sm_{gpu.capability}", name, tuning_record.plain(key), config, gpu.name)
+        config = recorded_configs.config_fields(winner)
+        name = recorded_configs.kernel_name(site)
+        entry = Tuned(f"sm_{gpu.capability}", name, recorded_configs.plain(key), config, gpu.name)
         added += [entry] * (entry not in added)
     return added
 
 
-def _made_up(token: Token, gpu: Device) -> Any:
+def _made_up(argument: FlatArgument, gpu: Device) -> Any:
     """Random floats; zeros for all else, since 0 is the one index that is always valid."""
-    if token.kind != "tensor":
+    if argument.kind != "tensor":
         return None
-    shape, dtype = token.payload.shape, dtypes.BY_PACKED[token.payload.dtype]
+    shape, dtype = argument.tensor.shape, dtypes.BY_PACKED[argument.tensor.dtype]
     device = f"cuda:{gpu.ordinal}"
     if "float" in dtype.name and dtype.bits >= 16:
         return torch.rand(shape, dtype=torch_api.DTYPES[dtype], device=device)

@@ -25,8 +25,8 @@ def names_for_host(library: str) -> HostNames:
 
     usual = HostNames(library, is_in_include_path=True)
     key_fields = [_empty_header(library, usual), build.compiler(), tvm_ffi.__version__]
-    entry = disk_cache.Entry("shim", "host_names", key_fields)
-    stored = entry.read() or entry.write(disk_cache.Stored(_search(library)._asdict(), {}))
+    item = disk_cache.Item("shim", "host_names", key_fields)
+    stored = item.read() or item.write(disk_cache.Stored(_search(library)._asdict(), {}))
     names = HostNames(**stored.metadata)
     if names.namespace != library:
         warnings.warn(
@@ -52,7 +52,7 @@ def _search(library: str) -> HostNames:
 
 
 def _empty_header(library: str, names: HostNames) -> str:
-    return sources.header({"name": library, "exports": {}}, names)
+    return sources.header(library, {}, names)
 
 
 def _compile(library: str, names: HostNames) -> subprocess.CompletedProcess[str]:

@@ -16,6 +16,7 @@ from ... import disk_cache
 from ...compat import torch_api
 from ...errors import Error
 from ...kernels.arch import parse_arch
+from ...pickling import Reduced, public
 from ...shim import devices
 from ...shim.loader import native
 from ..declare import definition_file
@@ -32,6 +33,7 @@ MAX_CUBINS = 256
 _DEVICE_QUERIES = {"get_device_capability", "get_device_properties", "get_current_target"}
 
 
+@public
 class Library:
     """The exports of one `lib<name>.so`, which needs no Python, torch or Triton to run."""
 
@@ -135,6 +137,15 @@ class Library:
         text = "".join(f"{each.text}\n" for built in targets.values() for each in built.overloads)
         described, parts = assembly.assemble(self._name, self._overloads, targets)
         return output.write_library(root / self._name, described, parts, text, engines)
+
+    def __reduce__(self) -> Reduced:
+        added = [(each.name, each.__wrapped__, each.args, each.kwargs) for each in self._overloads]
+        return Library, (self._name,), {"added": added}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, wrapper, args, kwargs in state.pop("added", ()):
+            self.add(name, wrapper, *args, **kwargs)
+        vars(self).update(state)  # The first release stored the attributes themselves.
 
     def _pickled(self) -> bytes:
         """A function that gives a worker the overloads."""

@@ -6,12 +6,12 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ... import disk_cache
 from ...errors import Error
 from ..format import archive
 from ..format.engines import ENGINES, Engine, describe_nodes
+from ..format.manifest import Manifest
 from . import header_names, sources
 
 # A response file, which neither ninja nor the shell reads. Only the exports are visible, so that
@@ -45,7 +45,7 @@ def _link(
 
 
 def _engine_library(
-    engine: Engine, headers: Path, manifest: dict[str, Any], parts: Mapping[str, bytes]
+    engine: Engine, headers: Path, manifest: Manifest, parts: Mapping[str, bytes]
 ) -> bytes:
     from ...shim import build
 
@@ -57,7 +57,7 @@ def _engine_library(
 
 def write_library(
     folder: Path,
-    manifest: dict[str, Any],
+    manifest: Manifest,
     parts: Mapping[str, bytes],
     plans_text: str,
     engines: Sequence[tuple[Engine, Path]],
@@ -83,7 +83,7 @@ def write_library(
         for_engines[folder / TVM_FFI_FILE] = (home / "lib" / TVM_FFI_FILE).read_bytes()
     contents = [
         _link(f"lib{name}.so", sources.library_source(manifest), parts, _SYMBOLS),
-        sources.header(manifest, host).encode(),
+        sources.header(name, manifest["exports"], host).encode(),
         sources.cmake_package(manifest, home, host).encode(),
         sources.stub(manifest).encode(),
         plans_text.encode(),

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...plan.plan import Plan, ResultNode
 from ...shim import objects
-from ..format.interfaces import Type, common_type
+from ...symbolic.expr import (
+    Expr,
+)
+from ...symbolic.formulas import Formula, formula_of
+from ...symbolic.scope import Guard
+from ...symbolic.search import Space
+from ..format.interfaces import common_type
+from ..format.manifest import ResultType
 
 _GROUP_KINDS = {objects.TUPLE: "tuple", objects.LIST: "list", objects.DICT: "dict"}
 
 
 @dataclass(frozen=True)
 class Outline:
-    type: Type
+    type: ResultType
     # For each result tensor: whether it is a copy in every plan, and its dtypes.
     tensors: tuple[tuple[bool, frozenset[str]], ...]
 
@@ -67,9 +75,31 @@ def outline(subject: str, eager: Sequence[Plan], dense: Sequence[Plan]) -> Outli
     return first
 
 
-def _type_of(nodes: Iterator[ResultNode]) -> Type:
+def _type_of(nodes: Iterator[ResultNode]) -> ResultType:
     node = next(nodes)
     if node.kind != "group":
         return node.kind
     assert isinstance(node.value, int)
     return (_GROUP_KINDS[node.tag], *(_type_of(nodes) for _ in range(node.value)))
+
+
+def common_shapes(plans: Sequence[Plan], space: Space) -> list[list[Formula] | None]:
+    """For each result tensor. None if its rank varies, or no plan's sizes hold in the others."""
+
+    def holds_everywhere(size: Expr, sizes: Sequence[Expr]) -> bool:
+        return not any(
+            own is not size and space.may_meet([*plan.guards, Guard("eq", own, size, False)])
+            for plan, own in zip(plans, sizes, strict=True)
+        )
+
+    def common(shapes: Sequence[tuple[Expr, ...]]) -> Any:
+        if len({len(shape) for shape in shapes}) > 1:
+            return None
+        found = [
+            next((formula_of(s) for s in dict.fromkeys(sizes) if holds_everywhere(s, sizes)), None)
+            for sizes in zip(*shapes, strict=True)
+        ]
+        return None if None in found else found
+
+    by_plan = ([tensor.layout.shape for tensor in plan.result_tensors] for plan in plans)
+    return [common(shapes) for shapes in zip(*by_plan, strict=True)]

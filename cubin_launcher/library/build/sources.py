@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..format.archive import SECTION
 from ..format.interfaces import Typed, cxx_type, distinct, keywords, python_type
+from ..format.manifest import ExportFields, Manifest
 from ..format.names import FORMS, unique_symbol
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -27,11 +28,11 @@ def _fill(template: str, **fields: str) -> str:
     return AtTemplate((_TEMPLATES / template).read_text()).substitute(fields)
 
 
-def _functions(manifest: dict[str, Any]) -> list[tuple[str, int, int, list[Typed]]]:
+def _functions(exports: Mapping[str, ExportFields]) -> list[tuple[str, int, int, list[Typed]]]:
     """Each symbol's name, export, form and overloads."""
     return [
         (name + suffix, index, form, distinct(export["overloads"], suffix))
-        for index, (name, export) in enumerate(manifest["exports"].items())
+        for index, (name, export) in enumerate(exports.items())
         for form, suffix in enumerate(FORMS)
     ]
 
@@ -40,11 +41,11 @@ def archive_source() -> str:
     return _fill("archive.cc.in", section=SECTION)
 
 
-def library_source(manifest: dict[str, Any]) -> str:
+def library_source(manifest: Manifest) -> str:
     library = manifest["name"]
     exports = [
         f"CUBIN_LAUNCHER_EXPORT({name}, {unique_symbol(library, name)}, {index}, {form})"
-        for name, index, form, _ in _functions(manifest)
+        for name, index, form, _ in _functions(manifest["exports"])
     ]
     preload = unique_symbol(library, "preload")
     return _fill(
@@ -52,8 +53,8 @@ def library_source(manifest: dict[str, Any]) -> str:
     )
 
 
-def header(manifest: dict[str, Any], host: HostNames) -> str:
-    library, functions = manifest["name"], _functions(manifest)
+def header(library: str, exports: Mapping[str, ExportFields], host: HostNames) -> str:
+    functions = _functions(exports)
     names = ["preload", *(name for name, *_ in functions)]
     symbols = [
         f"int {unique_symbol(library, name)}(void*, const TVMFFIAny*, int32_t, TVMFFIAny*);"
@@ -101,7 +102,7 @@ def _cxx_function(symbol: str, name: str, form: Typed) -> str:
     return f"{comment}inline {result} {name}({', '.join(declared)}) {{\n  {body};\n}}"
 
 
-def cmake_package(manifest: dict[str, Any], tvm_ffi_root: Path, host: HostNames) -> str:
+def cmake_package(manifest: Manifest, tvm_ffi_root: Path, host: HostNames) -> str:
     fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # Longer than any in the path.
     hint, folder = f"[{fence}[{tvm_ffi_root}]{fence}]", "${CMAKE_CURRENT_LIST_DIR}"
     if host.is_in_include_path:
@@ -111,10 +112,10 @@ def cmake_package(manifest: dict[str, Any], tvm_ffi_root: Path, host: HostNames)
     return _fill("config.cmake.in", name=manifest["name"], hint=hint, header_search=search)
 
 
-def stub(manifest: dict[str, Any]) -> str:
+def stub(manifest: Manifest) -> str:
     methods = []
     exports = list(manifest["exports"].values())
-    for name, index, form, overloads in _functions(manifest):
+    for name, index, form, overloads in _functions(manifest["exports"]):
         by_name = keywords(exports[index]["overloads"], FORMS[form])
         for typed in overloads:
             kinds = zip(typed.names, map(python_type, typed.parameters), strict=True)

@@ -16,12 +16,12 @@ from ...plan import encoding
 from ...plan.plan import Plan, expressions_in
 from ...plan.text import describe_plan
 from ...shim import devices
-from ...shim.request import describe_input
-from ...symbolic import formulas
+from ...shim.arguments import describe_input
 from ...symbolic.expr import leaves_of
 from ...tracing.hooks.device_hooks import StandIn
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
 from ..declare.overload import Overload
+from ..format.manifest import TargetFields
 from ..format.tuning_record import Tuned
 from . import gpu_tuning, results
 from .coverage import Coverage, MultiprocessorsFixed
@@ -45,7 +45,7 @@ class BuiltOverload:
     text: str
     outline: results.Outline
     shapes: list[Any]  # Of each result tensor, as formulas.
-    facts: dict[str, Any]  # For the manifest.
+    facts: TargetFields  # Its plans are filled in once they are stored.
 
 
 @dataclass
@@ -187,7 +187,7 @@ class Target:
             [encoding.encode(plan)[0] for plan in dense],
             "\n".join(lines),
             results.outline(subject, eager, dense),
-            formulas.common_shapes(dense, coverage.calls.space),
+            results.common_shapes(dense, coverage.calls.space),
             json.loads(json.dumps(facts)),
         )
 
@@ -239,7 +239,7 @@ def _promises(coverage: Coverage) -> tuple[object, ...]:
     eager, dense = _portable_plans(coverage)
     return (
         results.outline(coverage.calls.overload.name, eager, dense),
-        formulas.common_shapes(dense, coverage.calls.space),
+        results.common_shapes(dense, coverage.calls.space),
         coverage.distinct,
         coverage.refusals.warnings.keys(),
         {name: choice["tuned"] for name, choice in coverage.choices.items()},

@@ -11,20 +11,18 @@ import functools
 import pickle
 import signal
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ... import disk_cache
+from ... import disk_cache, overrides
 from ...compat import torch_api
 from ...errors import Error
-from ...overrides import override
 from ...shim import devices
 from ...tracing.hooks import python_hooks
 from ...tracing.hooks.device_hooks import StandIn
-from ...tracing.trace import Hook
 from ...user_code import is_library
 from .target import Built, Options, Target
 
@@ -64,22 +62,14 @@ def standing_in(
 ) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
     """Gives what lifts it for a while. torch and Triton themselves are imported without it."""
     hooks = stand_in.hooks()
-    lifted = functools.partial(_applied, [(owner, name, None) for owner, name, _ in hooks])
+    lifted = functools.partial(overrides.applied, hooks, lifted=True)
 
     def import_module(name: str, *args: Any) -> Any:
-        with lifted() if is_library(name) else _applied(hooks):
+        with lifted() if is_library(name) else overrides.applied(hooks):
             return python_hooks.find_and_load(name, *args)
 
-    with _applied([*hooks, (*python_hooks.IMPORT, import_module)]):
+    with overrides.applied([*hooks, (*python_hooks.IMPORT, import_module)]):
         yield lifted
-
-
-@contextlib.contextmanager
-def _applied(hooks: Sequence[Hook | tuple[Any, str, None]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in hooks:
-            stack.enter_context(override(owner, name).applied(replacement))
-        yield
 
 
 def _sendable(error: Exception) -> Exception:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ... import dtypes
 from ...compat import torch_api
 from ...plan.text import Printer
+from ...shim.arguments import FlatArgument, dense_argument
 from ...shim.devices import Device
-from ...shim.request import Request, Token, dense_token
+from ...shim.request import Request
 from ...specs import Dim, TensorSpec
 from ...symbolic import expr
 from ...symbolic.expr import Expr, Number, leaves_of
@@ -71,18 +72,20 @@ class DeclaredCalls:
         return leaf
 
     def request(self, point: Point) -> Request:
-        values, tokens = expr.Values(point.__getitem__), []
+        values, arguments = expr.Values(point.__getitem__), []
         for index, (_, spec) in enumerate(self.overload.parameters):
             given = tuple(values[item] for item in self._declared[index])
             if isinstance(spec, TensorSpec):
-                tokens.append(dense_token(index, spec.dtype, given, values[_address(index, spec)]))
+                arguments.append(
+                    dense_argument(index, spec.dtype, given, values[_address(index, spec)])
+                )
             else:
                 kind = "float" if spec is float else "int"
-                tokens.append(Token(kind, 0, expr.bits_of(given[0]), None))
+                arguments.append(FlatArgument(kind, 0, expr.bits_of(given[0]), None))
         labels = tuple(parameter.name for parameter in self.overload.parameters)
         device = replace(self._device, multiprocessors=values[MULTIPROCESSORS])
         facts = [0] * len(torch_api.FACTS)
-        return Request(self.overload.name, tokens, labels, device, 0, facts, self._declared)
+        return Request(self.overload.name, arguments, labels, device, 0, facts, self._declared)
 
     def sizes_of(self, index: int) -> tuple[Expr, ...]:
         return self._declared[index]
@@ -92,7 +95,11 @@ class DeclaredCalls:
         return Printer(labels, {leaf: dim.name for leaf, dim in self.dims.items()})
 
     def input_bytes(self, point: Point) -> int:
-        infos = [token.payload for token in self.request(point).tokens if token.kind == "tensor"]
+        infos = [
+            argument.tensor
+            for argument in self.request(point).arguments
+            if argument.kind == "tensor"
+        ]
         return sum(math.prod(i.shape) * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
 
     def differ_outside_ranges(self, point: Point, other: Point) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from ...callables.function import check_wrapper, describe
 from ...shim import objects
 from ...specs import Dim, TensorSpec
-from ...tracing.results import group_of
 from ..format.names import labels_for, parameter_name
 
 
@@ -30,11 +29,8 @@ class Parameter(NamedTuple):
         )
 
 
-class _Hole:
-    """Where a parameter goes among the wrapper's arguments."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
+def _is_parameter(value: object) -> bool:
+    return isinstance(value, (TensorSpec, Dim)) or value is int or value is float
 
 
 class Overload:
@@ -45,8 +41,10 @@ class Overload:
         self.name, self._wrapper = name, wrapper
         self.parameters: list[Parameter] = []
         labels = labels_for(describe(wrapper)[1], len(args))
-        self._args = [self._mark(*pair) for pair in zip(labels, args, strict=False)]
-        self._kwargs = {key: self._mark(key, value) for key, value in kwargs.items()}
+        for label, value in (*zip(labels, args, strict=False), *kwargs.items()):
+            self._find_parameters(label, value)
+        # A copy, so that changing a list after Library.add does not change the export.
+        self.args, self.kwargs = objects.groups.map_call(objects.plain_scalar, args, kwargs)
         self.dims: dict[str, Dim] = {}
         for dim in (dim for parameter in self.parameters for dim in parameter.dims):
             if self.dims.setdefault(dim.name, dim) != dim:
@@ -73,33 +71,30 @@ class Overload:
     def __wrapped__(self) -> Callable[..., Any]:
         return self._wrapper
 
-    def __call__(self, *values: Any) -> Any:
-        def fill(item: Any) -> Any:
-            if type(item) is _Hole:
-                return values[item.position]
-            group = group_of(item)
-            return objects.make_group(group[0], [*map(fill, group[1])]) if group else item
+    def __call__(self, *values: object) -> object:
+        """Calls the wrapper with `values` in the places of the parameters."""
+        remaining = iter(values)
+        args, kwargs = objects.groups.map_call(
+            lambda leaf: next(remaining) if _is_parameter(leaf) else leaf, self.args, self.kwargs
+        )
+        return self._wrapper(*args, **kwargs)
 
-        kwargs = {key: fill(item) for key, item in self._kwargs.items()}
-        return self._wrapper(*map(fill, self._args), **kwargs)
-
-    def _mark(self, label: str, value: Any) -> Any:
-        if isinstance(value, (TensorSpec, Dim)) or value is int or value is float:
+    def _find_parameters(self, label: str, value: Any) -> None:
+        if _is_parameter(value):
             taken = [parameter.name for parameter in self.parameters]
             self.parameters.append(Parameter(parameter_name(label, taken), value))
-            return _Hole(len(taken))
-        if hasattr(type(value), "__dlpack__") or value is bool or value is str:
+        elif hasattr(type(value), "__dlpack__") or value is bool or value is str:
             got = f"the type {value.__name__}" if isinstance(value, type) else "a real tensor"
             raise TypeError(
                 f"Library.add({self.name!r}): '{label}' must be a TensorSpec, a Dim, int, float, "
                 f"or a value to build in, got {got}; give a TensorSpec for a tensor, and add an "
                 "export for each value of a flag"
             )
-        if not (group := group_of(value)):
-            return objects.plain_scalar(value)
-        tag, items = group
-        keys = objects.field_names(type(value))
-        if isinstance(value, dict):
-            keys = tuple(str(key) for key in value for _ in range(2))
-        labels = [f"{label}_{key}" for key in (*keys, *range(len(keys), len(items)))]
-        return objects.make_group(tag, [*map(self._mark, labels, items)])
+        elif group := objects.group_of(value):
+            keys = objects.field_names(type(value))
+            if isinstance(value, dict):
+                keys = tuple(str(key) for key in value for _ in range(2))
+            for index, item in enumerate(group[1]):
+                self._find_parameters(
+                    f"{label}_{keys[index] if index < len(keys) else index}", item
+                )

@@ -10,15 +10,15 @@ import contextlib
 import io
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
 from ... import limits
 from ...errors import Error
+from .manifest import Manifest
 
 FORMAT = 1
 SECTION = ".cubin_launcher"
@@ -31,7 +31,7 @@ class Archive:
     path: Path
     data: bytes
     parts: Mapping[str, bytes]
-    manifest: dict[str, Any]
+    manifest: Manifest
 
 
 def pack(parts: Mapping[str, bytes]) -> bytes:
@@ -54,6 +54,12 @@ def read_archive(path: Path) -> Archive:
         if section is None:
             raise ValueError(f"it has no {SECTION} section")
         data = contents[section["sh_offset"] :][: section["sh_size"]]
+    return unpack(data, path)
+
+
+def unpack(data: bytes, path: Path = Path("<bytes>")) -> Archive:
+    """The reverse of `pack`. Messages name `path`."""
+    with reading(path):
         line, _, body = data.partition(b"\n")
         table = json.loads(line)
         if table["format"] != FORMAT:
@@ -80,16 +86,3 @@ def reading(path: Path) -> Iterator[None]:
             f"{path} must be a whole library that Library.build wrote, but reading it gave "
             f"{error!r}; build or copy it again"
         ) from error
-
-
-def written_parameters(overloads: Sequence[Any]) -> list[int]:
-    """The positions of those that any plan of an export writes."""
-    return sorted(
-        {
-            position
-            for overload in overloads
-            for position, parameter in enumerate(overload["parameters"])
-            for target in overload["targets"].values()
-            if parameter["name"] in target["writes"]
-        }
-    )

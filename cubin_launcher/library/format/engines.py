@@ -13,7 +13,7 @@ from typing import Any
 
 from ... import dtypes
 from ...errors import CompileError
-from .archive import written_parameters
+from .manifest import Manifest, written_parameters
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def domain_of(library: str) -> str:
     return f"cubin_launcher.{library}"
 
 
-def describe_nodes(engine: Engine, manifest: Mapping[str, Any], digest: str) -> bytes:
+def describe_nodes(engine: Engine, manifest: Manifest, digest: str) -> bytes:
     """What csrc/engines/node.cc reads. Raises ValueError for an export that cannot be a node."""
     types = [
         node_type | {"export": index}

@@ -8,13 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .manifest import OverloadFields, ResultType
 from .names import FORMS
 
-# A result's type: the kind of a leaf, "any" where plans differ, or a group's kind and its items.
-Type = str | tuple[Any, ...]
 
-
-def common_type(a: Type, b: Type) -> Type:
+def common_type(a: ResultType, b: ResultType) -> ResultType:
     if isinstance(a, str) or isinstance(b, str) or (a[0], len(a)) != (b[0], len(b)):
         return a if a == b else "any"
     return (a[0], *map(common_type, a[1:], b[1:]))
@@ -25,7 +23,7 @@ class Typed(NamedTuple):
 
     names: list[str]
     parameters: tuple[str, ...]  # Kinds; also "optional" for a tensor or None.
-    result: Type
+    result: ResultType
     doc: str
 
 
@@ -50,7 +48,7 @@ _KINDS = {
 }
 
 
-def typed(overload: dict[str, Any], suffix: str) -> Typed:
+def typed(overload: OverloadFields, suffix: str) -> Typed:
     names = [parameter["name"] for parameter in overload["parameters"]]
     kinds = tuple(parameter["kind"] for parameter in overload["parameters"])
     if suffix == "_resolve":
@@ -62,7 +60,7 @@ def typed(overload: dict[str, Any], suffix: str) -> Typed:
     return Typed(names, (*kinds, *outputs, "optional"), "none", overload["signature"])
 
 
-def keywords(overloads: Sequence[dict[str, Any]], suffix: str) -> tuple[str | None, ...]:
+def keywords(overloads: Sequence[OverloadFields], suffix: str) -> tuple[str | None, ...]:
     """For each position, the name by which it can be given: one that means it in every overload."""
     places = {place for each in overloads for place in enumerate(typed(each, suffix).names)}
     positions, names = Counter(at for at, _ in places), Counter(name for _, name in places)
@@ -70,7 +68,7 @@ def keywords(overloads: Sequence[dict[str, Any]], suffix: str) -> tuple[str | No
     return tuple(map(agreed.get, range(len(positions))))
 
 
-def distinct(overloads: Sequence[dict[str, Any]], suffix: str) -> list[Typed]:
+def distinct(overloads: Sequence[OverloadFields], suffix: str) -> list[Typed]:
     """The overloads, with those merged that a type system cannot tell apart."""
     merged: dict[tuple[str, ...], Typed] = {}
     for form in (typed(overload, suffix) for overload in overloads):
@@ -83,7 +81,7 @@ def distinct(overloads: Sequence[dict[str, Any]], suffix: str) -> list[Typed]:
     return list(merged.values())
 
 
-def forms(name: str, overloads: Sequence[dict[str, Any]]) -> dict[str, dict[str, str]]:
+def forms(name: str, overloads: Sequence[OverloadFields]) -> dict[str, dict[str, str]]:
     """For each symbol, what tvm-ffi's get_function_metadata and get_function_doc return."""
     described = {}
     for suffix in FORMS:
@@ -105,7 +103,7 @@ _PURPOSES = {
 }
 
 
-def _schema(kind: Type) -> dict[str, Any]:
+def _schema(kind: ResultType) -> dict[str, Any]:
     if kind == "optional":
         return {"type": "Optional", "args": [_schema("tensor")]}
     if isinstance(kind, str):
@@ -115,7 +113,7 @@ def _schema(kind: Type) -> dict[str, Any]:
     return {"type": "Tuple", "args": [_schema(item) for item in kind[1:]]}
 
 
-def cxx_type(kind: Type) -> str:
+def cxx_type(kind: ResultType) -> str:
     if isinstance(kind, str):
         return _KINDS[kind].cxx
     if kind[0] == "dict":
@@ -125,7 +123,7 @@ def cxx_type(kind: Type) -> str:
     return f"tvm::ffi::Tuple<{', '.join(map(cxx_type, kind[1:]))}>"
 
 
-def python_type(kind: Type) -> str:
+def python_type(kind: ResultType) -> str:
     if isinstance(kind, str):
         return _KINDS[kind].python
     if kind[0] == "dict":

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...compat import torch_api, triton_api
+from ...overrides import Hook
 from ...shim import gpu_table
 from ...shim.devices import MULTIPROCESSORS, SHARED_MEMORY, Device
 from ...symbolic import expr
@@ -17,7 +18,7 @@ from ...symbolic.numbers import Int, number
 from ...symbolic.scope import active_scope, refuse
 from ...user_code import user_line
 from ..tensor import LAUNCH_DIRECTLY
-from ..trace import Hook, Trace
+from ..trace import Trace
 
 
 class StandIn:

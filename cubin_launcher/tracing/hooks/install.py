@@ -7,9 +7,8 @@ import os
 import threading
 from collections.abc import Iterator
 
-from ... import locks
+from ... import locks, overrides
 from ...compat import torch_api
-from ...overrides import override
 from ...shim.loader import native
 from ..trace import Trace, activated
 from . import device_hooks, interpreted_kernels, kernel_hooks, python_hooks, shortcuts, torch_hooks
@@ -25,14 +24,14 @@ def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
         kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS + interpreted_kernels.hooks()
     )
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_api.plain_triton_launches())
-        stack.enter_context(_redirected())
-        for owner, name, replacement in trace.hooks + trace.device_hooks:
-            stack.enter_context(override(owner, name).applied(replacement))
-        stack.enter_context(torch_hooks.TracingMode())
-        stack.enter_context(shortcuts.without_call_shortcuts())
-        stack.enter_context(activated(trace))
+    with (
+        torch_api.plain_triton_launches(),
+        _redirected(),
+        overrides.applied(trace.hooks + trace.device_hooks),
+        torch_hooks.TracingMode(),
+        shortcuts.without_call_shortcuts(),
+        activated(trace),
+    ):
         yield
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any, NoReturn
 
+from ...overrides import Hook
 from ...symbolic.scope import refuse
-from ..trace import Hook
 
 
 def _kernel_type() -> type | None:

@@ -10,16 +10,17 @@ import triton.language as tl
 
 from ...compat import triton_api
 from ...lowering.cuda_call import CudaCall
-from ...lowering.kernel_arguments import map_leaves
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments
+from ...lowering.triton_containers import kernel_arguments
+from ...overrides import Hook
 from ...plan.views import NULL, View
 from ...shim.objects import plain_scalar
 from ...symbolic.numbers import peek, pin
 from ...symbolic.scope import refuse
 from ...tuning import policy
 from ..tensor import LAUNCH_DIRECTLY, view_of
-from ..trace import Hook, current_trace
+from ..trace import current_trace
 
 
 def _is_foreign_array(value: Any) -> bool:
@@ -41,7 +42,7 @@ def _recorded(value: Any) -> Any:
             raise refuse(what, "pass it as an argument")
         return bytes(leaf) if isinstance(leaf, bytearray) else plain_scalar(leaf)
 
-    return map_leaves(convert, value)
+    return kernel_arguments.map(convert, value)
 
 
 def record_cuda_call(call: CudaCall) -> None:
@@ -76,7 +77,7 @@ def _record_tuned_launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
     configs = triton_api.pruned_configs(tuner, named, kwargs)
     if len(tuner.configs) > 1:  # A subclass may have loaded a config that is not on the list.
-        loaded = tuner.cache.get(map_leaves(peek, key))
+        loaded = tuner.cache.get(kernel_arguments.map(peek, key))
         configs += [loaded] if loaded is not None and loaded not in tuner.configs else []
 
     def launch(config: Any) -> Any:
@@ -120,5 +121,9 @@ HOOKS: list[Hook] = [
     (*triton_api.AUTOTUNER_BENCHMARK, _refusing("an autotuner times its configs by itself")),
     (triton_api.CompiledKernel, "__getitem__", _refusing("a precompiled kernel is launched")),
     # A kernel defined inside the wrapper can capture one, out of sight of any launch.
-    (tl.constexpr, "__init__", lambda self, value: _make_constexpr(self, map_leaves(pin, value))),
+    (
+        tl.constexpr,
+        "__init__",
+        lambda self, value: _make_constexpr(self, kernel_arguments.map(pin, value)),
+    ),
 ]

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
+from ...containers import sequences
+from ...overrides import Hook
 from ...symbolic.expr import MATH_FUNCTIONS
 from ...symbolic.numbers import Symbolic, apply, larger, pin, settle, smaller, to_float
 from ...user_code import is_library
 from ..ops.queries import length
 from ..tensor import Size, TracedTensor
-from ..trace import Hook, current_trace, suspended
+from ..trace import current_trace, suspended
 from . import summation
 
 LRU_CACHE = type(functools.cache(int))
@@ -89,37 +91,22 @@ REDIRECTS[type] = (
 )
 
 
-def _pinned(value: Any) -> Any:
-    if isinstance(value, tuple):
-        items = [_pinned(item) for item in value]
-        with suspended():
-            return getattr(value, "_make", value.__class__)(items)
-    return pin(value)
-
-
 def call_cached(cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """What an lru_cache stores outlives the trace, so it is computed for real, from real values."""
     trace, kwargs = current_trace(), kwargs or {}
     module = getattr(cached, "__module__", None) or ""
-    if _has_tensor((*args, *kwargs.values())) or module.startswith(
-        "einops."
-    ):  # Einops' own rule for a symbolic shape.
+    # Einops has a rule of its own for a symbolic shape, which is to go around its cache.
+    if sequences.leaves([*args, *kwargs.values()], TracedTensor) or module.startswith("einops."):
         return cached.__wrapped__(*args, **kwargs)
-    args, kwargs = _pinned(args), {name: _pinned(value) for name, value in kwargs.items()}
+    args, kwargs = sequences.map_call(pin, args, kwargs)
     is_users = not is_library(module)
     if is_users and trace.request.device.is_stand_in:
         trace.asked_stand_in = True
         return cached.__wrapped__(*args, **kwargs)  # The cache is the real GPU's.
     with suspended(keep_device=is_users):
+        # Copied again outside the trace, so that each Size becomes a real torch.Size.
+        args, kwargs = sequences.map_call(lambda value: value, args, kwargs)
         return cached(*args, **kwargs)
-
-
-def _has_tensor(value: Any) -> bool:
-    return (
-        any(map(_has_tensor, value))
-        if isinstance(value, tuple)
-        else isinstance(value, TracedTensor)
-    )
 
 
 IMPORT = (importlib._bootstrap, "_find_and_load")

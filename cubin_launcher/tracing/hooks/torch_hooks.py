@@ -11,7 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...compat import torch_api, torch_operators
-from ...lowering.kernel_arguments import map_leaves
+from ...containers import sequences
+from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
 from ..ops import computations, creation, queries, views  # noqa: F401 (they register the operations)
@@ -26,7 +27,7 @@ from ..tensor import (
     refuse_operation,
     view_of,
 )
-from ..trace import Hook, active_trace, current_trace, suspended
+from ..trace import active_trace, current_trace, suspended
 
 # They go through the mode, but touch no tensor's data.
 _HARMLESS = {"device", torch_api.SET_GRAD_MODE, "promote_types", "can_cast"}
@@ -65,8 +66,8 @@ class TracingMode(TorchFunctionMode):
 
 def _with_plain_numbers(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Reached only by a number that a wrapper kept after its trace."""
-    keywords = {name: map_leaves(pin, value) for name, value in (kwargs or {}).items()}
-    return function(*map_leaves(pin, args), **keywords)
+    args, kwargs = sequences.map_call(pin, args, kwargs or {})
+    return function(*args, **kwargs)
 
 
 # With this, torch's parser lets a symbolic number through to the mode wherever a number may stand.

@@ -15,11 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from ...compat import torch_operators
 from ...compat.torch_operators import PythonOperator
+from ...containers import sequences
 from ...symbolic.numbers import Symbolic, peek, pin, to_float
 from ...symbolic.scope import refuse
 from ..tensor import TracedTensor, mark_changed, refuse_operation, view_of
 from ..trace import suspended
-from .gradients import tensors_in, through_autograd, without_grad
+from .gradients import through_autograd, without_grad
+from .pinned import check_on_gpu, is_on_host
 
 _AUTOCAST = "AutocastCUDA"
 
@@ -45,14 +47,16 @@ class _Caught(Exception):
 
 def call_operator(function: Any, args: Any, kwargs: Any) -> Any:
     operator, call = _converted(function, args, kwargs)
-    tensors = [*tensors_in([*call.args, *call.kwargs.values()])]
+    tensors = sequences.leaves([*call.args, *call.kwargs.values()], torch.Tensor)
+    if tensors and all(isinstance(x, TracedTensor) and is_on_host(x) for x in tensors):
+        check_on_gpu(*tensors)  # Torch would run the operator's kernel for the CPU.
     if tensors and _AUTOCAST in operator.is_own and torch.is_autocast_enabled("cuda"):
         return _call_under_autocast(operator, call)
 
     given = call.by_name(operator)
     body = _choose_body(operator, given, tensors)
     names = [p.name for p in operator.parameters if p.alias_info and p.alias_info.is_write]
-    written = [*tensors_in([given.get(name) for name in names])]
+    written = sequences.leaves([given.get(name) for name in names], torch.Tensor)
     for tensor in written:
         mark_changed(tensor)
     if any(tensor.requires_grad for tensor in tensors):
@@ -64,15 +68,6 @@ def call_operator(function: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(result, tuple):  # One by one, because a list among them is recorded too.
         return tuple(through_autograd(item, tensors, written) for item in result)
     return through_autograd(result, tensors, written)
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        items = [_map(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: _map(function, item) for key, item in value.items()}
-    return function(value)
 
 
 class _StandIns:
@@ -95,8 +90,6 @@ class _StandIns:
             sources = given if isinstance(given, (tuple, list)) else [given] * len(converted)
             items = [self.restore(*pair) for pair in zip(sources, converted, strict=True)]
             return items if isinstance(converted, list) else tuple(items)
-        if isinstance(converted, dict):
-            return {key: self.restore(given[key], item) for key, item in converted.items()}
         if isinstance(converted, torch.Tensor):
             return self._tensors.get(id(converted), converted)
         if isinstance(given, Symbolic):
@@ -106,7 +99,7 @@ class _StandIns:
                 return to_float(given)
             if isinstance(converted, int) and isinstance(given, int) and converted == peek(given):
                 return given
-        _map(pin, given)  # Such as a number that became a device.
+        sequences.map(pin, given)  # Such as a number that became a device.
         return converted
 
     def restore_call(self, operator: PythonOperator, given: _Call, converted: _Call) -> _Call:
@@ -140,8 +133,8 @@ def _converted(function: Any, args: Any, kwargs: Any) -> tuple[PythonOperator, _
         raise _Caught(_Call(overload, *arguments))
 
     stand_ins = _StandIns()
-    with _pinning_on_error((args, kwargs)):
-        plain = _map(stand_ins.plain, (args, kwargs))
+    with _pinning_on_error([*args, *kwargs.values()]):
+        plain = sequences.map_call(stand_ins.plain, args, kwargs)
         converted = _caught(torch_operators.call_without_kernels, function, *plain, catch)
     if not torch_operators.is_python_operator(converted.overload):
         raise refuse_operation(converted.overload)
@@ -155,7 +148,7 @@ def _pinning_on_error(values: Any) -> Iterator[None]:
     try:
         yield
     except Exception:
-        _map(pin, values)
+        sequences.map(pin, values)
         raise
 
 
@@ -175,7 +168,7 @@ def _converted_result(call: _Call, result: Any) -> Any:
         return plain
 
     stand_ins = _StandIns()
-    plain, args, kwargs = _map(stand_ins.plain, (result, call.args, call.kwargs))
+    (plain, *args), kwargs = sequences.map_call(stand_ins.plain, [result, *call.args], call.kwargs)
     with _pinning_on_error(result):
         converted = torch_operators.call_without_kernels(call.overload, args, kwargs, answer)
     return stand_ins.restore(result, converted)
@@ -192,7 +185,7 @@ def _call_under_autocast(operator: PythonOperator, call: _Call) -> Any:
 
     _check_own(operator, _AUTOCAST)
     with Catching():
-        plain = _map(peek, (call.args, call.kwargs))
+        plain = sequences.map_call(peek, call.args, call.kwargs)
         cast = _caught(torch_operators.call_kernel, call.overload, _AUTOCAST, *plain)
     cast = _StandIns().restore_call(operator, call, cast)
     with contextlib.ExitStack() as stack:
@@ -235,7 +228,7 @@ def _choose_body(
 def _check_aliases(
     operator: PythonOperator, inputs: list[Any], written: list[Any], result: Any
 ) -> None:
-    outputs = [*tensors_in(result)]
+    outputs = sequences.leaves(result, torch.Tensor)
     if operator.returns_written:
         if [*map(id, outputs)] != [*map(id, written)]:
             raise RuntimeError(

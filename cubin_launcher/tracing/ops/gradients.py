@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ...containers import sequences
 from ..tensor import Gradient, alias, record_gradient, view_of
 from ..trace import suspended
 
@@ -22,17 +23,10 @@ def without_grad(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
             mode.__exit__(None, None, None)
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from tensors_in(item)
-
-
 def through_autograd(result: Any, inputs: Any, dirty: Any = (), constant: Any = ()) -> Any:
     """The outputs as autograd hands them back from a function that has its own backward."""
-    recorded = any(x.requires_grad for x in tensors_in(inputs)) and torch.is_grad_enabled()
+    tensors = sequences.leaves(inputs, torch.Tensor)
+    recorded = any(x.requires_grad for x in tensors) and torch.is_grad_enabled()
 
     def wrap(output: Any) -> Any:
         if not isinstance(output, torch.Tensor):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...shim.request import IN_HOST_MEMORY
+from ...shim.arguments import IN_HOST_MEMORY
 from ...symbolic.scope import refuse
 from ..tensor import view_of
 from ..trace import current_trace
@@ -14,8 +14,8 @@ from ..trace import current_trace
 
 def is_on_host(tensor: Any) -> bool:
     argument = view_of(tensor).storage.argument
-    tokens = current_trace().request.tokens
-    return argument is not None and bool(tokens[argument].tag & IN_HOST_MEMORY)
+    arguments = current_trace().request.arguments
+    return argument is not None and bool(arguments[argument].tag & IN_HOST_MEMORY)
 
 
 def check_on_gpu(*operands: Any) -> None:

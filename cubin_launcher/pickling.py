@@ -1,6 +1,7 @@
-"""Pickling what a decorator made as pickle does a plain function: by the name that it has.
+"""Helpers for pickles that name only the public API and the user's own modules.
 
-The decorator's product takes the function's name, so the function itself is not found there.
+A decorated function is pickled by its name, as a plain one is. That takes some searching, because
+the name then belongs to what the decorator made.
 """
 
 from __future__ import annotations
@@ -11,11 +12,29 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+_T = TypeVar("_T")
+Reduced = tuple[Any, ...]  # What __reduce__ returns.
 # Where a decorator keeps what it wraps: functools' convention, and Triton's.
 _INNER_ATTRIBUTES = ("__wrapped__", "fn")
 _MAX_DECORATORS = 64
+
+
+def public(value: _T) -> _T:
+    """Marks a name of the API, so that a pickle says `cubin_launcher.<name>` and no submodule."""
+    value.__module__ = __package__
+    return value
+
+
+class Call(NamedTuple):
+    """Is unpickled as `function(*args)`."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...] = ()
+
+    def __reduce__(self) -> Reduced:
+        return self.function, self.args
 
 
 class Reference(NamedTuple):
@@ -24,17 +43,8 @@ class Reference(NamedTuple):
     module: str
     name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
-
-
-class Packed(NamedTuple):
-    """Is unpickled as what these bytes are a pickle of."""
-
-    data: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
 
 
 def find(value: object, function: object, pickler: type | None = None) -> Reference | None:
@@ -60,7 +70,7 @@ def find(value: object, function: object, pickler: type | None = None) -> Refere
     return None
 
 
-def pack(value: object, special: type, reduce: Callable[[Any], tuple[Any, ...]]) -> Packed | None:
+def pack(value: object, special: type, reduce: Callable[[Any], Reduced]) -> Call | None:
     """`value` pickled so that `reduce` takes apart each instance of `special`. None unless
     the running pickler sends code, and would fail on `value` by itself."""
     kind: Any = _running_pickler()
@@ -75,7 +85,7 @@ def pack(value: object, special: type, reduce: Callable[[Any], tuple[Any, ...]])
             return found.__reduce__() if found else reduce(item)
 
     Extended(file := io.BytesIO()).dump(value)
-    return Packed(file.getvalue())
+    return Call(pickle.loads, (file.getvalue(),))
 
 
 def _is_sent_by_value(module: str, kind: type | None) -> bool:

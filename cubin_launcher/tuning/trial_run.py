@@ -24,7 +24,7 @@ from .reach import span_of
 from .trial_memory import Region, TrialMemory
 
 
-class Rehearsal:
+class TrialRun:
     """Used inside the call's scope, with torch working on the call's device and stream."""
 
     def __init__(self, request: Request, values: Values, memory: TrialMemory) -> None:
@@ -48,7 +48,7 @@ class Rehearsal:
 
     def _bytes_of(self, storage: Storage) -> torch.Tensor:
         if storage.argument is not None:
-            tensor = self._request.tokens[storage.argument].payload
+            tensor = self._request.arguments[storage.argument].tensor
             return self._memory.bytes_from(tensor.address, span_of(tensor).stop)
         if storage not in self._buffers:
             size = 0 if storage is NULL else peek(storage.bytes)

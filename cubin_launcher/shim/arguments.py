@@ -1,0 +1,188 @@
+"""A call's arguments as the shim describes them: one flat list, with containers opened."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import dtypes
+from ..compat import torch_api
+from ..plan.plan import Input
+from ..specs import Dim, TensorSpec
+from ..symbolic import expr
+from . import objects
+
+# Mirror TensorFlag in csrc/call.h.
+REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE, IN_HOST_MEMORY = 1, 2, 4, 8, 16
+
+CUDA = 2  # DLPack's number.
+GPU_DEVICE_TYPES = (CUDA, 13)  # And managed memory.
+_DEVICE_NAMES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+_ALIGNED_ADDRESS = 2**40
+
+
+# What the shim gives for a call: the fields of each FlatArgument.
+Described = Sequence[tuple[str, int, int, Any]]
+
+
+class TensorInfo(NamedTuple):
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int
+    device_type: int
+    ordinal: int
+
+    @property
+    def device(self) -> str:
+        name = _DEVICE_NAMES.get(self.device_type, f"DLPack device type {self.device_type}")
+        return f"cuda:{self.ordinal}" if name == "cuda" else name
+
+
+class FlatArgument(NamedTuple):
+    """One flat argument; see Argument in csrc/call.h."""
+
+    kind: str
+    tag: int
+    value: int
+    payload: Any  # A TensorInfo, the bytes of text, or the object itself if it has no number.
+
+    @property
+    def tensor(self) -> TensorInfo:
+        assert isinstance(self.payload, TensorInfo)
+        return self.payload
+
+    def with_tensor(self, **changes: Any) -> FlatArgument:
+        return self._replace(payload=self.tensor._replace(**changes))
+
+    def number(self) -> expr.Number:
+        if self.kind == "float":
+            return expr.float_from_bits(self.value)
+        return self.value % 2**64 if self.kind == "unsigned" else self.value
+
+    def as_input(self, *, keep_bytes: bool) -> Input:
+        if self.kind == "tensor":
+            info = self.payload
+            return Input("tensor", self.tag, self.value, None, info.dtype, len(info.shape))
+        if self.kind in ("text", "bytes"):
+            keep = keep_bytes or self.kind == "text"
+            return Input(self.kind, 0, len(self.payload), self.payload if keep else None)
+        if self.kind in ("int", "unsigned", "float"):
+            return Input(self.kind)
+        return Input(self.kind, self.tag, self.value)
+
+
+def describe_input(item: Input) -> str:
+    if item.kind == "tensor":
+        dtype = dtypes.BY_PACKED[item.dtype]
+        notes = {REQUIRES_GRAD: ", requires grad", IN_HOST_MEMORY: ", in pinned host memory"}
+        noted = "".join(note for flag, note in notes.items() if item.tag & flag)
+        return f"{dtype} tensor of rank {item.rank}{noted}"
+    if item.kind == "group":
+        length = item.value // 2 if item.tag in (objects.DICT, objects.KEYWORDS) else item.value
+        return f"{objects.constant(item.tag).__name__} of {length}"
+    if item.kind in ("int", "unsigned", "float"):
+        return f"any {item.kind}"
+    if item.kind == "bytes":
+        return f"{item.value} bytes"
+    return repr(plain_value(FlatArgument(item.kind, item.tag, item.value, item.data)))
+
+
+def plain_value(argument: FlatArgument) -> Any:
+    """Of an argument that a plan fixes."""
+    match argument.kind:
+        case "bool":
+            return bool(argument.value)
+        case "text":
+            return argument.payload.decode()
+        case "dtype":
+            return torch_api.DTYPES[dtypes.BY_PACKED[argument.value]]
+        case "constant" if argument.value != objects.OPAQUE:
+            return objects.constant(argument.value)
+    return argument.payload
+
+
+def read_arguments(described: Described) -> list[FlatArgument]:
+    return [
+        FlatArgument(kind, tag, value, TensorInfo(*payload) if kind == "tensor" else payload)
+        for kind, tag, value, payload in described
+    ]
+
+
+def example_address(index: int) -> int:
+    return (index + 1) * _ALIGNED_ADDRESS
+
+
+def as_aligned(arguments: Sequence[FlatArgument]) -> list[FlatArgument]:
+    return [
+        t.with_tensor(address=example_address(t.value)) if t.kind == "tensor" else t
+        for t in arguments
+    ]
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor, in which torch counts a size of 0 as 1."""
+    return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def dense_argument(index: int, dtype: str, shape: tuple[int, ...], address: int) -> FlatArgument:
+    """Argument `index`, as a row-major tensor on the first GPU."""
+    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, row_major(shape), address, CUDA, 0)
+    return FlatArgument("tensor", 0, index, info)
+
+
+def as_examples(arguments: list[FlatArgument]) -> list[FlatArgument]:
+    """For compiling only: a TensorSpec, or a tensor anywhere, stands for a tensor on the GPU."""
+    examples = []
+    for index, argument in enumerate(arguments):
+        if argument.kind == "tensor":
+            argument = argument.with_tensor(device_type=CUDA, ordinal=0)
+        elif argument.kind == "constant" and isinstance(spec := plain_value(argument), TensorSpec):
+            shape = tuple(size for size in spec.shape if not isinstance(size, Dim))
+            if shape != spec.shape:
+                raise TypeError(
+                    f"compile(): a TensorSpec must have plain sizes, got {spec.shape}; ranges are "
+                    "for cl.Library"
+                )
+            argument = dense_argument(index, spec.dtype, shape, example_address(index))
+        examples.append(argument)
+    return examples
+
+
+def label_arguments(
+    arguments: Sequence[FlatArgument], names: Sequence[str | None], *, has_config: bool
+) -> tuple[str, ...]:
+    """How the user would write each flat argument. Empty for a key, which is not one itself."""
+    labels: list[str] = []
+
+    def visit(label: str) -> None:
+        argument = arguments[len(labels)]
+        labels.append(
+            "" if argument.kind == "group" and argument.tag == objects.KEYWORDS else label
+        )
+        if argument.kind != "group":
+            return
+        kind = objects.constant(argument.tag)
+        if issubclass(kind, dict):
+            for _ in range(argument.value // 2):
+                key = arguments[len(labels)]
+                text = key.payload.decode() if key.kind == "text" else key.number()
+                visit("")
+                visit(str(text) if argument.tag == objects.KEYWORDS else f"{label}[{text!r}]")
+        else:
+            fields = objects.field_names(kind) and (*objects.field_names(kind), "__dict__")
+            for index in range(argument.value):
+                visit(f"{label}.{fields[index]}" if fields else f"{label}[{index}]")
+
+    if has_config:
+        visit("[...]")
+    position = 0
+    while len(labels) < len(arguments):
+        visit((names[position] if position < len(names) else None) or f"argument {position}")
+        position += 1
+    return tuple(labels)
+
+
+def quoted(label: str) -> str:
+    return label if label.startswith("argument ") else f"'{label}'"
