@@ -1,7 +1,5 @@
 """The build directory: items under content keys, which appear whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Element types: torch's names, with DLPack's encoding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """Bounds far above real use, so that a runaway loop or a wrong file does not look like a hang."""
 
-from __future__ import annotations
-
 import stat
 from pathlib import Path
 

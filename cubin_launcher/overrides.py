@@ -1,7 +1,5 @@
 """Replacing a dependency's attributes for one thread, and leaving nothing behind."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -4,8 +4,6 @@ A decorated function is pickled by its name, as a plain one is. That takes some 
 the name then belongs to what the decorator made.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 import pkgutil

@@ -1,7 +1,5 @@
 """Stand-ins for arguments, for compiling with no GPU."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Finding the user's own line on the stack."""
 
-from __future__ import annotations
-
 import sys
 from types import FrameType
 

@@ -3,8 +3,6 @@
 A step that is merged into the next one stays, empty, so that the steps keep their numbers.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace

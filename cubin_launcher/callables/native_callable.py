@@ -1,8 +1,6 @@
 """What jit functions and libraries' exports share: a native entry, which hands some calls to a
 framework's adapter."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

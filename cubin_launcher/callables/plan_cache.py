@@ -1,7 +1,5 @@
 """The Python side of one native function: it serves the calls that the runtime has no plan for."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import warnings

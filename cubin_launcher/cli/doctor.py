@@ -1,7 +1,5 @@
 """`cubin-launcher doctor`: runs the checks in a process of their own, which may crash."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

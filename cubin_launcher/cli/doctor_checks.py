@@ -3,8 +3,6 @@
 Each imports what it needs, so that a broken package fails one check and not the command.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import json

@@ -1,7 +1,5 @@
 """For `doctor`: the driver and its GPUs, and whether there is a GPU that the driver misses."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from pathlib import Path

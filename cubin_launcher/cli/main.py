@@ -1,7 +1,5 @@
 """The command line. Each command imports only what it needs, since torch takes seconds."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """A built library, as `cubin-launcher inspect` prints it."""
 
-from __future__ import annotations
-
 from ..library.format.archive import Archive, reading
 from ..library.format.interfaces import python_type
 from ..library.format.manifest import TargetFields

@@ -1,7 +1,5 @@
 """Where Python and torch keep what the shim is built against, whoever installed them."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

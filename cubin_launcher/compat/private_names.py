@@ -1,7 +1,5 @@
 """Turning a private name that this torch lacks into an error that says so."""
 
-from __future__ import annotations
-
 import functools
 import traceback
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Every private name of torch that the package uses, and the calls that need torch's GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Torch's private names for torch.compile, torch.export and their symbolic sizes."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping

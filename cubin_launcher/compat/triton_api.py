@@ -5,8 +5,6 @@ triton_settings.py, which read jit functions and knobs; and whatever reads an Au
 attributes: launches/tuning.py, launches/variants.py, tracing/kernel_hooks.py, direct/autotune.py.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import copy

@@ -5,8 +5,6 @@ Within a process, two complete descriptions that are equal give the same IR, so 
 for the first. No stored CUBIN is keyed by a description.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import enum

@@ -5,8 +5,6 @@ Any other use, a store or an operation unknown here, counts as a write. A kernel
 address which it loaded, or was given as a number, may write to any of its tensors.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable

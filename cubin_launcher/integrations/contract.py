@@ -1,7 +1,5 @@
 """What cl.to_torch and cl.to_jax both take: a function, `writes=`, and a backward."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

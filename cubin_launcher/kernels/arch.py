@@ -1,7 +1,5 @@
 """Names of GPU architectures. Inside the package an architecture is its capability: 90."""
 
-from __future__ import annotations
-
 import re
 
 

@@ -1,7 +1,5 @@
 """Machine code for one kernel, with what launching it takes."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field

@@ -1,8 +1,6 @@
 """What a CUBIN says about its kernels. NVIDIA does not document these records; they are as
 observed in the output of CUDA 12.8 to 13.5."""
 
-from __future__ import annotations
-
 import io
 import struct
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Telling the compilers' own files apart by their contents."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

@@ -1,7 +1,5 @@
 """Starting nvrtc_process.py, and reading its reply."""
 
-from __future__ import annotations
-
 import functools
 import marshal
 import os

@@ -1,7 +1,5 @@
 """CUDA C++ to a Cubin. The same compile reveals the kernel's parameter types."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

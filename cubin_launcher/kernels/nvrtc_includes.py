@@ -5,8 +5,6 @@ paths today, and asks for a CUBIN under that. If there is one, compiling again w
 same files and find the same.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A CUBIN or PTX made elsewhere, with a signature that its parameter table must bear out."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib.metadata

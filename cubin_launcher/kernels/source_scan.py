@@ -1,7 +1,5 @@
 """What NVRTC does not report, read from the source text: the names of kernels and parameters."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -4,8 +4,6 @@ The key is the IR that Triton's front end generates, with the settings of the la
 a function or a constant reaches the kernel, it is in the IR.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """All that decides what Triton makes of a kernel's IR: options, knobs, tools, files and hooks."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A request's flat arguments as the Python values that they came from, made symbolic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

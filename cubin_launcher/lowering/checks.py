@@ -1,7 +1,5 @@
 """Checks of a launch that CUDA and Triton kernels share. Their comparisons become guards."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

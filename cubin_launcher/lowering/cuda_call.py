@@ -1,7 +1,5 @@
 """One launch of a CUDA kernel, with every argument checked against the parameter's C++ type."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A place where kernels are launched, as recorded: one step of a plan, before it is compiled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol

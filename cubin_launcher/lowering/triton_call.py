@@ -4,8 +4,6 @@ Triton's own binder specialises the example's values. What it decided about each
 becomes the variant's conditions, so that every call runs the code that Triton's JIT would run.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Hashable

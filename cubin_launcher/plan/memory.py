@@ -1,7 +1,5 @@
 """Placing a plan's buffers. Temporaries whose lifetimes do not overlap share a workspace region."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence

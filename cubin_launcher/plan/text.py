@@ -1,7 +1,5 @@
 """Plans, guards and expressions as people read them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..symbolic.expr import Expr, float_from_bits

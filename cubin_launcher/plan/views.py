@@ -1,7 +1,5 @@
 """Tensors as a plan knows them: memory, and strided views of it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Arrays that have `__cuda_array_interface__` and no DLPack, such as Numba's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

@@ -1,7 +1,5 @@
 """Compiling csrc/, once per build directory: the runtime, and the shim that is linked from it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.resources

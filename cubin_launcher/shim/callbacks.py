@@ -1,7 +1,5 @@
 """What the shim's CPython entry asks of Python. csrc/python/ looks these names up."""
 
-from __future__ import annotations
-
 import builtins
 from typing import Any
 

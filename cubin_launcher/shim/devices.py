@@ -1,7 +1,5 @@
 """The GPU that a plan is made for: a real one, or a stand-in for a named architecture."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

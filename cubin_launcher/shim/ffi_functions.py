@@ -1,7 +1,5 @@
 """tvm-ffi functions that hold Python objects, and that Python's collector can still free."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tensors that are not torch's: importing them, and their framework's stream and memory."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import operator

@@ -3,8 +3,6 @@
 Shared memory and registers follow CCCL's cuda/__device/arch_traits.h, to which a test holds them.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 DEFAULT_SHARED_BYTES = 48 * 1024  # What a block may use on every GPU.

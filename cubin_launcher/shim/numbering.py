@@ -4,8 +4,6 @@ No table here keeps an object alive, since a closure or a class may hold a model
 does is a `Number`, and so the plan that has one. A number is never given out twice.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import weakref

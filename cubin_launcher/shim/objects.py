@@ -1,7 +1,5 @@
 """How the shim sees Python objects: as tensors, containers, or constants known by a number."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

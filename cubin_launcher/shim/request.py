@@ -1,7 +1,5 @@
 """A call that no plan serves yet, as the shim describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Items that take many seconds to build: one process builds and says so, and the others wait."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import sys

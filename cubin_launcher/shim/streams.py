@@ -1,7 +1,5 @@
 """Choosing the stream of a launch by hand."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

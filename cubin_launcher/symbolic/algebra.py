@@ -3,8 +3,6 @@
 Only integers are rearranged. Float operations keep the program's order, and so its rounding.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter

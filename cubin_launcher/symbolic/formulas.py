@@ -4,8 +4,6 @@ A graph of an engine is built before any size is known, so it cannot ask a plan.
 integer, ["size", parameter, axis], ["scalar", parameter], or [operation, formula, formula].
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

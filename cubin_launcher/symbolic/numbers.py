@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from .. import limits
 from ..containers import sequences
@@ -28,7 +28,7 @@ from .expr import (
 from .scope import ALIGNED_BUFFERS, Guard, Scope, active_scope, refuse
 
 # A plain or a symbolic integer. To everything but this module the two are alike.
-Int = Any
+Int: TypeAlias = int
 
 # Operations that can raise. They are evaluated in every call, even if their result is unused.
 _PARTIAL = {"lshift", "rshift", "pow", "trunc", "floor", "ceil", "round", "fdiv", "fpow", "math"}

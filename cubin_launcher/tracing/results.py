@@ -1,7 +1,5 @@
 """What a wrapper returned, as the result of a plan."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

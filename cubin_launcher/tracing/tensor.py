@@ -1,7 +1,5 @@
 """The tensors that a wrapper is traced with: real torch.Tensors by type, with no data."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """What one run of a wrapper has done so far."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """Running a wrapper once, symbolically, and making a plan of what it did."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator

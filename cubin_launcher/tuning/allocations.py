@@ -1,7 +1,5 @@
 """Finding the allocation around an address. A kernel may use all of it, not only its view."""
 
-from __future__ import annotations
-
 import bisect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Choosing among an autotuner's configs, with nothing written to the autotuner itself."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import logging

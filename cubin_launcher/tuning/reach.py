@@ -4,8 +4,6 @@ A kernel that gets its memory as pointer parameters can be given copies. One tha
 by other means, such as a table of addresses, would not find the copies, so it is tuned in place.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import torch

@@ -3,8 +3,6 @@
 Tuning needs real data, because a kernel may read indices that an earlier one wrote.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Giving each step of a plan the variant that one call needs: compiling it, and tuning for it."""
 
-from __future__ import annotations
-
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -12,11 +12,11 @@ import pytest
 import sample_kernels
 import torch
 import triton
-import tvm_ffi
 from fake_driver.tensors import Foreign, empty, watched_allocations
 from sample_kernels import SAXPY, increment, scaled
 
 import cubin_launcher as cl
+from cubin_launcher.compat.tvm_ffi_api import address_of, tvm_ffi
 
 Pair = collections.namedtuple("Pair", "first second")
 saxpy = cl.cuda_kernel(SAXPY, "saxpy")
@@ -105,7 +105,7 @@ def test_other_producers_get_tvm_ffi_tensors_in_driver_memory(driver, through_ff
     y, n = (jitted.ffi if through_ffi else jitted)(Foreign(torch.empty(10)))
     assert isinstance(y, tvm_ffi.Tensor)
     assert (tuple(y.shape), n) == ((8,), 10)
-    assert y.data_ptr() == driver.launches[-1].integers[1] + 8
+    assert address_of(y) == driver.launches[-1].integers[1] + 8
     assert driver.allocated_bytes == before + 40
     del y
     assert driver.allocated_bytes == before

@@ -1,7 +1,5 @@
 """cl.load_onnx. It needs onnxruntime alone, and neither torch nor Triton."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

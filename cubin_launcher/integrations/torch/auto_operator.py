@@ -3,8 +3,6 @@
 Where an operator would not behave as the eager call does, the graph breaks instead.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

@@ -4,8 +4,6 @@ The graph gets a name, as a constant, and looks that up. A dict would not do, be
 takes a snapshot of one when it first sees it.
 """
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

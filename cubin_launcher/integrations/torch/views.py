@@ -1,7 +1,5 @@
 """A plan's view of a tensor, in torch operations that autograd and torch.compile follow."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

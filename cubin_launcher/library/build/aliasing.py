@@ -3,8 +3,6 @@
 A library's plans are traced with distinct tensors, so it must refuse one tensor for such a pair.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Merging what the workers built into a manifest, and into the parts of the archive."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Stopping a build that would need too much, before it compiles, and saying what makes it so."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any

@@ -4,8 +4,6 @@ A plan's guards say which calls it serves. For each guard, plan/search.py looks 
 that breaks it, and that call is traced in turn. The variants of each step are found the same way.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Tuning an overload on this machine's GPU, at its Dims' `tune_at` sizes and on made-up data."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace

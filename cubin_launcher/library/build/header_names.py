@@ -4,8 +4,6 @@ The name is that of a namespace and of a header. Which names the system's and tv
 declare or include differs between machines, so the compiler is asked.
 """
 
-from __future__ import annotations
-
 import shlex
 import subprocess
 import tempfile

@@ -1,7 +1,5 @@
 """cl.Library: wrappers and the ranges of their arguments, built into one shared library."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 import os

@@ -1,7 +1,5 @@
 """The folder that a build writes."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Mapping, Sequence

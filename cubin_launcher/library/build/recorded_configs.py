@@ -1,7 +1,5 @@
 """Matching the entries of a tuning record to the autotuned launches of a plan."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Judging a call that fails in a build: is it one that the declared ranges promised?"""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ...errors import CompileError, Error

@@ -1,7 +1,5 @@
 """The text that a build generates: the library's few lines, its header, CMake package and stub."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from string import Template

@@ -1,7 +1,5 @@
 """Building all overloads for one architecture, in a process where a stand-in is the only GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Sending wrappers to a fresh process: by name what it can import, and by value all else."""
 
-from __future__ import annotations
-
 import functools
 import io
 import marshal

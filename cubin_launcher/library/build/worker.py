@@ -4,8 +4,6 @@ Packages look at the GPU when they are imported and keep the answer, so the stan
 place before any of the user's modules is.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pickle

@@ -1,7 +1,5 @@
 """Running a worker process for each architecture, and showing their progress."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import subprocess

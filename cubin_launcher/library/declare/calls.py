@@ -1,7 +1,5 @@
 """The calls that an overload declares, as a space to search and as requests to trace."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Running a FILE.py[:object] that defines a library."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import threading

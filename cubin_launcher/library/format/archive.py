@@ -4,8 +4,6 @@ One line of JSON, {"format": 1, "adler32": ..., "parts": {name: size}}, and then
 order. "manifest" is one; each of the others is named by its SHA-256.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

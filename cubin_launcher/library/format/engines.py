@@ -1,7 +1,5 @@
 """A library's exports as the nodes of an inference engine, in a shared library of their own."""
 
-from __future__ import annotations
-
 import json
 import os
 import platform

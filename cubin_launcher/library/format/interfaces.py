@@ -1,7 +1,5 @@
 """An export's three forms, typed for tvm-ffi's metadata, for C++ and for Python."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections import Counter

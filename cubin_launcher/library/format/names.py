@@ -1,7 +1,5 @@
 """The names that reach generated code. Nothing else of the user's does."""
 
-from __future__ import annotations
-
 import ctypes
 import keyword
 import re

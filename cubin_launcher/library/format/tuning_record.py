@@ -1,7 +1,5 @@
 """The tuning record: a small JSON file that carries the winning configs to builds with no GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

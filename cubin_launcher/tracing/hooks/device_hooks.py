@@ -1,8 +1,6 @@
 """What a wrapper is told about its GPU, where torch cannot tell it: for a named architecture, or
 with a torch that has no CUDA."""
 
-from __future__ import annotations
-
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """Putting all of the tracer's hooks in place for one trace, and taking them away again."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

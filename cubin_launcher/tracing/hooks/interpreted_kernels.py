@@ -1,7 +1,5 @@
 """Kernels that were defined under TRITON_INTERPRET. They run as Python, and cannot be in a plan."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Keeping Ctrl-C from landing halfway through putting a hook in place or taking it away."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

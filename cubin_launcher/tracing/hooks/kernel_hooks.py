@@ -1,7 +1,5 @@
 """Recording the launches of a wrapper instead of making them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Making Python's built-ins give symbolic answers. csrc/python/redirect.h says how and why."""
 
-from __future__ import annotations
-
 import decimal
 import functools
 import importlib

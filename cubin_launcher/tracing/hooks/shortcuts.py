@@ -4,8 +4,6 @@ From Python 3.11 on, a call site that has run a few times calls type(), len() an
 built-ins by a shortcut that ignores their call slot. No shortcut is taken while a profiler runs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterator

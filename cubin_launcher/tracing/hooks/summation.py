@@ -4,8 +4,6 @@ From 3.12 on, sum() keeps the rounding error of each addition of a float and add
 end. It does so only for real floats, and would add symbolic ones naively.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

@@ -1,7 +1,5 @@
 """Routing a wrapper's calls of torch to the traced operations, or to a refusal."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Callable

@@ -1,8 +1,6 @@
 """Torch's small computing operations: its rules for dtypes, strides and gradients, around the
 kernels in cubin_launcher.operators."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

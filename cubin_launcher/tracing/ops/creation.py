@@ -1,7 +1,5 @@
 """Torch's functions that allocate a tensor, on the device of the call."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

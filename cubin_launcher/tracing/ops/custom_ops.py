@@ -4,8 +4,6 @@ What torch's dispatcher does around the body is left to torch where it can be: t
 stand-ins for the traced values, and the traced values then take their places again.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The shapes and strides of views, by the rules of eager torch. Each question asked is a guard."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What autograd does around a function that has its own backward, on traced tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Arguments in pinned host memory. Kernels take them, but torch would compute on the CPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """What a wrapper may ask about a traced tensor."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

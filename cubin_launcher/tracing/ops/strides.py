@@ -1,7 +1,5 @@
 """The strides that eager torch gives a new tensor, from those of the tensors it is made from."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

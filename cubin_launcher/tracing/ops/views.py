@@ -1,7 +1,5 @@
 """Torch's view operations on traced tensors."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterator
