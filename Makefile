@@ -20,7 +20,7 @@ tests = $(foreach name,$(1),$(filter-out tests/gpu/%,\
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
 
-.PHONY: demo test resolve lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
+.PHONY: demo test check resolve lint sanitize sanitize-address sanitize-thread sanitize-gpu benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/triton_square.py
@@ -30,6 +30,14 @@ test: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 	@if $(HAS_GPU); then $(PYTHON) -m pytest -q -n $(JOBS) --gpu; \
 	else echo "No GPU here, so tests/gpu was left out."; fi
+
+# The tests that start few processes and wait for no large compile.
+QUICK_TESTS = $(call tests,structure formats jit refusals results hooks freeing differential \
+	custom_ops python_numbers expressions cuda_launch triton_launch triton_writes argument_faults \
+	memory_kinds graphs autotune library_calls library_ranges torch_empty jax)
+
+check: lint
+	$(PYTHON) -m pytest -q -n $(JOBS) $(QUICK_TESTS)
 
 # Other versions of Python and of the dependencies. .ci/environment says which.
 ENVIRONMENTS ?= build/environments

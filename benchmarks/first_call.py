@@ -67,7 +67,7 @@ def main() -> None:
     processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUBIN_LAUNCHER_BUILD_DIR"] = folder
-        loader = build_shim()
+        shim_seconds = build_shim()
         jobs = [(name, jits) for name in NAMES for jits in (False, True)]
         pools = [processes(1) for _ in jobs]  # Side by side: each uses about one core.
         futures = [pool.submit(first_calls, *job) for pool, job in zip(pools, jobs, strict=True)]
@@ -78,7 +78,7 @@ def main() -> None:
     print_table(["Seconds", "Triton's first call", "`cl.jit`'s first call", "A later trace"], rows)
     rows = [[count, time_taken, time_taken / chains[100]] for count, time_taken in chains.items()]
     print_table(["Launches", "First call, seconds", "÷ that of 100"], rows)
-    print(f"Building the shim: {loader:.1f} s")
+    print(f"Building the shim: {shim_seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,15 @@ def test_page_runs(driver, monkeypatch, tmp_path, page, launched):
     assert [launch.symbol for launch in driver.launches] == launched
 
 
+def test_guide_shows_what_explain_prints(driver, caplog):
+    caplog.set_level("INFO", "cubin_launcher")  # So that the guide's own level is undone.
+    with plain_tensors_on_gpu():
+        printed = run_page("guide", "cpu").fast_scale.explain()
+    (shown,) = blocks_of("guide", "text")
+    assert re.match(re.escape(shown).replace(re.escape("..."), ".*"), printed)
+    assert "tracing scale: 4096 >= x.shape[0], from " in caplog.text
+
+
 HOST = """
 #include <tvm/ffi/extra/module.h>
 {includes}

@@ -51,7 +51,7 @@ def rounds_its_pointer(table, x):
         (casts_an_integer, [True, True], True),
         (stores_in_ptx, [True, True], True),
         (stores_to_its_parameter_in_ptx, [False, True], False),
-        (rounds_its_pointer, [True, True], False),
+        (rounds_its_pointer, [True, True], None),
     ],
 )
 def test_write_through_an_address_is_seen_however_the_pointer_is_made(kernel, written, by_address):

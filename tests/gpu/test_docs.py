@@ -14,6 +14,7 @@ def test_readme_example(run_python, tmp_path):
 @pytest.mark.parametrize(
     ("page", "check"),
     [
+        ("guide", "(y == 2).all() and 0 < busy_fraction(lambda: scale(x, 2.0)) < 1"),
         ("kernels", "(y == 5).all() and (out == 6).all()"),
         ("jit", "(y == 1).all()"),
         ("calls", "(y == 2).all()"),

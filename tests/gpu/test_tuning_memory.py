@@ -94,6 +94,11 @@ def by_distance(base, named, distance, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def by_byte_distance(base, named, distance, BLOCK: tl.constexpr):
+    bump_at(base.to(tl.int64) + distance)
+
+
+@triton.jit
 def append(items, count, BLOCK: tl.constexpr):
     tl.store(items + tl.atomic_add(count, 64) + tl.arange(0, 64), 1.0)
 
@@ -135,6 +140,15 @@ def test_tensors_at_a_distance_from_a_pointer_are_updated_once(tuned_launch):
     assert tuned_launch(by_offsets, base, words(distances)) == 2
     assert tuned_launch(by_distance, base, other, distances[2], restore_value=["named"]) == 2
     assert (base.sum().item(), other.sum(1).tolist()) == (16, [16, 32])
+
+
+def test_offsets_may_lead_into_the_middle_of_other_tensors(tuned_launch):
+    base, other = zeros(16), zeros(4, 16)
+    distances = [(x.data_ptr() - base.data_ptr()) // 4 for x in other[1:]]
+    assert tuned_launch(by_offsets, base, words(distances)) == 2
+    named = {"restore_value": ["named"]}
+    assert tuned_launch(by_byte_distance, base, other, 4 * distances[0], **named) == 2
+    assert (base.sum().item(), other.sum(1).tolist()) == (0, [0, 32, 16, 16])
 
 
 @pytest.mark.parametrize("distance", [200, -200, 2**22], ids=["behind", "before", "far"])

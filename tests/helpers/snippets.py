@@ -32,6 +32,12 @@ def add_kernel(x, y, out, n, BLOCK: tl.constexpr):
     tl.store(out + i, tl.load(x + i, mask=i < n) + tl.load(y + i, mask=i < n), mask=i < n)
 
 
+@triton.jit
+def scale_kernel(x, y, factor, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + i, factor * tl.load(x + i, mask=i < n), mask=i < n)
+
+
 def _kernels(device):
     built = cl.cuda_kernel("__global__ void k(const float* x, float* y, int n) {}", "k")
     Path("k.cubin").write_bytes(built.compile("sm_90").data)
@@ -102,7 +108,12 @@ def _tensorrt(device):
     }
 
 
+def _guide(device):
+    return {"triton": triton, "scale_kernel": scale_kernel, "x": torch.ones(1024, device=device)}
+
+
 GIVEN = {
+    "guide": _guide,
     "kernels": _kernels,
     "jit": _rms_norm,
     "graphs": _graphs,

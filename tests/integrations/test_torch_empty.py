@@ -138,3 +138,9 @@ def test_exported_dim_may_start_at_zero(oblivious):
     with torch.fx.experimental._config.patch(backed_size_oblivious=oblivious):
         program = torch.export.export(Model(lambda x, _: op(x) + 1), (x, 0), dynamic_shapes=shapes)
     assert [program.module()(x[:n], 0).shape for n in (0, 1, 5)] == [(0, 4), (1, 4), (5, 4)]
+
+
+def test_graph_is_not_made_for_the_empty_selection_alone():
+    op = operator(lambda x: x.sum(0), torch.ones(6, 4))
+    with pytest.raises(Exception, match="data-dependent"):
+        compiled(lambda x, mask: op(x[mask]))(torch.ones(6, 4), mask_of(0))

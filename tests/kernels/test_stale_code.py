@@ -79,6 +79,33 @@ def test_change_within_a_process_reaches_the_next_compile_and_the_key_of_tuning(
     assert results() == first
 
 
+@triton.jit
+def helper(value):
+    return value + 1
+
+
+@triton.jit
+def other_helper(value):
+    return value + 2
+
+
+@triton.jit
+def shadowing(x):
+    helper = helper(tl.load(x))  # noqa: F823 (Triton reads the global)
+    tl.store(x, tl.sigmoid(helper))
+
+
+def test_shadowed_global_and_tritons_own_function_are_noticed_within_a_process(monkeypatch):
+    def code():
+        return cl.triton_kernel(shadowing).compile("sm_90", cl.TensorSpec((1,), "float32")).data
+
+    seen = [code()]
+    monkeypatch.setitem(globals(), "helper", other_helper)
+    seen.append(code())
+    monkeypatch.setattr(tl.sigmoid, "_src", tl.sigmoid.src.replace("1 / ", "3 / "))
+    assert len({*seen, code()}) == 3
+
+
 def test_front_end_runs_once_for_many_launches_of_a_kernel(monkeypatch):
     runs, generate = [], triton_api.Specialization.generate_ir
     monkeypatch.setattr(settings, "FACTOR", tl.constexpr(11))

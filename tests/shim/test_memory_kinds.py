@@ -63,6 +63,19 @@ def test_what_torch_would_do_on_the_host_is_refused(driver, wrapper):
     assert not driver.launches
 
 
+def test_operator_on_pinned_tensors_alone_is_refused(driver):
+    op = torch.library.custom_op(
+        "pinned::empty",
+        lambda x, y: torch.empty_like(y),
+        mutates_args=(),
+        schema="(Tensor x, Tensor y) -> Tensor",
+    )
+    jitted = cl.jit(lambda x, y, z: op(x, y))
+    assert jitted(pinned(driver, 8), empty(4), empty(8)).shape == (4,)
+    with pytest.raises(cl.TraceError, match="pinned host memory"):  # Torch takes its CPU kernel.
+        jitted(pinned(driver, 8), pinned(driver, 4), empty(8))
+
+
 def test_pinned_numpy_array_given_twice_is_one_tensor(driver):
     array = pinned(driver, 8).numpy()
     same, returned = cl.jit(lambda x, y, z: (x is y, x))(array, array, empty(8))
@@ -115,6 +128,8 @@ def test_array_interface_is_taken_after_the_stream_that_it_names(driver, route):
 def test_array_interface_gives_its_layout_and_dtype(driver):
     describe = cl.jit(lambda x: (tuple(x.shape), x.stride(), x.dtype))
     assert describe(Interfaced(np.zeros((4, 6), "i2")[:, ::2])) == ((4, 3), (6, 2), torch.int16)
+    assert describe(Interfaced(np.zeros((), "f4"))) == ((), (), torch.float32)
+    assert describe(Interfaced(np.zeros(8, "f4"), shape=[4], strides=[8]))[:2] == ((4,), (2,))
     nothing = Interfaced(np.zeros((0, 3), "?"), data=(0, False))
     assert describe(nothing)[::2] == ((0, 3), torch.bool)
 
