@@ -1,4 +1,4 @@
-// One call as the executor sees it: flat arguments, a device, a stream, and the host behind them.
+// Defines Call: the flat arguments, device, stream and Host of one call, as the executor sees it.
 #ifndef CUBIN_LAUNCHER_CALL_H_
 #define CUBIN_LAUNCHER_CALL_H_
 
@@ -47,7 +47,7 @@ enum TensorFlag : int32_t {
 struct Argument {
   Kind kind = Kind::kNone;
   int32_t tag = 0;    // A group's GroupTag, or a tensor's TensorFlags.
-  int64_t value = 0;  // For a group its length; for a tensor the first argument that is this one.
+  int64_t value = 0;  // A group's length, or the index where a tensor first appears.
   std::string_view data = {};
   DLTensor tensor = {};
   void* owner = nullptr;  // The host's own object for a tensor.
@@ -83,7 +83,7 @@ inline bool IsOnGpu(const DLTensor& tensor) {
   return (type == kDLCUDA || type == kDLCUDAManaged) && ordinal >= 0;
 }
 
-// Sizes of 1 may have any stride.
+// An axis of size 1 may have any stride.
 inline bool IsContiguous(const DLTensor& tensor) {
   if (tensor.strides == nullptr) return true;
   uint64_t expected = 1;
@@ -120,7 +120,7 @@ struct Layout {
   std::span<const int64_t> strides;
 };
 
-// Plans check that this fits in 64 bits. No stride may be negative.
+// Returns the bytes spanned. Plans check that this fits in 64 bits. No stride may be negative.
 inline int64_t BytesOf(const Layout& layout) {
   int64_t span = 1;
   for (size_t i = 0; i < layout.shape.size(); ++i) {
@@ -130,12 +130,12 @@ inline int64_t BytesOf(const Layout& layout) {
   return span * ItemBytes(layout.dtype);
 }
 
-// Whoever makes the call owns the memory.
+// The caller's side of a call, which allocates and owns the buffers.
 class Host {
  public:
-  // One of the facts that only the caller's framework knows: those before Fact::kCapturing.
+  // Returns a fact that only the caller's framework knows: any before Fact::kCapturing.
   virtual int64_t Ask(Fact) { return 0; }
-  // Memory for buffer `index`, usable on the call's stream. The host frees what is never released.
+  // Allocates buffer `index` for the call's stream. The host frees what is never released.
   virtual uint64_t Allocate(int index, const Layout& layout) = 0;
   virtual void Release(int index) = 0;
   // The driver may block from here until the next call to the host.
@@ -145,7 +145,7 @@ class Host {
   ~Host() = default;
 };
 
-// Copied, and not const, or GCC would clear each Argument with `rep stos`, which is slow to start.
+// New Arguments copy this. It is not const, or GCC would clear each with slow-starting `rep stos`.
 [[gnu::used]] inline Argument blank_argument;
 
 struct Call {
@@ -169,7 +169,7 @@ struct Call {
   }
 
   std::vector<Argument> arguments;
-  // Sizes and strides, for tensors whose owners keep none in the form of DLPack.
+  // Holds sizes and strides for tensors whose owners keep none in DLPack's form.
   std::vector<std::vector<int64_t>> geometries;
   const Device* device = nullptr;
   cu::Stream stream = nullptr;
@@ -179,7 +179,7 @@ struct Call {
  private:
   static constexpr size_t kQuickerToSearch = 64;
 
-  // The first argument that has this owner, or else the number of arguments.
+  // Returns the index of the first argument with this owner, or else the number of arguments.
   size_t FindOwner(void* owner) {
     if (arguments.size() > kQuickerToSearch) return FindOwnerAmongMany(owner);
     return std::ranges::find(arguments, owner, &Argument::owner) - arguments.begin();

@@ -7,7 +7,7 @@
 namespace cubin_launcher {
 namespace {
 
-// Of addresses it takes only the alignment, which is what the conditions of a kernel read.
+// Hashes the call. Only an address's alignment counts, since that is what conditions read.
 uint64_t Fingerprint(const Call& call) {
   constexpr uint64_t kAlignment = 16;
   uint64_t hash = Mix(call.device->ordinal, call.device->multiprocessors);

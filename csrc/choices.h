@@ -1,4 +1,4 @@
-// Finding the first plan or variant that accepts a call, without trying all those before it.
+// Choices finds the plan or variant that accepts a call, without trying all those before it.
 #ifndef CUBIN_LAUNCHER_CHOICES_H_
 #define CUBIN_LAUNCHER_CHOICES_H_
 
@@ -9,15 +9,16 @@
 
 namespace cubin_launcher {
 
-// Tells a list of candidates from every other, also from one that has since been freed.
+// Returns an id for a list of plans or variants. Unlike an address, an id is never reused.
 uint64_t NewListId();
 
-// Remembers what recent calls chose. That is only a guess, which is tried like any candidate.
+// Remembers what recent calls chose. That is only a guess, so it is checked before use.
 class Choices {
  public:
   void StartCall() { fingerprint_ = 0; }
 
-  // The first index below `count` that `accepts`, which it was also given last; else `count`.
+  // Returns the first index below `count` for which `accepts` holds, or else `count`. The last call
+  // of `accepts` is with the returned index, so the state that it leaves can be used.
   template <typename Accepts>
   size_t First(uint64_t list, size_t count, const Call& call, Accepts accepts) {
     const bool remembers = count > kQuickerToTry;
@@ -41,7 +42,7 @@ class Choices {
   Memory& Recall(uint64_t list, const Call& call);
 
   uint64_t fingerprint_ = 0;
-  std::unique_ptr<std::array<Memory, 2>[]> sets_;  // The newer of the two comes first.
+  std::unique_ptr<std::array<Memory, 2>[]> sets_;  // In each pair, the newer choice comes first.
 };
 
 }  // namespace cubin_launcher

@@ -10,12 +10,12 @@
 namespace cubin_launcher {
 namespace {
 
-// Never released: frameworks share the primary context, and teardown must not call the driver.
+// The primary context is never released: frameworks share it, and teardown must avoid the driver.
 struct DeviceState {
   std::mutex mutex;
   std::atomic<bool> known{false};
   std::atomic<cu::Context> primary{nullptr};
-  std::atomic<uint64_t> last_context{UINT64_MAX};  // The id of one that is on this device.
+  std::atomic<uint64_t> last_context{UINT64_MAX};  // The id of a context on this device.
   Device device;
 };
 
@@ -98,7 +98,7 @@ ContextScope::ContextScope(const Device& device, std::string_view subject) : sub
 }
 
 ContextScope::~ContextScope() {
-  // Still pushed only while another error is on its way, which is the one to report.
+  // The context is still pushed only if another error is in flight, and that one is reported.
   cu::Context popped;
   if (pushed_) GetDriver().cuCtxPopCurrent(&popped);
 }

@@ -1,4 +1,4 @@
-// GPUs, their contexts, and the stream that a thread has asked for.
+// Declares Device, the handling of CUDA contexts, and each thread's stream override.
 #ifndef CUBIN_LAUNCHER_DEVICE_H_
 #define CUBIN_LAUNCHER_DEVICE_H_
 
@@ -20,7 +20,7 @@ struct Device {
   char name[256];
 };
 
-// Enough of one to resolve a call with no driver.
+// Returns a stand-in GPU, which is enough to resolve a call with no driver.
 inline Device ImaginaryDevice(int capability, int multiprocessors) {
   return {0, 0, capability, multiprocessors, 0, "a GPU"};
 }
@@ -28,7 +28,7 @@ inline Device ImaginaryDevice(int capability, int multiprocessors) {
 // Asks the driver once per device. Creates no context.
 const Device& GetDevice(int64_t ordinal, std::string_view subject);
 
-// The device of the current context, or 0 where there is none.
+// Returns the device of the current context, or 0 if no context is current.
 int CurrentDeviceOrdinal(std::string_view subject);
 
 // Keeps the caller's context if it is on `device`; otherwise borrows the primary one.
@@ -41,7 +41,7 @@ class ContextScope {
   // Restores the caller's context and reports a failure, which the destructor cannot.
   void Leave();
 
-  // Unlike a context's handle, it is never used again, not even after a reset.
+  // Unlike a context's handle, this id is never reused, even after a reset.
   uint64_t id() const { return id_; }
 
  private:
@@ -52,10 +52,10 @@ class ContextScope {
 
 bool IsCapturing(const Device& device, cu::Stream stream);
 
-// Makes the work that `waiting` gets from now on follow what `other` has been given so far.
+// Makes later work on `waiting` wait for the work already queued on `other`.
 void WaitForStream(const Device& device, cu::Stream waiting, cu::Stream other);
 
-// Set by cl.stream; it outranks the current stream of any framework.
+// Returns the stream set by cl.stream, which outranks any framework's current stream.
 std::optional<cu::Stream>& StreamOverride();
 
 }  // namespace cubin_launcher

@@ -1,5 +1,5 @@
-// The part of the CUDA driver API that the runtime uses. Declared here so that building needs no
-// toolkit; opened on first use so that loading needs no driver.
+// Declares the part of the CUDA driver API that the runtime uses, so that building needs no
+// toolkit. The driver is opened on first use, so that loading needs no driver.
 #ifndef CUBIN_LAUNCHER_DRIVER_H_
 #define CUBIN_LAUNCHER_DRIVER_H_
 

@@ -1,4 +1,4 @@
-// Errors cross every boundary as tvm-ffi errors; the kind names the Python exception.
+// Declares Throw and Join. Every error is a tvm-ffi error, whose kind names the Python exception.
 #ifndef CUBIN_LAUNCHER_ERROR_H_
 #define CUBIN_LAUNCHER_ERROR_H_
 
@@ -14,7 +14,7 @@ namespace cubin_launcher {
 
 namespace ffi = tvm::ffi;
 
-// One piece of a message. Messages of any parts then share their code, which compiles sooner.
+// One piece of a message. Erasing its type lets all messages share code, which compiles sooner.
 struct Part {
   Part(const char* text) : text(text) {}
   Part(std::string_view text) : text(text) {}

@@ -10,12 +10,13 @@ namespace {
 
 constexpr int64_t kMaxGrid[] = {INT32_MAX, 65535, 65535};
 constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 62;
-// The driver writes so few bytes from its own queue, in a quarter of a launch's time.
+// The driver clears up to this many bytes from its own queue, in a quarter of a launch's time.
 constexpr uint64_t kMaxBytesToClearDirectly = 1024;
-// A graph needs all its memory at once. Calls that need more keep the GPU too busy to gain.
+// A graph needs all its memory at once. A call that needs more than this keeps the GPU too busy to
+// gain from one.
 constexpr int64_t kWorkspaceAllowedForGraphs = 16 << 20;
 
-// A plain pointer, so that reading it needs no check that it was constructed.
+// This is a plain pointer, so that reading it needs no check that it was constructed.
 thread_local Frame* idle_frames = nullptr;
 
 [[gnu::noinline]] Frame* NewFrame() {
@@ -51,7 +52,7 @@ bool MatchesOne(const Input& input, const Argument& argument) {
   }
 }
 
-// At most 2^63 - 1 once CheckGrid has passed.
+// The product fits in 63 bits once CheckGrid has passed.
 int64_t BlockCount(const Launch& launch, const Slot* slots) {
   return slots[launch.grid[0]] * slots[launch.grid[1]] * slots[launch.grid[2]];
 }
@@ -89,7 +90,7 @@ class Runner {
       if (slots_[plan_.workspace_bytes] > std::max(slots_[plan_.workspace_budget], allowed)) {
         return SendStaged();
       }
-      // All memory first: one allocation for the temporaries, and one for each result.
+      // Allocate before any launch: once for all the temporaries, and once for each result.
       const uint64_t workspace = AllocateWorkspace(slots_[plan_.workspace_bytes]);
       for (size_t i = 0; i < plan_.buffers.size(); ++i) {
         if (!plan_.buffers[i].workspace_offset) AllocateBuffer(i);
@@ -161,7 +162,7 @@ class Runner {
     }
   }
 
-  // Each buffer only while steps use it, because holding all at once would exceed eager's peak.
+  // Holds each buffer only while steps use it, because holding all would exceed eager's peak.
   void SendStaged() {
     AllocateWorkspace(0);
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
@@ -257,7 +258,7 @@ class Runner {
   // no packing: it is the low end of its word.
   const void* Locate(const Launch& launch, const Parameter& parameter, uint64_t& word) {
     static_assert(std::endian::native == std::endian::little);
-    // Tested first, because a jump through a table is mispredicted after the driver has run.
+    // These come first, because a jump through a table is mispredicted after the driver has run.
     if (parameter.source == Parameter::Source::kPointer)
       return &(word = Address(parameter.pointer));
     if (parameter.source == Parameter::Source::kSlot) return &(word = slots_[parameter.index]);

@@ -1,4 +1,4 @@
-// The one executor of every plan. A call is resolved, which touches no GPU state, and then run.
+// Declares the executor, which resolves a call without touching GPU state, and then runs it.
 #ifndef CUBIN_LAUNCHER_EXECUTOR_H_
 #define CUBIN_LAUNCHER_EXECUTOR_H_
 
@@ -19,10 +19,10 @@ struct Frame {
   std::shared_ptr<const void> plan_owner;
   Choices choices;
   std::vector<Slot> slots;
-  std::vector<const Variant*> variants;  // The one chosen for each step.
+  std::vector<const Variant*> variants;  // The variant chosen for each step.
   int64_t scratch_bytes = 0;
 
-  std::vector<uint64_t> addresses;  // Of each storage.
+  std::vector<uint64_t> addresses;  // Indexed by storage.
   std::vector<int64_t> extents;     // Backs the Layout that Concretize returned last.
   std::vector<uint64_t> words;      // The value of each parameter that has at most 8 bytes.
   std::vector<void*> parameters;
@@ -49,17 +49,17 @@ class FrameLease {
   Frame* frame_;
 };
 
-// Whether the call has the GPU, and the kinds, dtypes and ranks of arguments, that the plan is for.
+// Returns whether the call has the plan's GPU, and its kinds, dtypes and ranks of arguments.
 bool Matches(const Plan& plan, const Call& call);
 
-// For a call that matches: chooses a variant for each step and computes every size. False if the
-// plan does not serve this call; throws ValueError if it does but a grid is out of range.
+// Chooses each step's variant and computes every size, for a call that matches. Returns false if
+// the plan does not serve the call; throws ValueError if it does but a grid is out of range.
 bool Resolve(const Plan& plan, Frame& frame);
 
 // Allocates and launches what Resolve chose. Every kernel is loaded before the first is launched.
 void Run(const Plan& plan, Frame& frame);
 
-// Launches on the caller's memory: this workspace, and the results already in `frame.addresses`.
+// Launches on the caller's memory: `workspace`, and the results already in `frame.addresses`.
 void RunOn(const Plan& plan, Frame& frame, uint64_t workspace);
 
 }  // namespace cubin_launcher

@@ -1,5 +1,5 @@
-// Straight-line programs over a call's sizes, strides, addresses and scalars.
-// They compute what Python computes, or stop; cubin_launcher/symbolic/expr.py is the reference.
+// Defines Program, which evaluates expressions over a call's sizes, strides, addresses and scalars.
+// It computes what Python computes, or stops; symbolic/expr.py is the reference.
 #ifndef CUBIN_LAUNCHER_EXPR_H_
 #define CUBIN_LAUNCHER_EXPR_H_
 
@@ -48,13 +48,13 @@ using Slot = int64_t;
 struct Instruction {
   Op op;
   int32_t out = 0;
-  int32_t a = 0;  // A slot; for an operation that reads the call, the argument.
+  int32_t a = 0;  // A slot, or the argument's index for an operation that reads the call.
   int32_t b = 0;  // A slot, or a dimension.
   // A constant, a Fact, an index into MathFunctions(), or the outcome that a comparison requires.
   int64_t immediate = 0;
 };
 
-// All that a program requires of one value that it does not compute.
+// The range, and the bits that must be zero, of a value that a program reads but does not compute.
 struct Bounds {
   int32_t slot;
   int64_t low = INT64_MIN;
@@ -62,8 +62,8 @@ struct Bounds {
   int64_t zero_bits = 0;
 };
 
-// In the order in which its parts run. Most of a program is constants, reading the call, and
-// comparing the two, which plain loops do several times faster than an instruction each.
+// The members run in this order. Most of a program is constants, reading the call, and comparing
+// the two, which plain loops do several times faster than an instruction each.
 struct Program {
   int32_t first_slot = 0;
   std::vector<Slot> initial;
@@ -74,8 +74,8 @@ struct Program {
   int32_t end_slot() const { return first_slot + static_cast<int32_t>(initial.size()); }
 };
 
-// False at the first comparison with the wrong outcome, and wherever Python would raise or need
-// more than 64 bits.
+// Returns false at the first comparison with the wrong outcome, or at a fault: wherever Python
+// would raise or need more than 64 bits.
 bool Evaluate(const Program& program, const Call& call, Slot* slots);
 
 }  // namespace cubin_launcher

@@ -142,7 +142,7 @@ void ReadFfiArguments(const std::string& function, std::span<const ffi::AnyView>
                       Call& call) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto& value = reinterpret_cast<const TVMFFIAny&>(arguments[i]);
-    if (value.type_index == kTVMFFIDLTensorPtr) {  // What a C++ host passes, without the switch.
+    if (value.type_index == kTVMFFIDLTensorPtr) {  // This is what a C++ host passes.
       call.AddTensor(nullptr).tensor = *static_cast<const DLTensor*>(value.v_ptr);
     } else if (value.type_index == kTVMFFINone) {
       call.Add(Kind::kNone);

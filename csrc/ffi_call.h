@@ -1,4 +1,4 @@
-// Calling a Function in tvm-ffi's convention, with tvm-ffi's stream and allocator.
+// Calls a Function in tvm-ffi's convention, with tvm-ffi's stream and allocator.
 #ifndef CUBIN_LAUNCHER_FFI_CALL_H_
 #define CUBIN_LAUNCHER_FFI_CALL_H_
 
@@ -18,7 +18,7 @@ void ReadFfiArguments(const std::string& function, std::span<const ffi::AnyView>
 // Settles the call's device and stream.
 void PlaceFfiCall(const std::string& function, Call& call);
 
-// The value that starts at `next`, which is left behind it.
+// Builds the value whose nodes start at `next`, and advances `next` past them.
 ffi::Any MakeFfiResult(const ResultNode*& next, const Slot* slots,
                        const std::function<ffi::Any(size_t)>& make_tensor);
 

@@ -9,8 +9,8 @@
 namespace cubin_launcher {
 namespace {
 
-// A fixed set, so that a fork can take them all: a child would wait forever for one that another
-// thread held. Each has a cache line to itself. ThreadSanitizer follows at most 64 held locks.
+// The set is fixed so that a fork can lock it all: a child would wait forever for a mutex that
+// another thread held. Each has its own cache line. ThreadSanitizer follows at most 64 held locks.
 struct alignas(64) PaddedMutex : std::mutex {};
 PaddedMutex mutexes[32];
 

@@ -1,4 +1,4 @@
-// A named set of plans, shared between threads.
+// Declares Function, a named set of plans that threads share.
 #ifndef CUBIN_LAUNCHER_FUNCTION_H_
 #define CUBIN_LAUNCHER_FUNCTION_H_
 
@@ -20,7 +20,7 @@ class Function {
   // none. `frame.call.device` is null when the tensors are not all usable on one GPU.
   virtual const Plan& Select(Frame& frame) = 0;
 
-  // The same, for a caller that will add buffers for the results once it has the plan.
+  // Does as Select, for a caller that will add the results' buffers once it has the plan.
   virtual const Plan& SelectDense(Frame& frame) { return Select(frame); }
 
   const std::string& name() const { return name_; }
@@ -29,7 +29,7 @@ class Function {
   std::string name_;
 };
 
-// Gains plans as calls need them.
+// A Function that gains a plan on each miss.
 class GrowingFunction : public Function {
  public:
   explicit GrowingFunction(std::string name);
@@ -55,8 +55,8 @@ class GrowingFunction : public Function {
 
   const Plan* Find(Frame& frame);
 
-  std::mutex& mutex_;  // Shared with few other functions, and never held across a fork.
-  // Replaced, never changed, so that a call resolves without holding the lock.
+  std::mutex& mutex_;  // A few functions share it. It is never held across a fork.
+  // The table is replaced, never changed, so that a call resolves without holding the lock.
   std::shared_ptr<const Table> table_ = std::make_shared<Table>();
 };
 

@@ -17,13 +17,13 @@ struct Graph {
 
   void Destroy() noexcept;
 
-  // Launches of one graph run in order, so two streams must not share it. Unlike a handle, the id
-  // tells apart each thread's default stream, and a stream from the one that had its address.
+  // Launches of one graph run in order, so two streams must not share it. Unlike a handle, this id
+  // tells apart each thread's default stream, and a new stream from an old one at the same address.
   unsigned long long stream = 0;
   std::vector<GraphNode> nodes;
   uint64_t last_used = 0;
   std::atomic<bool> is_leased{false};
-  bool has_failed = false;  // To be built. That was reported; its calls now launch plainly.
+  bool has_failed = false;  // Building failed and was reported. Calls now launch plainly.
 
   cu::Graph handle = nullptr;
   cu::GraphExec executable = nullptr;
@@ -32,14 +32,15 @@ struct Graph {
 
 namespace {
 
-// By then, plain launches have cost about as much more as building the graph will.
+// After this many calls, the extra cost of plain launches is about that of building the graph.
 constexpr int kCallsBeforeGraph = 32;
 constexpr size_t kMaxGraphs = 256;
 constexpr size_t kMaxCandidates = 4096;
-// In calls. A loop over more graphs than fit would otherwise evict each just before its next use.
+// A graph must be idle for this many calls before it is evicted. A loop over more graphs than fit
+// would otherwise evict each just before its next use.
 constexpr uint64_t kIdleBeforeEviction = 4096;
 
-// Making or destroying an executable graph would otherwise end a capture on any other stream.
+// Without this mode, making or destroying an executable graph would end any other stream's capture.
 class RelaxedCaptureMode {
  public:
   explicit RelaxedCaptureMode(std::string_view subject) {
@@ -61,7 +62,7 @@ bool IsInGreenContext(cu::Stream stream, std::string_view subject) {
   return context != nullptr;
 }
 
-// The graphs of one context. They are destroyed only while it is current, and so still exists.
+// Holds one context's graphs, and destroys them only while that context is current and so alive.
 class GraphPool {
  public:
   // `stream` is the id of `handle`.
@@ -165,7 +166,7 @@ void GraphLease::Write(const Launch& launch, void** parameters, std::span<const 
   node.words.assign(words.begin(), words.end());
 }
 
-// Not by capture: while one lasts, synchronising the device fails in every other thread.
+// Nodes are added, not captured: during a capture, no other thread can synchronise the device.
 [[gnu::noinline]] void GraphLease::Add(const Launch& launch, cu::KernelNodeParameters& settings) {
   const std::string& name = launch.kernel->name();
   if (written_ == 0) CUBIN_LAUNCHER_CALL(name, cuGraphCreate, &graph_->handle, 0);

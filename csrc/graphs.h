@@ -1,4 +1,4 @@
-// Sending a call's launches as one CUDA graph, whose parameters are rewritten for each call.
+// GraphLease sends a call's launches as one CUDA graph, rewriting its parameters for each call.
 //
 // A graph belongs to a stream and a sequence of launches, not to a plan, so that none has to be
 // destroyed when a function is collected. That could happen in a capture, or after a fork.
@@ -11,7 +11,7 @@
 
 namespace cubin_launcher {
 
-// What stays the same in all calls that share a graph, for one of its launches.
+// The part of one launch that is the same in all calls that share a graph.
 struct GraphNode {
   const Kernel* kernel;
   cu::Geometry geometry;
@@ -22,12 +22,12 @@ struct GraphNode {
 
 struct Graph;
 
-// A graph that no other thread can use meanwhile. The stream's context must be current.
+// Borrows a graph, which no other thread can use meanwhile. The stream's context must be current.
 class GraphLease {
  public:
-  // Empty where the call must launch plainly: during a capture, in a green context, until these
-  // launches have been seen often enough, and while another thread has their graph or there is no
-  // room for it.
+  // The lease is empty if the call must launch plainly: during a capture, in a green context, until
+  // these launches have been seen often enough, and while another thread has their graph or there
+  // is no room for it.
   GraphLease(uint64_t context, cu::Stream stream, std::span<const GraphNode> nodes,
              std::string_view subject);
   GraphLease(const GraphLease&) = delete;
@@ -35,7 +35,7 @@ class GraphLease {
 
   explicit operator bool() const { return graph_ != nullptr; }
 
-  // For each node in turn. `words` has the parameters' values, or is empty if some are longer.
+  // Sets the next node's parameters. `words` has their values, or is empty if any exceeds a word.
   void Write(const Launch& launch, void** parameters, std::span<const uint64_t> words);
 
   void Send();

@@ -1,4 +1,4 @@
-// A quick hash of a few words. Whoever uses it also checks what it finds.
+// Defines a quick hash of a few words. It can collide, so its users check what they find.
 #ifndef CUBIN_LAUNCHER_HASH_H_
 #define CUBIN_LAUNCHER_HASH_H_
 

@@ -1,4 +1,4 @@
-// Reading JSON that may be damaged: every access checks, and throws ValueError.
+// Json reads text that may be damaged: every access checks, and throws ValueError.
 #ifndef CUBIN_LAUNCHER_JSON_H_
 #define CUBIN_LAUNCHER_JSON_H_
 
@@ -14,7 +14,7 @@ namespace cubin_launcher {
 
 [[noreturn]] void ThrowDamaged(std::string_view what);
 
-// Nothing is inline: tvm-ffi's casts, repeated at each use, would double the time to compile.
+// No accessor is inline: tvm-ffi's casts, repeated at each use, would double the time to compile.
 class Json {
  public:
   explicit Json(const ffi::Any& value);
@@ -36,7 +36,7 @@ class Json {
   std::string Text() const;
   std::string Hex() const;
 
-  // The position of this text among the names of `rows`.
+  // Returns the position of this text among the names of `rows`.
   template <typename Rows, typename Name = std::identity>
   size_t Among(const Rows& rows, Name name = {}) const {
     const std::string text = Text();

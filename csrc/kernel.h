@@ -1,4 +1,4 @@
-// One kernel of one CUBIN, loaded at most once per process.
+// Declares Kernel, one kernel of one CUBIN, which is loaded at most once per process.
 #ifndef CUBIN_LAUNCHER_KERNEL_H_
 #define CUBIN_LAUNCHER_KERNEL_H_
 
@@ -28,7 +28,8 @@ class Kernel {
 
   const std::string& name() const { return name_; }
 
-  // For a prepared kernel. The driver also takes a cu::Kernel, and then looks the function up.
+  // Returns the function to launch, once the kernel is prepared. Outside the context that loaded
+  // it, this is the cu::Kernel, which the driver also takes and then looks the function up.
   cu::Function FunctionIn(const Device& device, uint64_t context) const {
     const OnDevice& here = devices_[device.ordinal];
     return context == here.context ? here.function : reinterpret_cast<cu::Function>(handle_);
@@ -42,7 +43,7 @@ class Kernel {
   struct OnDevice {
     std::atomic<uint8_t> readiness{0};
     Limits limits;
-    uint64_t context;  // The one in which it was loaded, and `function` is valid.
+    uint64_t context;  // The context that loaded the kernel, where `function` is valid.
     cu::Function function;
   };
 
@@ -54,7 +55,7 @@ class Kernel {
 
   std::string name_;
   std::string symbol_;
-  std::string image_;  // Copied: with lazy loading the driver may read it at any later time.
+  std::string image_;  // This is a copy, since the driver's lazy loading may read it at any time.
   std::mutex mutex_;
   cu::Library library_ = nullptr;
   cu::Kernel handle_ = nullptr;

@@ -1,4 +1,4 @@
-// Running a plan on results and a workspace that the caller owns. It allocates nothing.
+// RunInto runs a plan on results and a workspace that the caller owns. It allocates nothing.
 #ifndef CUBIN_LAUNCHER_OUTPUTS_H_
 #define CUBIN_LAUNCHER_OUTPUTS_H_
 
@@ -6,15 +6,15 @@
 
 namespace cubin_launcher {
 
-// Whether every result tensor is a whole buffer of its own, as RunInto needs.
+// Returns whether every result tensor is a whole buffer of its own, as RunInto needs.
 bool HasDenseResults(const Plan& plan);
 
-// For a resolved call. It includes room to align the workspace, so any address will do.
+// Returns a resolved call's workspace size, with room for alignment so that any address will do.
 int64_t WorkspaceBytes(const Plan& plan, const Frame& frame);
 int64_t WorkspaceBytes(int64_t used_bytes);
 
-// For a resolved call whose inputs are followed by its results and its workspace: checks those,
-// then launches. None in place of a result skips its copy; the caller has decided that it may.
+// Checks the results and workspace that follow a resolved call's inputs, then launches. None in
+// place of a result skips its copy; the caller has checked that this is allowed.
 void RunInto(const Plan& plan, Frame& frame);
 
 }  // namespace cubin_launcher

@@ -30,7 +30,7 @@ bool IsPinned(uint64_t address) {
   return Ask<unsigned>(cu::PointerAttribute::kMemoryType, address) == cu::kMemoryTypeHost;
 }
 
-// The address by which kernels reach the tensor, or null if they cannot.
+// Returns the address by which kernels reach the tensor, or null if they cannot.
 void* AddressOnGpu(const DLTensor& tensor, const Device& device) {
   ContextScope context(device, kSubject);
   if (IsOnHost(tensor) && !IsPinned(AddressOf(tensor))) return nullptr;
@@ -67,7 +67,8 @@ void AskDriverAbout(Argument& argument, const Device& device) {
                        GetDevice(IsOnHost(tensor) ? ordinal : tensor.device.device_id, kSubject));
       }
     } catch (const ffi::Error&) {
-      // With no driver, a CPU tensor is refused as such, and any other call fails under its name.
+      // With no driver, a CPU tensor is refused for being on the CPU. Any other call fails later,
+      // with an error that names its function.
     }
     are_usable &= IsOnGpu(tensor) && (tensor.data != nullptr || IsEmpty(tensor)) &&
                   (common == kNoTensors || tensor.device.device_id == common);

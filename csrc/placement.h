@@ -1,4 +1,4 @@
-// Which GPU a call runs on, judged by where its tensors are.
+// Finds which GPU a call runs on, from where its tensors are.
 #ifndef CUBIN_LAUNCHER_PLACEMENT_H_
 #define CUBIN_LAUNCHER_PLACEMENT_H_
 
@@ -8,10 +8,10 @@
 
 namespace cubin_launcher {
 
-constexpr int kNoTensors = -1;  // On a GPU, that is. The call may have some in pinned memory.
+constexpr int kNoTensors = -1;  // No tensor is on a GPU, though some may be in pinned memory.
 constexpr int kUnusableTensors = -2;
 
-// The ordinal of the one GPU that holds all tensors, or one of the values above.
+// Returns the ordinal of the one GPU that holds all tensors, or one of the values above.
 //
 // A tensor in pinned host memory is from then on described as that GPU sees it, and has the flag
 // kInHostMemory. A tensor whose address is only an offset into no memory gets a null pointer.
@@ -25,7 +25,7 @@ struct Allocation {
   bool is_host_memory;
 };
 
-// Empty if no GPU can reach the address. `device` gives the context in which the driver is asked.
+// Returns nullopt if no GPU can reach the address. The driver is asked in `device`'s context.
 std::optional<Allocation> AllocationAround(uint64_t address, const Device& device);
 
 }  // namespace cubin_launcher

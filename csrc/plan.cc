@@ -1,4 +1,4 @@
-// Every index is checked here, once, so that the executor can trust the plan.
+// Reads a plan's JSON. Every index is checked here, once, so that the executor can trust the plan.
 #include "plan.h"
 
 #include <algorithm>
@@ -88,7 +88,7 @@ class PlanReader {
     }
   }
 
-  // A slot of the plan's program, or one written so far by the program read last.
+  // The slot must belong to the plan's program, or be already written by the program read last.
   int32_t ReadSlot(const Json& json) const {
     const int32_t slot = json.Below(end_slot_);
     if (slot >= plan_.program.end_slot() && slot < first_slot_) ThrowDamaged("a slot is foreign");
@@ -326,7 +326,7 @@ class PlanReader {
 
   Plan& plan_;
   std::vector<KernelInfo> kernels_;
-  std::vector<Instruction> outer_;  // Of the plan's own program.
+  std::vector<Instruction> outer_;  // The instructions of the plan's own program.
   int32_t first_slot_ = 0;
   int32_t end_slot_ = 0;
 };

@@ -1,5 +1,5 @@
-// A plan: everything that one traced wrapper, or one direct launch, does for a family of calls.
-// Plain and immutable. An `int32_t` that stands for a size or a value is the index of a slot.
+// Defines Plan, the immutable data that says what a wrapper or a direct launch does for a family of
+// calls. An `int32_t` that stands for a size or a value is the index of a slot.
 #ifndef CUBIN_LAUNCHER_PLAN_H_
 #define CUBIN_LAUNCHER_PLAN_H_
 
@@ -18,14 +18,14 @@ namespace cubin_launcher {
 
 constexpr int kPlanFormat = 1;
 constexpr int kMaxTensorMapRank = 5;
-constexpr int64_t kMaxAlignment = 256;  // That a buffer, or a kernel's scratch memory, can need.
+constexpr int64_t kMaxAlignment = 256;  // No buffer or scratch memory needs more.
 
 // What an argument must be for the plan to apply. Its fields mirror those of Argument.
 struct Input {
   Kind kind;
   int32_t tag = 0;
   int64_t value = 0;
-  std::optional<std::string> data;  // Absent for bytes of which only the length, `value`, counts.
+  std::optional<std::string> data;  // Unset for bytes where only the length, `value`, counts.
   int64_t dtype = 0;
   int32_t rank = 0;
 };
@@ -39,7 +39,7 @@ struct Pointer {
 struct TensorMap {
   Pointer base;
   std::vector<int32_t> shape;         // Innermost first, as the driver wants them.
-  std::vector<int32_t> byte_strides;  // Of all but the innermost dimension.
+  std::vector<int32_t> byte_strides;  // The strides of all but the innermost dimension.
   std::vector<uint32_t> box;
   int element_type;
   int element_bytes;
@@ -50,11 +50,11 @@ struct TensorMap {
 struct Parameter {
   enum class Source : uint8_t { kSlot, kPointer, kScratch, kTensorMap, kArgument, kLiteral };
   Source source;
-  int32_t index = 0;  // Of the slot, the tensor map, the argument or the literal.
+  int32_t index = 0;  // Selects the slot, tensor map, argument or literal.
   Pointer pointer = {};
 };
 
-// What a built-in fill with zeros does, where that is one run of bytes.
+// The bytes that a built-in step fills with zeros, where they are contiguous.
 struct Clearing {
   Pointer start;
   int32_t bytes;
@@ -68,9 +68,9 @@ struct Launch {
   int64_t scratch_bytes_per_block;
   int cluster_size;
   std::vector<cu::LaunchAttribute> attributes;
-  uint32_t attribute_bits;  // The same, but for `is_dependent`, in a form that is quick to compare.
+  uint32_t attribute_bits;  // `attributes` without `is_dependent`, packed for quick comparison.
   bool is_dependent;
-  bool has_long_parameters;  // Some are not from a slot or a pointer.
+  bool has_long_parameters;  // Some parameter may not fit in a word.
   std::optional<Clearing> clearing;
   std::vector<Parameter> parameters;
   std::vector<TensorMap> tensor_maps;
@@ -85,7 +85,7 @@ struct Variant {
 struct Step {
   uint64_t list_id = NewListId();
   std::vector<Variant> variants;
-  std::vector<int32_t> first_used;  // Buffers, by index.
+  std::vector<int32_t> first_used;  // Indices of the buffers that this step is first to use.
   std::vector<int32_t> last_used;
 };
 
@@ -102,15 +102,15 @@ struct Buffer {
 
 struct ResultTensor {
   int32_t storage;
-  bool whole;  // The argument or buffer itself, so that no view is needed.
+  bool whole;  // The result is the argument or buffer itself, so no view is needed.
   SymbolicLayout layout;
   int32_t byte_offset;
   bool detached;  // A view of an argument that autograd would not follow back to it.
-  std::vector<int32_t> copy_steps;  // They only copy into it, for a caller that owns the results.
+  std::vector<int32_t> copy_steps;  // Steps that only copy here, if the caller owns the results.
 };
 
-// The result in prefix order. `value` is a slot for a number, an index for a tensor, and otherwise
-// what it is in an Argument.
+// One node of the result, in prefix order. `value` is a slot for a number, an index for a tensor,
+// and otherwise what it is in an Argument.
 struct ResultNode {
   Kind kind;
   int32_t tag = 0;
@@ -138,7 +138,7 @@ struct Plan {
   size_t max_tensor_maps = 0;
 };
 
-// The CUBIN with this SHA-256, or an exception.
+// Returns the CUBIN with this SHA-256, or throws.
 using ImageFinder = std::function<std::string_view(const std::string& digest)>;
 
 // Throws ValueError if the plan is damaged.

@@ -39,7 +39,7 @@ class ProgramMaker {
     return Writer(slot).immediate;
   }
 
-  // Null for a slot that is not yet written when the bounds are checked.
+  // Returns null for a slot that is not yet written when the bounds are checked.
   Bounds* BoundsOf(int32_t slot) {
     if (slot >= first_slot_ && !IsRead(Writer(slot).op)) return nullptr;
     return &bounds_.try_emplace(slot, Bounds{slot}).first->second;
@@ -54,7 +54,8 @@ class ProgramMaker {
     return bounds != nullptr;
   }
 
-  // The remainder's slot starts as 0, so it needs no instruction either.
+  // Turns `x % 2^k == 0` into a bound. The remainder's slot starts as 0, so the modulo need not run
+  // either.
   bool RequireNoRemainder(int32_t slot) {
     const Instruction& mod = Writer(slot);
     if (slot < first_slot_ || mod.op != Op::kMod) return false;

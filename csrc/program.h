@@ -1,4 +1,4 @@
-// Sorting a plan's instructions into the parts of a Program.
+// MakeProgram sorts a plan's instructions into the parts of a Program.
 #ifndef CUBIN_LAUNCHER_PROGRAM_H_
 #define CUBIN_LAUNCHER_PROGRAM_H_
 

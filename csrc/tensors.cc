@@ -27,7 +27,7 @@ struct StreamAllocation {
   const Device* device;
   cu::Stream stream;
   size_t bytes;
-  std::string_view subject;  // Only for AllocData: the tensor may outlive the text.
+  std::string_view subject;  // Only AllocData may use this: the tensor may outlive the text.
 
   void AllocData(DLTensor* tensor) const {
     tensor->data = nullptr;
@@ -37,7 +37,7 @@ struct StreamAllocation {
     context.Leave();
   }
 
-  // A destructor has nobody to tell. A lost context shows in the next launch, and frees all memory.
+  // A destructor cannot report errors. A lost context frees all memory, and fails the next launch.
   void FreeData(DLTensor* tensor) const noexcept {
     if (tensor->data == nullptr || freeing_stopped) return;
     try {
@@ -82,7 +82,7 @@ ffi::Tensor Borrow(const DLTensor& tensor) {
 
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset) {
   DLTensor view = *base.GetDLTensorPtr();
-  // Folded into the pointer, because several consumers of DLPack ignore byte_offset.
+  // The offset goes into the pointer, because several consumers of DLPack ignore byte_offset.
   view.data = reinterpret_cast<void*>(AddressOf(view) + byte_offset);
   view.byte_offset = 0;
   view.dtype = layout.dtype;

@@ -1,4 +1,4 @@
-// tvm-ffi tensors for callers whose framework does not make the results.
+// Makes tvm-ffi tensors, for callers whose framework does not make the results.
 #ifndef CUBIN_LAUNCHER_TENSORS_H_
 #define CUBIN_LAUNCHER_TENSORS_H_
 
@@ -13,7 +13,7 @@ inline TVMFFIObjectHandle HandleOf(const ffi::Tensor& tensor) {
   return ffi::AnyView(tensor).CopyToTVMFFIAny().v_obj;
 }
 
-// Adds a reference.
+// Returns a new reference to the tensor.
 inline ffi::Tensor TensorFromHandle(TVMFFIObjectHandle handle) {
   TVMFFIAny any{};
   any.type_index = kTVMFFITensor;
@@ -21,14 +21,14 @@ inline ffi::Tensor TensorFromHandle(TVMFFIObjectHandle handle) {
   return ffi::AnyView::CopyFromTVMFFIAny(any).cast<ffi::Tensor>();
 }
 
-// Stream-ordered driver memory. It is freed on the same stream, which must outlive the tensor.
+// Allocates stream-ordered memory. It is freed on the same stream, which must outlive the tensor.
 ffi::Tensor AllocateOnStream(const Layout& layout, const Device& device, cu::Stream stream,
                              std::string_view subject);
 
-// Memory from the allocator that the host gave to tvm-ffi.
+// Uses the allocator that the host gave to tvm-ffi.
 ffi::Tensor AllocateFromEnvironment(const Layout& layout, const Device& device);
 
-// Over the caller's memory, which it does not keep alive.
+// Wraps the caller's memory in a tensor, which does not keep it alive.
 ffi::Tensor Borrow(const DLTensor& tensor);
 
 ffi::Tensor ViewOf(const ffi::Tensor& base, const Layout& layout, int64_t byte_offset);

@@ -1,4 +1,4 @@
-// Arguments as they appear in messages.
+// ToText writes arguments as they appear in messages.
 #ifndef CUBIN_LAUNCHER_TEXT_H_
 #define CUBIN_LAUNCHER_TEXT_H_
 
@@ -13,7 +13,7 @@ std::string ToText(DLDataType dtype);
 std::string ToText(DLDevice device);
 std::string ToText(std::span<const int64_t> sizes);
 
-// Such as "float32[4, 8]", "3" or "None".
+// Returns text such as "float32[4, 8]", "3" or "None".
 std::string ToText(const Argument& argument);
 
 }  // namespace cubin_launcher

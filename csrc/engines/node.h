@@ -1,5 +1,5 @@
-// An export as a node of an inference engine's graph: tensors in, tensors out, numbers fixed.
-// Its outputs are the export's result tensors, then a copy of each input that a plan may write.
+// Runs an export as a node of an engine's graph: tensors in, tensors out, numbers fixed. The node's
+// outputs are the export's result tensors, then a copy of each input that a plan may write.
 #ifndef CUBIN_LAUNCHER_ENGINES_NODE_H_
 #define CUBIN_LAUNCHER_ENGINES_NODE_H_
 
@@ -9,7 +9,7 @@ namespace cubin_launcher::engines {
 
 inline constexpr char kDigestField[] = "library_digest";
 
-// The overloads of one export that have the same dtypes, as library/format/engines.py describes them.
+// An export's overloads that share their dtypes, as library/format/engines.py describes them.
 struct NodeType {
   struct Tensor {
     DLDataType dtype;
@@ -21,21 +21,21 @@ struct NodeType {
   std::vector<std::pair<std::string, Kind>> parameters;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
-  std::vector<int32_t> written;  // Positions of parameters.
-  std::vector<Json> shapes;      // For each overload, those of its "inputs" and "outputs".
+  std::vector<int32_t> written;  // The positions of parameters that a plan may write.
+  std::vector<Json> shapes;      // Each overload's "inputs" and "outputs" shapes.
 };
 
 struct Catalog {
   std::string name;
   std::string domain;
-  std::string digest;  // Of the library's contents, by which a model can insist on this build.
-  std::vector<NodeType> types;  // Those of one export are together.
+  std::string digest;           // A hash of the library, by which a model can insist on this build.
+  std::vector<NodeType> types;  // The types of one export are adjacent.
 };
 
-// Of the archive that this shared library embeds.
+// Returns the catalog of the archive that this shared library embeds.
 const Catalog& TheCatalog();
 
-// Another build's node of the same name may compute something else.
+// Throws for another build's digest, since its node of that name may compute something else.
 void CheckDigest(const NodeType& type, std::string_view expected);
 
 [[noreturn]] void ThrowMissingNumber(const NodeType& type, std::string_view name, Kind kind);
@@ -43,10 +43,11 @@ void CheckDigest(const NodeType& type, std::string_view expected);
 // What the engine gives to one run of a node. Memory must be usable on the stream.
 class NodeMemory {
  public:
-  // None if the graph has no use for that output. With `is_written`, Scratch is then asked.
+  // Returns the output's memory, or nullopt if the graph has no use for it. In that case, an output
+  // that `is_written` goes to Scratch.
   virtual std::optional<void*> Output(size_t index, std::span<const int64_t> shape,
                                       bool is_written) = 0;
-  // It may be given out again, on the same stream, once Run has returned.
+  // The engine may reuse this memory on the same stream once RunNode has returned.
   virtual void* Scratch(int64_t bytes) = 0;
 
  protected:

@@ -6,7 +6,7 @@
 namespace cubin_launcher::engines {
 namespace {
 
-// The first with KernelContext_GetScratchBuffer.
+// This is the first version with KernelContext_GetScratchBuffer.
 constexpr uint32_t kApiVersion = 18;
 static_assert(ORT_API_VERSION >= kApiVersion, "the header must be of ONNX Runtime 1.18 or newer");
 
@@ -20,7 +20,7 @@ void Check(OrtStatus* status) {
   if (status != nullptr) throw Failure{status};
 }
 
-// For a call that fails only where an attribute is absent or of another type.
+// Tests the status of a call that fails only if an attribute is absent or of another type.
 bool Succeeds(OrtStatus* status) {
   ort->ReleaseStatus(status);
   return status == nullptr;
@@ -47,7 +47,7 @@ class Memory final : public NodeMemory {
   Memory(OrtKernelContext* context, const OrtMemoryInfo* place, const std::vector<bool>& is_used)
       : context_(context), place_(place), is_used_(is_used) {}
 
-  // The arena hands a block out again only in the order of its stream.
+  // Freeing now is safe, because the arena reuses a block only in stream order.
   ~Memory() {
     for (void* block : blocks_) ort->ReleaseStatus(ort->AllocatorFree(allocator_, block));
     if (allocator_ != nullptr) ort->ReleaseAllocator(allocator_);
@@ -157,7 +157,7 @@ class Node {
 
   const NodeType& type_;
   std::vector<Argument> arguments_;
-  std::vector<bool> is_used_;  // For each output that the node lists.
+  std::vector<bool> is_used_;  // Whether the graph uses each output that the node lists.
 };
 
 struct Operator : OrtCustomOp {
@@ -194,7 +194,7 @@ struct Operator : OrtCustomOp {
   const NodeType* type;
 };
 
-// Never released: sessions use it, and do not say when they end.
+// The domain is never released, because sessions use it and do not say when they end.
 OrtCustomOpDomain* MakeDomain() {
   OrtCustomOpDomain* domain;
   Check(ort->CreateCustomOpDomain(TheCatalog().domain.c_str(), &domain));

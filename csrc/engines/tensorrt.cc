@@ -12,11 +12,11 @@ namespace {
 
 namespace trt = nvinfer1;
 
-constexpr char kUnusedField[] = "unused_outputs";  // A bit for each of the first 31.
+constexpr char kUnusedField[] = "unused_outputs";  // A bit for each of the first 31 outputs.
 
 std::atomic<trt::ILoggerFinder*> logger_finder{nullptr};
 
-// TensorRT takes a status, and hears the reason through its logger.
+// Runs `body` and returns a status. TensorRT hears the reason for a failure through its logger.
 template <typename Body>
 int32_t Logged(Body body) noexcept {
   std::string message;
@@ -39,7 +39,7 @@ std::span<const int64_t> ShapeOf(const trt::Dims& dims) {
   return {dims.d, static_cast<size_t>(dims.nbDims)};
 }
 
-// Of a formula of cubin_launcher/symbolic/formulas.py.
+// Turns a formula (see symbolic/formulas.py) into a TensorRT dimension expression.
 class ShapeBuilder {
  public:
   using Size = const trt::IDimensionExpr;
@@ -97,7 +97,7 @@ class PluginMemory final : public NodeMemory {
     return outputs_[index];
   }
 
-  // Asked for only once, since every output that a plan writes has memory.
+  // A run calls this only once, since every output that a plan writes has memory.
   void* Scratch(int64_t) override { return workspace_; }
 
  private:
@@ -113,7 +113,7 @@ class Plugin final : public trt::IPluginV3,
                      public trt::IPluginV3OneBuild,
                      public trt::IPluginV3OneRuntime {
  public:
-  // `types` are those of one export.
+  // All of `types` belong to one export.
   Plugin(std::span<const NodeType> types, std::span<const trt::PluginField> fields)
       : types_(types) {
     auto find = [&](std::string_view name) {
@@ -149,7 +149,7 @@ class Plugin final : public trt::IPluginV3,
     return static_cast<int32_t>(any().outputs.size());
   }
 
-  // Always with the digest: an engine's workspace was sized for these plans and no others.
+  // The digest is always stored, because an engine's workspace was sized for these plans only.
   const trt::PluginFieldCollection* getFieldsToSerialize() noexcept override {
     using Type = trt::PluginFieldType;
     const std::string& digest = TheCatalog().digest;
@@ -202,7 +202,7 @@ class Plugin final : public trt::IPluginV3,
     });
   }
 
-  // So that a profile which the library cannot serve stops the build, and not a later inference.
+  // A profile that the library cannot serve must stop the build here, and not a later inference.
   int32_t configurePlugin(const trt::DynamicPluginTensorDesc* inputs, int32_t,
                           const trt::DynamicPluginTensorDesc*, int32_t) noexcept override {
     return Logged([&] { WorkspaceFor(inputs); });
@@ -210,7 +210,7 @@ class Plugin final : public trt::IPluginV3,
 
   size_t getWorkspaceSize(const trt::DynamicPluginTensorDesc* inputs, int32_t,
                           const trt::DynamicPluginTensorDesc*, int32_t) const noexcept override {
-    size_t bytes = SIZE_MAX;  // There is no status here; no engine can be built with this.
+    size_t bytes = SIZE_MAX;  // No status can be returned, so this size fails the build.
     Logged([&] { bytes = WorkspaceFor(inputs); });
     return bytes;
   }
@@ -268,7 +268,8 @@ class Plugin final : public trt::IPluginV3,
     ThrowUnaccepted("dtypes");
   }
 
-  // TensorRT gives no dtypes here. PluginMemory::Output notices if this was another overload's.
+  // TensorRT gives no dtypes here, so this may pick the wrong overload. PluginMemory::Output throws
+  // if the shapes then differ.
   const Json& OverloadFor(const trt::DimsExprs* inputs) const {
     auto has_shape = [](const Json& shape, const trt::DimsExprs& given) {
       return std::ranges::equal(shape.Items(), std::span(given.d, given.nbDims),

@@ -32,7 +32,7 @@ Wide FloorQuotient(Wide a, Wide b) { return a / b - (a % b < 0); }
 
 Wide PowerOf2From(int64_t n) { return n <= 0 ? 0 : std::bit_ceil<uint64_t>(n); }
 
-// Anything at all, for an operation that is not followed.
+// Returns the result's range, which is unbounded for an operation that is not listed.
 Range Apply(Op op, Range a, Range b) {
   switch (op) {
     case Op::kAdd:
@@ -64,7 +64,7 @@ class Bounder {
   Bounder(const Device& device, std::span<const Argument> least, std::span<const Argument> most)
       : device_(device), least_(least), most_(most) {}
 
-  // 0 for a plan that serves none of the calls.
+  // Returns 0 for a plan that serves none of the calls.
   int64_t WorkspaceOf(const Plan& plan) const {
     std::vector<Range> slots(plan.slot_count);
     if (!Fits(plan) || !Evaluate(plan.program, slots)) return 0;

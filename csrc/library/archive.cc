@@ -5,7 +5,7 @@
 namespace cubin_launcher {
 namespace {
 
-// As zlib's, which a library does not link.
+// Computes zlib's checksum, since a library does not link zlib.
 int64_t Adler32(std::string_view bytes) {
   constexpr uint64_t kModulus = 65521;
   constexpr size_t kBytesWithoutOverflow = 1 << 24;

@@ -1,5 +1,5 @@
-// The named parts that a library carries: its manifest, plans and CUBINs.
-// cubin_launcher/library/format/archive.py writes them and describes the format.
+// Archive reads the named parts that a library carries: its manifest, plans and CUBINs.
+// library/format/archive.py writes them and describes the format.
 #ifndef CUBIN_LAUNCHER_LIBRARY_ARCHIVE_H_
 #define CUBIN_LAUNCHER_LIBRARY_ARCHIVE_H_
 
@@ -13,7 +13,7 @@ constexpr int kLibraryFormat = 1;
 
 class Archive {
  public:
-  // `bytes` must outlive it. Throws ValueError if they are damaged.
+  // `bytes` must outlive the archive. Throws ValueError if they are damaged.
   explicit Archive(std::string_view bytes);
 
   std::string_view Part(const std::string& name) const;

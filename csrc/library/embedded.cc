@@ -11,7 +11,7 @@
 namespace cubin_launcher::embedded {
 namespace {
 
-// Never destroyed: another thread may still be calling while the process exits.
+// The library is never destroyed: another thread may still be calling while the process exits.
 constinit std::atomic<Library*> the_library{nullptr};
 
 [[gnu::noinline]] std::unique_ptr<Library> Open(Section section) {

@@ -1,5 +1,5 @@
-// What the few generated lines of a built library use. It includes no C++ library, so that they
-// compile at once.
+// Declares what the few generated lines of a built library call. It includes no C++ standard
+// header, so that those lines compile quickly.
 #ifndef CUBIN_LAUNCHER_LIBRARY_EMBEDDED_H_
 #define CUBIN_LAUNCHER_LIBRARY_EMBEDDED_H_
 
@@ -10,7 +10,7 @@ namespace cubin_launcher::embedded {
 // The bounds of the section that holds the archive.
 extern "C" const char cubin_launcher_archive[], cubin_launcher_archive_end[];
 
-// Passed in, so that the runtime also links where there is no such section.
+// The bounds are passed in, so that the runtime also links where there is no such section.
 struct Section {
   const char* begin = cubin_launcher_archive;
   const char* end = cubin_launcher_archive_end;

@@ -21,7 +21,7 @@ bool IsKeywords(const Argument& argument) {
   return argument.kind == Kind::kGroup && argument.tag == kKeywords;
 }
 
-// The index behind an argument and its items.
+// Returns the index after an argument and its items.
 size_t Skip(std::span<const Argument> arguments, size_t index) {
   for (int64_t left = 1; left > 0; --left, ++index) {
     if (arguments[index].kind == Kind::kGroup) left += arguments[index].value;
@@ -29,8 +29,8 @@ size_t Skip(std::span<const Argument> arguments, size_t index) {
   return index;
 }
 
-// Why the keywords in the group at `start` were left over. A keyword stands for a position, so it
-// works only if the overloads agree on that; see keywords() in library/format/interfaces.py.
+// Says why the keywords in the group at `start` were left over. A keyword stands for a position, so
+// the overloads must agree on that; see keywords() in library/format/interfaces.py.
 std::string ExplainKeywords(const std::deque<Overload>& overloads, Results results,
                             std::span<const Argument> arguments, size_t start) {
   size_t bound = 0;

@@ -1,4 +1,4 @@
-// A function of a library: it picks the overload that a call is for, or says why none is.
+// An Export is a function of a library. It picks a call's overload, or says why none fits.
 #ifndef CUBIN_LAUNCHER_LIBRARY_EXPORT_H_
 #define CUBIN_LAUNCHER_LIBRARY_EXPORT_H_
 
@@ -14,10 +14,10 @@ class Export final : public Function {
   const Plan& Select(Frame& frame) override;
   const Plan& SelectDense(Frame& frame) override;
 
-  // For a call whose last arguments are its results and workspace.
+  // Selects the plan for a call whose last arguments are its results and workspace.
   const Plan& SelectInto(Frame& frame) const;
 
-  // The first overload that accepts the arguments, wherever their memory is.
+  // Returns the first overload that accepts the arguments, wherever their memory is.
   const Overload& Match(std::span<const Argument> arguments, Results results) const;
 
   const std::deque<Overload>& overloads() const { return overloads_; }

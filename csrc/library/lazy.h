@@ -1,4 +1,4 @@
-// A value that is made on first use.
+// GetOrMake makes a value on first use, without a lock.
 #ifndef CUBIN_LAUNCHER_LIBRARY_LAZY_H_
 #define CUBIN_LAUNCHER_LIBRARY_LAZY_H_
 

@@ -12,7 +12,7 @@ Library::Library(std::string_view archive) : archive_(archive) {
   }
 }
 
-// Inlined whole: the driver leaves the caches cold, so every jump elsewhere costs a miss.
+// Callees are inlined: the driver leaves the CPU's caches cold, so each jump would miss them.
 [[gnu::flatten]] static void CallInto(const Export& called, std::span<const ffi::AnyView> arguments,
                                       bool uses_graphs) {
   FrameLease lease;

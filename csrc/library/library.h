@@ -1,4 +1,4 @@
-// A library's exports, read from its archive, and the tvm-ffi functions that it offers.
+// Library reads a library's exports from its archive, and calls them in tvm-ffi's convention.
 #ifndef CUBIN_LAUNCHER_LIBRARY_LIBRARY_H_
 #define CUBIN_LAUNCHER_LIBRARY_LIBRARY_H_
 
@@ -6,12 +6,12 @@
 
 namespace cubin_launcher {
 
-// In the order of an export's "forms" in the manifest.
+// These follow the order of an export's "forms" in the manifest.
 enum class Form { kAllocating, kInto, kResolve };
 
 class Library {
  public:
-  // `archive` must outlive it. Makes no driver call.
+  // `archive` must outlive the library. Makes no driver call.
   explicit Library(std::string_view archive);
 
   Export& function(size_t index) { return exports_.at(index); }
@@ -19,7 +19,7 @@ class Library {
   ffi::Any Call(size_t index, Form form, std::span<const ffi::AnyView> arguments,
                 bool uses_graphs = false);
 
-  // Takes a device's ordinal, or nothing for that of the current context.
+  // Loads every kernel on the device whose ordinal is given, or else on the current one.
   void Preload(std::span<const ffi::AnyView> arguments) const;
 
  private:

@@ -15,7 +15,7 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
     const Json multiprocessors = target["multiprocessors"];
     int fewest_in_whole_gpu = multiprocessors["min"].Below(4096);
     for (const auto& [field, value] : multiprocessors.Fields()) {
-      if (field == "min_whole") fewest_in_whole_gpu = value.Below(4096);  // Older ones have none.
+      if (field == "min_whole") fewest_in_whole_gpu = value.Below(4096);  // Old builds lack it.
     }
     std::string refusals;
     for (const Json& refusal : target["refuses"].Items()) refusals += "\n  " + refusal.Text();

@@ -1,4 +1,4 @@
-// One signature of an export, with its plans for each architecture.
+// An Overload is one signature of an export, with its plans for each architecture.
 #ifndef CUBIN_LAUNCHER_LIBRARY_OVERLOAD_H_
 #define CUBIN_LAUNCHER_LIBRARY_OVERLOAD_H_
 
@@ -11,20 +11,20 @@
 
 namespace cubin_launcher {
 
-// Whose results the plans make: eager's, with their views, or dense ones for the caller's buffers.
+// Plans make either eager's results, with their views, or dense ones in the caller's buffers.
 enum class Results : uint8_t { kEager, kDense };
 
 class Overload {
  public:
   struct Target {
     int capability;
-    // The GPUs that it was built for. Others work too, unless `is_exact`, if a plan accepts them.
+    // The build covered this range. Unless `is_exact`, other GPUs work too if a plan accepts them.
     int fewest_multiprocessors, most_multiprocessors;
-    int fewest_in_whole_gpu;  // Any below that are MIG slices.
+    int fewest_in_whole_gpu;  // A GPU with fewer multiprocessors is a MIG slice.
     bool is_exact;
     bool reads_multiprocessors;
     std::string refusals;
-    // Parameters for which the wrapper does something else when they are one tensor.
+    // Pairs of parameters for which the wrapper does something else when both are one tensor.
     std::vector<std::pair<int32_t, int32_t>> distinct;
   };
 
@@ -33,22 +33,22 @@ class Overload {
   const Signature& signature() const { return signature_; }
   const std::vector<Target>& targets() const { return targets_; }
 
-  // For each result tensor: whether it is only ever a copy, which the caller may decline.
+  // Says of each result tensor whether it is only ever a copy, which the caller may decline.
   const std::vector<bool>& optional_results() const { return optional_results_; }
 
-  // As in the generated stub, where results and the workspace follow the parameters of _into.
-  // Empty past the last one.
+  // Returns the name in the generated stub, where results and the workspace follow the parameters
+  // of _into. The name is empty past the last argument.
   std::string ArgumentName(size_t position, Results results) const;
 
-  // For arguments that passed the signature. Null if no plan serves them; throws for another GPU.
+  // The call must fit the signature. Returns null if no plan serves it; throws for another GPU.
   const Plan* TryResolve(Results results, Frame& frame) const;
 
   const Plan& Resolve(Results results, Frame& frame) const;
 
-  // Throws for another GPU.
+  // Throws if the library was not built for this GPU.
   std::span<const std::shared_ptr<const Plan>> DensePlans(const Device& device) const;
 
-  // The part of the archive that holds a plan which Resolve returned.
+  // Names the part of the archive that holds a plan which Resolve returned.
   const std::string& PartOf(const Plan& plan, Results results, const Device& device) const;
 
   // Reads the plans and loads every kernel. A context must be current.
@@ -57,7 +57,7 @@ class Overload {
  private:
   using PlanList = std::vector<std::shared_ptr<const Plan>>;
 
-  // Read on first use, so that opening a library costs the same however much it holds.
+  // Plans are read on first use, so that opening a library costs the same however much it holds.
   struct PlanSet {
     ~PlanSet() { delete plans.load(); }
 
@@ -78,7 +78,7 @@ class Overload {
   Signature signature_;
   std::vector<bool> optional_results_;
   std::vector<Target> targets_;
-  std::deque<std::array<PlanSet, 2>> plan_sets_;  // By target, then by Results.
+  std::deque<std::array<PlanSet, 2>> plan_sets_;  // Indexed by target, then by Results.
 };
 
 }  // namespace cubin_launcher

@@ -10,7 +10,7 @@
 namespace cubin_launcher {
 namespace {
 
-// A resolved call, apart from its plan: the result's numbers index `numbers`.
+// The results of a resolved call. The numbers in `result` index `numbers`, not the plan's slots.
 struct Answer {
   Answer(const Plan& plan, Frame& frame)
       : result(plan.result), workspace_bytes(WorkspaceBytes(plan, frame)) {
@@ -26,7 +26,7 @@ struct Answer {
     }
   }
 
-  // Widens the workspace to suit both, and makes None of each value on which they differ.
+  // Widens the workspace to suit both answers, and turns each value on which they differ into None.
   void Merge(const Answer& other) {
     workspace_bytes = std::max(workspace_bytes, other.workspace_bytes);
     shapes_vary |= tensors != other.tensors || result.size() != other.result.size();
@@ -58,7 +58,7 @@ struct Answer {
         {"result", MakeFfiResult(node, numbers.data(), [&](size_t i) { return shapes[i]; })}};
   }
 
-  std::vector<std::pair<int64_t, std::vector<int64_t>>> tensors;  // Packed dtype, and shape.
+  std::vector<std::pair<int64_t, std::vector<int64_t>>> tensors;  // Each packed dtype and shape.
   std::vector<ResultNode> result;
   std::vector<Slot> numbers;
   int64_t workspace_bytes;
@@ -93,7 +93,7 @@ class Resolver final : public Host {
     if (answer && on_gpu != frame_.call.arguments.end()) {
       frame_.call.device = &GetDevice(on_gpu->tensor.device.device_id, function_.name());
     } else if (!answer) {
-      frame_.call.device = &stand_in;  // Any will do, to say why the call is refused.
+      frame_.call.device = &stand_in;  // Any GPU will do to say why the call is refused.
     } else if (answer->shapes_vary) {
       Throw("ValueError", function_.name(), "_resolve(): the shapes depend on the GPU or on ",
             "alignment, got no tensor on a GPU; pass the call's own tensors");
@@ -144,7 +144,7 @@ class Resolver final : public Host {
     std::optional<Answer> merged;
     std::vector<Argument>& arguments = frame_.call.arguments;
     const std::vector<Argument> given = arguments;
-    // As given, then all aligned, then each one element past that.
+    // Try the addresses as given, then all aligned, then each one element past alignment.
     for (int alignment = 0; alignment < 3; ++alignment) {
       for (size_t i = 0; i < arguments.size(); ++i) {
         DLTensor& tensor = arguments[i].tensor;

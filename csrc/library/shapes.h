@@ -1,4 +1,4 @@
-// Answering, with no GPU, what results a call would have and how much workspace it would need.
+// Works out, with no GPU, what results a call would have and how much workspace it would need.
 #ifndef CUBIN_LAUNCHER_LIBRARY_SHAPES_H_
 #define CUBIN_LAUNCHER_LIBRARY_SHAPES_H_
 
@@ -6,12 +6,12 @@
 
 namespace cubin_launcher {
 
-// A shape may stand for a tensor. The answer is a map of "shapes", "dtypes", "workspace_bytes" and
-// "result", and holds for every GPU of the library and every alignment. Only where those differ is
-// the driver asked, about the tensors' GPU.
+// Returns a map of "shapes", "dtypes", "workspace_bytes" and "result" that holds for every GPU of
+// the library and every alignment. Only if those disagree is the driver asked about the tensors'
+// GPU. A shape may stand for a tensor.
 ffi::Any ResolveShapes(const Export& function, std::span<const ffi::AnyView> arguments);
 
-// For a compiler's example call on such a GPU: the position of its overload, and its plan's part.
+// Returns the position of an example call's overload, and the archive part that holds its plan.
 ffi::Any FindPlan(const Export& function, Results results, const Device& device,
                   std::span<const ffi::AnyView> arguments);
 

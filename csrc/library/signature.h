@@ -1,4 +1,4 @@
-// What one overload of an export accepts. Its plans rely on every check that is made here.
+// Signature checks a call against one overload of an export. Plans rely on every check made here.
 #ifndef CUBIN_LAUNCHER_LIBRARY_SIGNATURE_H_
 #define CUBIN_LAUNCHER_LIBRARY_SIGNATURE_H_
 
@@ -11,7 +11,7 @@ namespace cubin_launcher {
 
 class Signature {
  public:
-  // In the order in which they are checked.
+  // Problems are checked in this order.
   enum class Problem : uint8_t { kKind, kDType, kRank, kSize, kRange, kStrides, kAlignment };
 
   struct Mismatch {
@@ -19,7 +19,7 @@ class Signature {
     Problem problem;
     int32_t axis = 0;
 
-    // The greater of two got further.
+    // The greater of two mismatches passed more checks.
     auto operator<=>(const Mismatch&) const = default;
   };
 
@@ -30,13 +30,13 @@ class Signature {
   const std::string& name(size_t parameter) const { return parameters_[parameter].name; }
   int64_t dtype(size_t parameter) const { return parameters_[parameter].dtype; }
 
-  // Of the first size() arguments, or all if they are fewer. A dtype of no bits stands for any.
+  // Checks at most the first size() arguments. A dtype of 0 bits matches any dtype.
   std::optional<Mismatch> Check(std::span<const Argument> arguments) const;
 
-  // What the parameter must be, what it got, and the way out.
+  // Says what the parameter must be, what it got, and the way out.
   std::string Explain(const Mismatch& mismatch, std::span<const Argument> arguments) const;
 
-  // Gives each number that passed Check the kind of its parameter.
+  // Converts each number that passed Check to the kind of its parameter.
   void Convert(std::span<Argument> arguments) const;
 
   bool Describes(const Plan& plan) const;
@@ -46,7 +46,7 @@ class Signature {
   struct Extent {
     std::string dim;  // Empty for a fixed size.
     int64_t min, max, multiple;
-    // Where the Dim first appears, if that is earlier.
+    // These locate the Dim's first appearance, if that is earlier.
     int32_t first_parameter = -1;
     int32_t first_axis = 0;
   };

@@ -11,7 +11,7 @@
 namespace cubin_launcher::python {
 namespace {
 
-// Mirrors Category in cubin_launcher/shim/objects.py.
+// Mirrors Category in shim/objects.py.
 enum class Category {
   kOpaque,
   kConstant,
@@ -38,15 +38,15 @@ struct KnownType {
   Ref watcher;  // A weak reference, so that a class can be freed with whatever it holds.
 };
 
-// The GIL guards these. Never destroyed: at exit there is no interpreter left.
+// The GIL guards these. The map is never destroyed: at exit there is no interpreter left.
 auto& known_types = *new std::unordered_map<PyTypeObject*, KnownType>;
 PyTypeObject* last_type = nullptr;
 const TypeInfo* last_info = nullptr;
 
-// Called before another type can take the address.
+// Python calls this when a type dies, before another can take its address.
 PyObject* ForgetType(PyObject* address, PyObject*) {
   last_type = nullptr;
-  // Taken out first, because releasing its references can run Python.
+  // The item is taken out first, because releasing its references can run Python.
   const auto entry = known_types.extract(static_cast<PyTypeObject*>(PyLong_AsVoidPtr(address)));
   Py_RETURN_NONE;
 }
@@ -79,13 +79,13 @@ const TypeInfo& Classify(PyTypeObject* type) {
   return *last_info;
 }
 
-// Of no bits for a dtype that DLPack lacks.
+// Returns a dtype of 0 bits if DLPack lacks this one.
 DLDataType CupyDType(PyObject* dtype) {
   static PyObject* packed = CUBIN_LAUNCHER_CALLBACK("PACKED_NUMPY_DTYPES").release();
   return UnpackDType(AsInt(Ref(PyObject_GetItem(packed, dtype))));
 }
 
-// Some producers set it on each array, where a look at the type does not find it.
+// Some producers set the attribute on each array, so a look at the type would not find it.
 bool HasArrayInterface(PyObject* object) {
   return PyObject_HasAttr(object, CUBIN_LAUNCHER_NAME("__cuda_array_interface__"));
 }
@@ -108,7 +108,7 @@ Ref DescribeTensor(const DLTensor& tensor) {
                            static_cast<int>(tensor.device.device_type), tensor.device.device_id));
 }
 
-// One that stands for an object keeps it alive, for the plan that may be made with it.
+// A number that stands for an object keeps it alive, for the plan that may be made with it.
 Ref DescribeNumber(int64_t number, bool stands_for_object) {
   return stands_for_object ? Invoke(CUBIN_LAUNCHER_CALLBACK("held"), FromInt(number))
                            : FromInt(number);
@@ -173,14 +173,14 @@ void ArgumentReader::Add(PyObject* object) {
   } else if (PyBytes_CheckExact(object)) {
     call_.Add(Kind::kBytes).data = AsBytes(object);
   } else if (PyList_CheckExact(object)) {
-    // A copy, because another thread may change the list while the driver runs.
+    // The list is copied, because another thread may change it while the driver runs.
     AddGroup(kList, Keep(Ref(PyList_AsTuple(object))));
   } else {
     AddByCategory(object);
   }
 }
 
-// Whether the object is of a subclass of int or float, and was taken as that number.
+// Adds an instance of a subclass of int or float as that number, and says whether it did.
 bool ArgumentReader::AddAsNumber(PyObject* object) {
   if (!spelling_.has_plain_numbers) return false;
   if (PyLong_Check(object)) return AddInteger(object), true;
@@ -223,7 +223,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
       Ref answer = Invoke(info.handler, object);
       const int64_t number = AsInt(answer);
       if (number == kOpaqueConstant) return AddOpaque(object);
-      if (!PyLong_CheckExact(answer)) Keep(std::move(answer));  // A Number lasts while it is held.
+      if (!PyLong_CheckExact(answer)) Keep(std::move(answer));  // A Number keeps its object alive.
       return void(call_.Add(Kind::kConstant, number));
     }
     case Category::kConverted: {
@@ -245,7 +245,7 @@ void ArgumentReader::AddForeignTensor(PyObject* object, TensorKinds kind) {
   call_.AddTensor(object);
 }
 
-// No plan accepts it, so it reaches the Python side, which can name the argument in its error.
+// No plan accepts an opaque object, so it reaches Python, which names the argument in its error.
 void ArgumentReader::AddOpaque(PyObject* object) {
   call_.Add(Kind::kConstant, kOpaqueConstant).owner = object;
 }
@@ -266,7 +266,7 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
   }
 }
 
-// Through its attributes, which costs a fraction of __dlpack__ and waits for no stream.
+// Reading the array's attributes costs a fraction of __dlpack__, and waits for no stream.
 void ArgumentReader::AddCupyArray(PyObject* object) {
   const Ref memory(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("data")));
   const Ref shape(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("shape")));

@@ -1,4 +1,4 @@
-// From Python objects to a Call, and from a Call back to plain Python data.
+// Converts Python arguments to a Call, and a Call back to plain Python data.
 #ifndef CUBIN_LAUNCHER_PYTHON_ARGUMENTS_H_
 #define CUBIN_LAUNCHER_PYTHON_ARGUMENTS_H_
 
@@ -7,12 +7,13 @@
 
 namespace cubin_launcher::python {
 
-// The parameters that may be given by position, so that every spelling of a call shares a plan.
+// Lists the parameters that may be given by position, so that a call gets the same plan whether it
+// passes them by position or by keyword.
 struct Spelling {
   Ref names;     // A tuple; None stands for a parameter that cannot be given by name.
-  Ref defaults;  // A tuple, for the last parameters.
+  Ref defaults;  // A tuple with the defaults of the last parameters.
   bool sees_requires_grad;
-  // For a library, which has no wrapper left that could tell an IntEnum from its value.
+  // This is set for a library, which has no wrapper that could tell an IntEnum from its value.
   bool has_plain_numbers = false;
 };
 
@@ -23,17 +24,17 @@ class ArgumentReader {
 
   void Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names);
 
-  // Whether it read tensors, and JAX's alone.
+  // Returns whether the call has tensors, and all of them are JAX arrays.
   bool HasOnlyJaxArrays() const { return kinds_ == kJax; }
 
   // Imports the tensors that are not torch's, and settles the call's device and stream.
   // Returns the framework that will make the results, or null for torch.
   PyObject* Place(std::string_view function);
 
-  // The first tensor of torch's that is on a GPU, or null.
+  // Returns the first torch tensor that is on a GPU, or null.
   PyObject* torch_tensor() const { return torch_tensor_; }
 
-  // Only imports: for a call that is described but not made.
+  // Does only the importing part of Place, for a call that is described but not made.
   void ImportForeignTensors() { Adopt(Py_None); }
 
  private:
@@ -53,7 +54,7 @@ class ArgumentReader {
 
   const Spelling& spelling_;
   Call& call_;
-  Ref first_kept_;  // Most calls keep at most one, and so make no list.
+  Ref first_kept_;  // Most calls keep at most one object, and so need no list.
   Ref kept_;
   uint8_t kinds_ = 0;
   size_t geometries_ = 0;
@@ -62,10 +63,10 @@ class ArgumentReader {
   int torch_device_ = -1;
 };
 
-// The exchange API of a torch tensor; null for any other object.
+// Returns the DLPack exchange API of a torch tensor, or null for any other object.
 const DLPackExchangeAPI* TorchApiOf(PyObject* object);
 
-// The tuples that cubin_launcher.shim.arguments reads.
+// Returns the tuples that shim/arguments.py reads.
 Ref DescribeArguments(const std::vector<Argument>& arguments);
 
 }  // namespace cubin_launcher::python

@@ -1,4 +1,4 @@
-// What the entry asks of Python: attributes of the module cubin_launcher.shim.callbacks.
+// Lets the shim call the functions of shim/callbacks.py, and turns C++ errors into Python's.
 #ifndef CUBIN_LAUNCHER_PYTHON_CALLBACKS_H_
 #define CUBIN_LAUNCHER_PYTHON_CALLBACKS_H_
 
@@ -13,7 +13,7 @@ inline PyObject* callbacks_module = nullptr;
 // True on a thread while it runs a wrapper symbolically.
 inline thread_local bool tracing = false;
 
-// The string, interned once for each place that writes it.
+// Gives `text` as a Python string, interned once for each use of the macro.
 #define CUBIN_LAUNCHER_NAME(text)                             \
   ([] {                                                       \
     static PyObject* name = PyUnicode_InternFromString(text); \

@@ -70,8 +70,8 @@ struct EntryState {
   std::unique_ptr<ServedFunction> served;  // Null for a library's export, which is never freed.
   Spelling spelling;
   Ref source;    // What makes the plans: on_miss, or a library's handle and an export's index.
-  Ref on_trace;  // Takes the call's place while this thread traces another function.
-  Ref on_jax;    // Takes the place of a call on JAX arrays, unless it is None.
+  Ref on_trace;  // Called in the entry's place while this thread traces another function.
+  Ref on_jax;    // Called in the entry's place for JAX arrays, unless it is None.
   bool uses_graphs;
 };
 

@@ -1,4 +1,4 @@
-// The Python type Entry: a Function that Python calls directly, and whose misses Python serves.
+// Declares the type Entry: a Function that Python calls directly, and whose misses Python serves.
 #ifndef CUBIN_LAUNCHER_PYTHON_ENTRY_H_
 #define CUBIN_LAUNCHER_PYTHON_ENTRY_H_
 

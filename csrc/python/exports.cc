@@ -26,7 +26,7 @@ ffi::Tensor ViewTensor(ffi::Tensor base, ffi::Shape shape, ffi::Shape strides, i
   return ViewOf(base, LayoutOf(shape, strides, dtype), byte_offset);
 }
 
-// Over an engine's memory, or over none in a compiler's example call.
+// Makes a tensor over an engine's memory, or over none for a compiler's example call.
 ffi::Tensor TensorAt(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_t address,
                      int ordinal) {
   DLTensor tensor{};
@@ -39,14 +39,14 @@ ffi::Tensor TensorAt(ffi::Shape shape, ffi::Shape strides, int64_t dtype, int64_
   return Borrow(tensor);
 }
 
-// The start, size and device of the allocation, and whether it is host memory; or None.
+// Returns the allocation's start, size, device and whether it is host memory; or else None.
 ffi::Any DescribeAllocation(int64_t address, int ordinal) {
   const auto found = AllocationAround(address, GetDevice(ordinal, "a tensor"));
   if (!found) return nullptr;
   return ffi::Array<ffi::Any>{found->start, found->bytes, found->ordinal, found->is_host_memory};
 }
 
-// The same tensor, said to be on a GPU.
+// Returns a view of the tensor that claims to be on this GPU.
 ffi::Tensor OnGpu(ffi::Tensor tensor, int ordinal) {
   DLTensor view = *tensor.GetDLTensorPtr();
   view.device = {kDLCUDA, ordinal};

@@ -1,4 +1,5 @@
-// The host of a call from Python: the caller's framework allocates, and results are its objects.
+// PythonHost runs a call from Python. The caller's framework allocates the buffers, and the results
+// are that framework's objects.
 #ifndef CUBIN_LAUNCHER_PYTHON_HOST_H_
 #define CUBIN_LAUNCHER_PYTHON_HOST_H_
 
@@ -18,13 +19,13 @@ class PythonHost final : public Host {
   Ref Execute(const Plan& plan);
   Ref ExecuteInto(const Plan& plan);
 
-  // Into results whose shapes an engine chose. Bit `i` of `unused` lets a copy into result `i` go.
+  // Writes into results whose shapes an engine chose. If bit `i` of `unused` is set and result `i`
+  // is only a copy, that copy is skipped.
   Ref ExecuteAsNode(const Plan& plan, std::span<const Argument> results, uint64_t unused);
 
-  // As a torch operator must: only fresh tensors, one for each tensor in the result. That is the
+  // Returns only fresh tensors, as a torch operator must, one for each tensor in the result: the
   // buffer where the result first uses it, and otherwise an empty tensor. With `copies_views`, a
-  // result that is only a part of a buffer, a second view of one, or a detached input, is a copy
-  // instead.
+  // part of a buffer, a second view of one, or a detached input is returned as a copy instead.
   Ref ExecuteAsOperator(const Plan& plan, bool copies_views);
 
   int64_t Ask(Fact fact) override;
@@ -44,7 +45,7 @@ class PythonHost final : public Host {
 
   Frame& frame_;
   PyObject* framework_;
-  PyObject* beside_;  // Null unless torch allocates, and for its own current stream.
+  PyObject* beside_;  // A tensor argument if torch allocates on its own stream, or else null.
   const Plan* plan_ = nullptr;
   PyThreadState* released_ = nullptr;
 };

@@ -1,5 +1,5 @@
-// What `kernel[config]` gives: a callable with its first argument chosen. A Python __getitem__ that
-// made a functools.partial would do the same, and cost a sixth of a launch.
+// Implements `kernel[config]`, which gives a callable with its first argument bound. A Python
+// __getitem__ that made a functools.partial would do the same, and cost a sixth of a launch.
 #ifndef CUBIN_LAUNCHER_PYTHON_LAUNCHER_H_
 #define CUBIN_LAUNCHER_PYTHON_LAUNCHER_H_
 
@@ -7,7 +7,7 @@
 
 namespace cubin_launcher::python {
 
-// The __getitem__ of Launchable in cubin_launcher/callables/direct_launch.py.
+// Returns the __getitem__ of Launchable in callables/direct_launch.py.
 Ref MakeSubscript();
 
 }  // namespace cubin_launcher::python

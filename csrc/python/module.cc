@@ -77,7 +77,7 @@ PyObject* RedirectMethod(PyObject*, PyObject* arguments) {
 }
 
 // Gives this thread a profiler that does nothing, unless it has one; says whether it did. `marker`
-// is what sys.getprofile() then answers. Written in Python, it would double the time of a trace.
+// is what sys.getprofile() then answers. A profiler in Python would double the time of a trace.
 PyObject* StartIdleProfiler(PyObject*, PyObject* marker) {
   if (PyThreadState_Get()->c_profilefunc != nullptr) Py_RETURN_FALSE;
   PyEval_SetProfile([](PyObject*, PyFrameObject*, int, PyObject*) { return 0; }, marker);
@@ -88,7 +88,7 @@ PyObject* HasProfiler(PyObject*, PyObject*) {
   return PyBool_FromLong(PyThreadState_Get()->c_profilefunc != nullptr);
 }
 
-// True below a callback of a debugger, such as at its prompt. No profiler runs there.
+// Returns true inside a debugger's callback, such as at its prompt. No profiler runs there.
 PyObject* IsInDebugger(PyObject*, PyObject*) {
   return PyBool_FromLong(PyThreadState_Get()->tracing > 0);
 }

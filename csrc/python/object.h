@@ -1,4 +1,4 @@
-// Ownership and errors at the boundary with CPython.
+// Defines Ref, which owns a Python reference, and conversions that throw when CPython fails.
 #ifndef CUBIN_LAUNCHER_PYTHON_OBJECT_H_
 #define CUBIN_LAUNCHER_PYTHON_OBJECT_H_
 
@@ -19,7 +19,7 @@ struct PythonError {};
 class Ref {
  public:
   Ref() = default;
-  // Takes over the new reference that a C API call returned, or its failure.
+  // Takes over the new reference that a C API call returned, or throws if the call failed.
   explicit Ref(PyObject* result) : object_(result) {
     if (result == nullptr) throw PythonError();
   }
@@ -79,7 +79,7 @@ inline std::span<PyObject* const> ItemsOf(PyObject* tuple) {
   return {&PyTuple_GET_ITEM(tuple, 0), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
 
-// A tuple of `make(0)` to `make(size - 1)`.
+// Returns a tuple of `make(0)` to `make(size - 1)`.
 template <typename Make>
 Ref MakeTuple(size_t size, Make make) {
   Ref tuple(PyTuple_New(size));

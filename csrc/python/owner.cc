@@ -7,8 +7,8 @@ namespace {
 
 struct Owner {
   PyObject ob_base;
-  ffi::Object* function;  // Counted.
-  PyObject* held;         // Counted by the function.
+  ffi::Object* function;  // A strong reference.
+  PyObject* held;         // The function owns this reference.
 };
 
 Owner& AsOwner(PyObject* object) { return *reinterpret_cast<Owner*>(object); }
@@ -30,8 +30,8 @@ PyObject* NewOwner(PyTypeObject* type, PyObject* arguments, PyObject*) {
 int TraverseOwner(PyObject* object, visitproc visit, void* arg) {
   const Owner& owner = AsOwner(object);
   Py_VISIT(Py_TYPE(object));
-  // Beyond this one and the Python object's, a reference is C++ code's, which may still call it.
-  // From 2 the count can rise only through the Python object, and so not during a collection.
+  // This owner and the Python object hold two references. A third means that C++ may still call the
+  // function. From 2 the count can rise only through the Python object, so not in a collection.
   if (owner.function != nullptr && owner.function->use_count() == 2) Py_VISIT(owner.held);
   return 0;
 }

@@ -24,7 +24,7 @@ struct MethodRedirect {
   Ref handler;
 };
 
-// Never destroyed: at exit there is no interpreter left to take the references back.
+// These are never destroyed: at exit there is no interpreter left to take the references back.
 auto& call_redirects = *new std::unordered_map<PyObject*, CallRedirect>;
 auto& instance_redirects = *new std::unordered_map<PyTypeObject*, InstanceRedirect>;
 auto& method_redirect = *new MethodRedirect;
@@ -43,7 +43,7 @@ bool Concerns(const CallRedirect& redirect, std::span<PyObject* const> arguments
          });
 }
 
-// What Python does for a callable whose slot is empty.
+// Calls through tp_call, as Python does when the vectorcall slot is empty.
 Ref CallWithTuple(PyObject* callable, PyObject* const* arguments, size_t count, PyObject* names) {
   const Ref positional = MakeTuple(count, [&](size_t i) { return Ref::Borrow(arguments[i]); });
   Ref keywords;

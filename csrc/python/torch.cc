@@ -7,7 +7,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
-// Their own headers bring in all of ATen, which takes longer to compile than the whole shim.
+// These are declared here, since their headers bring in all of ATen, which takes longer to compile
+// than the whole shim.
 #pragma GCC visibility push(default)
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
 namespace at {
@@ -21,7 +22,7 @@ void translate_exception_to_python(const std::exception_ptr& error);
 namespace cubin_launcher::python {
 namespace {
 
-// check_tensor_layout in cubin_launcher/compat/torch_api.py has made sure of this.
+// check_tensor_layout in compat/torch_api.py has made sure that the pointer is there.
 c10::TensorImpl& ImplOf(PyObject* tensor) {
   return **reinterpret_cast<c10::TensorImpl**>(tensor + 1);
 }
@@ -32,7 +33,7 @@ caffe2::TypeMeta TypeOf(const Layout& layout) {
   return caffe2::TypeMeta::fromScalarType(at::toScalarType(layout.dtype));
 }
 
-// So that running out of memory raises torch.OutOfMemoryError, as it does in eager.
+// Translates errors so that running out of memory raises torch.OutOfMemoryError, as in eager.
 template <typename Body>
 auto WithTorchErrors(Body body) {
   try {
@@ -69,7 +70,8 @@ bool HasMemory(const c10::TensorImpl& impl, const DLTensor& tensor) {
          start + elements * item_bytes <= impl.unsafe_storage().nbytes();
 }
 
-// Autograd knows its base, in case either is later changed in place by what requires grad.
+// Makes a view whose base autograd knows, in case either of the two is later changed in place by an
+// operation that requires grad.
 at::TensorBase TrackedView(PyObject* base, const Layout& layout, int64_t storage_offset) {
   const c10::impl::ExcludeDispatchKeyGuard nothing_to_record(c10::autograd_dispatch_keyset);
   return at::_ops::as_strided::call(*reinterpret_cast<const at::Tensor*>(base + 1),
@@ -80,7 +82,7 @@ at::TensorBase TrackedView(PyObject* base, const Layout& layout, int64_t storage
 
 }  // namespace
 
-// The exchange API takes four times as long, so it is left what is unusual, and each dtype once.
+// The exchange API takes four times as long, so it reads only unusual tensors and each new dtype.
 bool ReadTorchTensor(PyObject* object, const DLPackExchangeAPI& api, DLTensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain(

@@ -1,4 +1,4 @@
-// What the entry does with torch's own C++ objects. Through Python, a result would cost a third
+// Reads and makes tensors through torch's C++ objects. Through Python, a result would cost a third
 // more, and a view twice as much. Only torch.cc includes torch's headers.
 #ifndef CUBIN_LAUNCHER_PYTHON_TORCH_H_
 #define CUBIN_LAUNCHER_PYTHON_TORCH_H_
@@ -10,14 +10,14 @@
 
 namespace cubin_launcher::python {
 
-// False for a tensor that DLPack cannot describe: sparse, meta, quantised and the like.
+// Returns false for a tensor that DLPack cannot describe, such as a sparse, meta or quantised one.
 // A tensor whose storage does not hold it gets a null pointer.
 bool ReadTorchTensor(PyObject* object, const DLPackExchangeAPI& api, DLTensor& tensor);
 
-// The TensorFlags, for which DLPack has no place.
+// Returns the TensorFlags, for which DLPack has no place.
 int32_t TorchFlags(PyObject* tensor, bool with_requires_grad);
 
-// Unless it takes Python to answer.
+// Returns the fact's value, or nullopt if only Python can answer.
 std::optional<int64_t> TorchFact(Fact fact);
 
 void BumpTorchVersion(PyObject* tensor);
@@ -27,8 +27,8 @@ Ref NewTorchTensor(PyObject* beside, const Layout& layout, uint64_t& address);
 void* NewTorchStorage(PyObject* beside, int64_t bytes, uint64_t& address);
 void ReleaseTorchStorage(void* storage);
 
-// It shares the memory and the version counter. `byte_offset` counts from the first element of
-// `base`. Null if the view leaves the storage or is misaligned in it.
+// Returns a view that shares the memory and version counter of `base`, from whose first element
+// `byte_offset` counts. Returns null if the view leaves the storage or is misaligned in it.
 Ref TorchView(PyObject* base, const Layout& layout, int64_t byte_offset, bool is_detached);
 
 }  // namespace cubin_launcher::python

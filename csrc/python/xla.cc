@@ -13,15 +13,15 @@
 namespace cubin_launcher::python {
 namespace {
 
-// One place in a JAX program. XLA knows it by a key, a digest of all that follows.
+// One custom call in a JAX program. XLA knows it by a key, which is a digest of these fields.
 struct CallSite {
   std::shared_ptr<const Plan> plan;
   int multiprocessors;
-  std::vector<Argument> arguments;  // Numbers, and the places of the tensors.
-  std::vector<bool> has_output;     // For each result, then for the workspace.
+  std::vector<Argument> arguments;  // The numbers, and a placeholder for each tensor.
+  std::vector<bool> has_output;     // Whether XLA passes each result, then the workspace.
 };
 
-// Never emptied: XLA does not say when a program is gone.
+// The map is never emptied, because XLA does not say when a program is gone.
 std::shared_mutex& sites_mutex = *new std::shared_mutex;
 auto& sites = *new std::unordered_map<int64_t, CallSite>;
 
