@@ -11,7 +11,6 @@ import math
 import platform
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -38,8 +37,8 @@ from .trace import Trace, active_trace, current_trace, tracing_lock
 _CALLS_TO_GET_HOT = 80
 _SIZE, _FRACTION = 5, 0.5
 
-# Takes a traced tensor, a symbolic int and a symbolic float, and says whether the hook fired.
-_Probe = Callable[[Any, Any, Any], bool]
+# A probe takes a traced tensor, a symbolic int and a symbolic float, and says if its hook fired.
+_Probe = Callable[[torch.Tensor, int, float], bool]
 
 
 @functools.cache
@@ -57,45 +56,43 @@ def check_hooks() -> None:
 
 
 def _run_probes() -> dict[str, Exception | None]:
-    """What was missed, each with the error that its probe raised, if any."""
+    """Returns the name of each probe that failed, with the error that it raised, if any."""
     arguments = [
         dense_argument(0, "float32", (_SIZE,), example_address(0)),
         FlatArgument("int", 0, _SIZE, None),
         FlatArgument("float", 0, expr.bits_of(_FRACTION), None),
     ]
-    facts = [0] * len(torch_api.FACTS)
-    request = Request(
-        "probe", arguments, ("x", "n", "a"), devices.stand_in(90), 0, facts, None, False
-    )
+    device, facts = devices.stand_in(90), [0] * len(torch_api.FACTS)
+    request = Request("probe", arguments, ("x", "n", "a"), device, 0, facts, None, False)
     trace, probes = Trace(request, Scope(Values(request.read))), _make_probes()
     failures: dict[str, Exception | None] = {}
     with whole_contexts(), trace.scope.entered(), hooked(trace, None):
-        arguments = Binding(request, trace.scope, lambda view, _: make_tensor(view, None)).args
+        symbolic = Binding(request, trace.scope, lambda view, _: make_tensor(view, None)).args
         for name, probe in probes.items():
-            trace.scope.pinned.clear()  # A missed call pins a number, which the next probe needs.
+            trace.scope.pinned.clear()  # A failed probe pins a number that the next one needs free.
             try:
-                if not probe(*arguments):
+                if not probe(*symbolic):
                     failures[name] = None
             except Exception as error:
                 failures[name] = error
     return failures
 
 
-def _hot(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """Calls `function` from a call site of its own, which has often been run with `example`."""
-    templates: list[Any] = [lambda f: f(), lambda f, a: f(a), lambda f, a, b: f(a, b)]
+def _hot(function: Callable[..., object], *example: object) -> Callable[..., object]:
+    """Wraps `function` in a call site of its own, which has often been run with `example`."""
+    templates = (lambda f: f(), lambda f, a: f(a), lambda f, a, b: f(a, b))
     site = types.FunctionType(templates[len(example)].__code__.replace(), {})
     for _ in range(_CALLS_TO_GET_HOT):
         site(function, *example)
     return functools.partial(site, function)
 
 
-def _follows(function: Callable[..., Any], pick: Callable[..., tuple[Any, ...]]) -> _Probe:
-    """That a built-in answers as for plain values, and without fixing a symbolic one."""
+def _follows(function: Callable[..., object], pick: Callable[..., tuple[object, ...]]) -> _Probe:
+    """Makes a probe that a built-in gives the same answer as for plain values, and pins nothing."""
     example = pick([0] * _SIZE, _SIZE, _FRACTION)
     site, expected = _hot(function, *example), function(*example)
 
-    def probe(*arguments: Any) -> bool:
+    def probe(*arguments: object) -> bool:
         answer = site(*pick(*arguments))
         is_free = isinstance(answer, (Symbolic, bool, type)) and not current_trace().scope.pinned
         return is_free and bool(peek(answer) == expected)
@@ -104,18 +101,18 @@ def _follows(function: Callable[..., Any], pick: Callable[..., tuple[Any, ...]])
 
 
 def _make_probes() -> dict[str, _Probe]:
-    of_a_float = (*MATH_FUNCTIONS, "fabs", "isnan", "isinf", "isfinite")
+    math_names = (*MATH_FUNCTIONS, "fabs", "isnan", "isinf", "isfinite")
     read_mode, allocate = _hot(torch.is_grad_enabled), torch.empty
     is_for_real = functools.cache(lambda: active_trace() is None)
 
     floats = [2.0**53, *[_FRACTION] * 3]
     add_up, expected_sum = _hot(sum, floats), sum(floats)
 
-    def observes_mode(*_: Any) -> bool:
+    def observes_mode(*_: object) -> bool:
         read_mode()
         return "grad_enabled" in current_trace().observed
 
-    def allocates(x: Any, n: Any, a: Any) -> bool:
+    def allocates(x: torch.Tensor, n: int, a: float) -> bool:
         made = allocate(n, n, dtype=x.dtype, device=x.device)
         return isinstance(made, TracedTensor) and not current_trace().scope.pinned
 
@@ -128,7 +125,7 @@ def _make_probes() -> dict[str, _Probe]:
         "max()": _follows(max, lambda x, n, a: (n, 9)),
         "sum()": lambda x, n, a: peek(add_up([2.0**53, a, a, a])) == expected_sum,
         "math.pow()": _follows(math.pow, lambda x, n, a: (a, 2.0)),
-        **{f"math.{f}()": _follows(getattr(math, f), lambda x, n, a: (a,)) for f in of_a_float},
+        **{f"math.{f}()": _follows(getattr(math, f), lambda x, n, a: (a,)) for f in math_names},
         "functools.lru_cache": lambda *_: is_for_real(),
         "autograd.Function.apply": lambda x, n, a: _HasPlainContext.apply(x) is True,
         "torch.is_grad_enabled()": observes_mode,
@@ -142,7 +139,7 @@ def _make_probes() -> dict[str, _Probe]:
 
 class _HasPlainContext(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Any) -> bool:
+    def forward(ctx: object, x: torch.Tensor) -> bool:
         return type(ctx) is torch.autograd.function.FunctionCtx  # Autograd would pass its node.
 
 
@@ -150,7 +147,7 @@ def _idle(x: tl.tensor) -> None:
     pass
 
 
-def _never_timed(*args: Any, **kwargs: Any) -> float:
+def _never_timed(*args: object, **kwargs: object) -> float:
     raise Error("the autotuner ran by itself")
 
 
@@ -159,7 +156,7 @@ _CONFIGS = [triton.Config({}, num_warps=count) for count in (1, 2)]
 _tuned = triton.autotune(_CONFIGS, key=[], do_bench=_never_timed)(_kernel)
 
 
-def _is_recorded(kernel: Any, x: Any) -> bool:
+def _is_recorded(kernel: triton.KernelInterface, x: torch.Tensor) -> bool:
     sites = current_trace().sites
     sites.clear()
     kernel[(1,)](x)

@@ -4,18 +4,20 @@ import enum
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..compat import torch_api
 from ..errors import TraceError
 from ..plan.views import View
+from ..symbolic.numbers import Int
 from ..symbolic.scope import refuse
 from .trace import Lifetime, Trace, active_trace, current_trace, suspended
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., object])
 
 LAUNCH_DIRECTLY = (
     "do it outside the jitted function, or leave this wrapper in Python and launch its kernels "
@@ -23,74 +25,72 @@ LAUNCH_DIRECTLY = (
 )
 
 
-class Size(tuple[Any, ...]):
+class Size(tuple[Int, ...]):
     """A torch.Size that can hold symbolic sizes."""
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:
+    def __class__(self) -> type:
         return torch.Size
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         return Size(item) if isinstance(index, slice) else item
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> "Size":
         return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> "Size":
         return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
     def __repr__(self) -> str:
         return f"torch.Size({list(self)})"
 
-    def numel(self) -> Any:
+    def numel(self) -> Int:
         return math.prod(self)
 
 
 class Gradient(enum.IntEnum):
     NONE = 0
-    LEAF = 1  # It requires grad because an argument does.
+    LEAF = 1  # The tensor requires grad because an argument does.
     RECORDED = 2  # Eager's autograd would have recorded how it was computed.
 
 
 class History:
-    """Shared by a tensor and its views, all of which show an in-place update of one."""
+    """Autograd's state of a tensor. Its views share this, so all see an in-place update."""
 
     def __init__(self, gradient: Gradient = Gradient.NONE) -> None:
         self.gradient = gradient
 
 
-class TracedTensor(torch.Tensor):
-    """Its methods are those that `operation` registers; torch routes all others to a refusal."""
+class TracedTensor(Tensor):
+    """A tensor with only the methods that `operation` registers. All others are refused."""
 
     _view: View
     _trace: Trace
     _lifetime: Lifetime | None
     _history: History
-    _shares_version = True  # False for `.data`.
+    _shares_version = True  # A write through `.data` does not bump the version counter.
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        raise refuse_operation(function) if active_trace() else _escaped()
+    def __torch_function__(cls, func: object, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refuse_operation(func) if active_trace() else _escaped()
 
-    __torch_dispatch__ = __torch_function__
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self._view.dtype} tensor of rank {self._view.rank}>"
 
     __hash__ = object.__hash__
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_ours = name in ("_view", "_trace", "_lifetime", "_history", "_shares_version")
         if not is_ours and name != "requires_grad":
             raise refuse(f"a tensor's {name} is set, which a plan cannot repeat", LAUNCH_DIRECTLY)
         super().__setattr__(name, value)
 
 
-def _refusing(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: TracedTensor.__torch_function__(name, ())
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: TracedTensor.__torch_function__(name)
 
 
 # Left to torch, `x != n` would fail on the symbolic n, and Python would then answer True.
@@ -101,14 +101,16 @@ for _name in ("pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"):
         setattr(TracedTensor, f"__{_form}{_name}__", _refusing(_name))
 
 
-def make_tensor(view: View, lifetime: Lifetime | None, *, requires_grad: bool = False) -> Any:
+def make_tensor(view: View, lifetime: Lifetime | None, requires_grad: bool = False) -> TracedTensor:
     tensor = torch_api.make_dataless(TracedTensor, torch_api.DTYPES[view.dtype])
     tensor._view, tensor._trace, tensor._lifetime = view, current_trace(), lifetime
     tensor._history = History(Gradient(requires_grad))
     return tensor
 
 
-def alias(base: Any, view: View, *, detach: bool = False) -> Any:
+def alias(base: Tensor, view: View, *, detach: bool = False) -> TracedTensor:
+    """Returns another tensor in the storage of `base`."""
+    base = traced(base)
     tensor = make_tensor(view, base._lifetime)
     tensor._shares_version = base._shares_version
     if not detach:
@@ -116,14 +118,14 @@ def alias(base: Any, view: View, *, detach: bool = False) -> Any:
     return tensor
 
 
-def record_gradient(tensor: Any) -> None:
-    """For a tensor that was just computed or updated from one that requires grad."""
+def record_gradient(tensor: Tensor) -> None:
+    """Notes that autograd would have recorded the in-place update that `tensor` just had."""
     if view_of(tensor).storage.argument is not None:
         raise refuse(
             "an argument is updated in place in a way that autograd would record",
             "call it under torch.no_grad(), or give it a backward with cl.to_torch",
         )
-    tensor._history.gradient = Gradient.RECORDED
+    traced(tensor)._history.gradient = Gradient.RECORDED
 
 
 def _escaped() -> TraceError:
@@ -133,53 +135,58 @@ def _escaped() -> TraceError:
     )
 
 
-def view_of(tensor: Any) -> View:
-    if not isinstance(tensor, torch.Tensor):
+def traced(tensor: object) -> TracedTensor:
+    """Returns `tensor` if it belongs to the active trace, and raises otherwise."""
+    if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor, got {tensor.__class__.__name__}")
     if not isinstance(tensor, TracedTensor):
         with suspended():
             described = f"{tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-        raise refuse(
-            f"a real {described} is captured from outside the arguments", "pass it as an argument"
-        )
+        what = f"a real {described} is captured from outside the arguments"
+        raise refuse(what, "pass it as an argument")
     if tensor._trace is not active_trace():
         raise _escaped()
-    return tensor._view
+    return tensor
 
 
-def mark_changed(tensor: Any) -> None:
+def view_of(tensor: Tensor) -> View:
+    return traced(tensor)._view
+
+
+def mark_changed(tensor: Tensor) -> None:
     """Bumps the version counter, as any in-place torch operation does."""
     argument = view_of(tensor).storage.argument
-    if argument is not None and tensor._shares_version:
+    if argument is not None and traced(tensor)._shares_version:
         current_trace().version_bumps.append(argument)
 
 
 def name_of(function: Any) -> str:
-    """Of a torch function, method or property getter."""
+    """Returns the name of a torch function, method or property accessor."""
     name = getattr(function, "__name__", str(function))
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
-def refuse_operation(function: Any) -> TraceError:
+def refuse_operation(function: object) -> TraceError:
     name = name_of(function)
     if name in ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
         spelled = f"{name.strip('_')}()" if name.startswith("__") else f".{name}()"
         return refuse(f"{spelled} reads a tensor's data on the host", LAUNCH_DIRECTLY)
-    return refuse(
-        f"torch's {name} is not one of the operations that cl.jit traces", LAUNCH_DIRECTLY
-    )
+    what = f"torch's {name} is not one of the operations that cl.jit traces"
+    return refuse(what, LAUNCH_DIRECTLY)
 
 
-# By name: what stands in for the tensor method and the torch function of that name.
-OPERATIONS: dict[str, Callable[..., Any]] = {}
+# Maps a name to the rule that replaces the tensor method and the torch function of that name.
+OPERATIONS: dict[str, Callable[..., object]] = {}
 
 
 def operation(*names: str) -> Callable[[_F], _F]:
+    """Registers a rule under these names. A call that does not fit its signature is refused."""
+
     def register(function: _F) -> _F:
         signature = inspect.signature(function)
 
         @functools.wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: object, **kwargs: object) -> object:
             if active_trace() is None:
                 raise _escaped()
             if "input" in kwargs:
@@ -193,9 +200,9 @@ def operation(*names: str) -> Callable[[_F], _F]:
 
         for name in names:
             OPERATIONS[name] = checked
-            if inspect.isdatadescriptor(inspect.getattr_static(torch.Tensor, name, None)):
+            if inspect.isdatadescriptor(inspect.getattr_static(Tensor, name, None)):
                 setattr(TracedTensor, name, property(checked))
-            elif hasattr(torch.Tensor, name):
+            elif hasattr(Tensor, name):
                 setattr(TracedTensor, name, checked)
         return function
 
@@ -207,8 +214,8 @@ for _name in ("rand", "randn", "repeat", "tile", "resize_"):
     operation(_name)(_refusing(_name))
 
 
-def sizes_from(arguments: tuple[Any, ...], keyword: Any = None) -> tuple[Any, ...]:
-    """Torch takes f(2, 3), f((2, 3)) and f(size=(2, 3))."""
+def sizes_from(arguments: Sequence[Any], keyword: Any = None) -> tuple[Int, ...]:
+    """Returns the sizes of a call in any of torch's forms: f(2, 3), f((2, 3)), f(size=(2, 3))."""
     sizes = keyword if keyword is not None else arguments
     if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)):
         sizes = sizes[0]

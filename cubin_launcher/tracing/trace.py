@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 
@@ -21,20 +20,21 @@ from ..symbolic.scope import Scope, outside_any_scope, refuse
 
 
 class Lifetime:
-    """Held by every traced tensor of one buffer, so it ends when eager would free the memory."""
+    """All traced tensors of one buffer share this, so it dies when eager would free the memory."""
 
     def __init__(self, allocated: View, ended: list[Storage]) -> None:
         self.allocated, self._ended = allocated, ended
 
     def __del__(self) -> None:
-        self._ended.append(self.allocated.storage)  # No more: a collection may come at any moment.
+        # The garbage collector may run this at any moment, so `Trace.allocate` does the counting.
+        self._ended.append(self.allocated.storage)
 
 
 class Trace:
     def __init__(self, request: Request, scope: Scope) -> None:
         self.request, self.scope = request, scope
         self.device = torch.device("cuda", request.device.ordinal)
-        self.inputs: dict[Storage, Any] = {}  # The traced tensor of each argument.
+        self.inputs: dict[Storage, torch.Tensor] = {}  # The traced tensor of each argument.
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
@@ -44,7 +44,7 @@ class Trace:
         self.device_hooks: list[Hook] = []
         self._candidate_calls: list[KernelCall] | None = None
         self._buffer_bytes: dict[Storage, int] = {}  # In the order of allocation.
-        self._ended: list[Storage] = []  # In the order in which their lifetimes did.
+        self._ended: list[Storage] = []  # The buffers that eager would have freed, in order.
         self._live_bytes = self._peak_bytes = self._ends_counted = 0
         self._at_peak = (0, 0)  # How many buffers had been allocated, and how many had ended.
 
@@ -63,7 +63,7 @@ class Trace:
 
     @property
     def eager_peak(self) -> Collection[Storage]:
-        """The buffers that eager holds at its peak. Ordered, so that plans are reproducible."""
+        """The buffers that eager holds at its peak, in a fixed order for reproducible plans."""
         allocated, ended = [*self._buffer_bytes][: self._at_peak[0]], self._at_peak[1]
         gone = set(self._ended[:ended])
         return dict.fromkeys(storage for storage in allocated if storage not in gone)
@@ -93,7 +93,7 @@ class Trace:
             self._candidate_calls = None
 
     def observe(self, fact: str) -> int:
-        """A fact's value when the call began, to which the plan is from now on limited."""
+        """Returns the value that a fact had when the call began, and pins the fact to it."""
         self.observed.add(fact)
         return int(pin(number(expr.fact(fact))))
 
@@ -124,13 +124,13 @@ def activated(trace: Trace | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def suspended(*, keep_device: bool = False) -> Iterator[None]:
-    """Runs code for real in the middle of a trace."""
+    """Runs the block eagerly in the middle of a trace. `keep_device` keeps the GPU's hooks on."""
     trace = active_trace()
     hooks = [] if trace is None else trace.hooks + ([] if keep_device else trace.device_hooks)
     with activated(None), outside_any_scope(), overrides.applied(hooks, lifted=True):
         yield
 
 
-# The tracer's redirects are process-wide. Always taken before a dispatcher's own lock, and never
-# held while compiling or tuning.
+# One thread traces at a time, because redirects are process-wide. This lock is always taken before
+# a PlanCache's own, and is never held while compiling or tuning.
 tracing_lock = locks.new_lock()

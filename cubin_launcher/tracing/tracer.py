@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -31,56 +31,49 @@ from .self_test import check_hooks
 from .tensor import Gradient, make_tensor
 from .trace import Trace, tracing_lock
 
-# The caller need not be torch, so the wrapper sees torch's modes off, and the first GPU.
+# The facts for `scope_without` where the caller need not be torch. The wrapper then sees torch's
+# modes off, and the first GPU.
 FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
 
 _T = TypeVar("_T")
 
 
 def record(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     request: Request,
     scope: Scope | None = None,
     stand_in: StandIn | None = None,
     *,
     dense: bool = False,
 ) -> Recording:
-    """Raises TraceError, or whatever the wrapper itself raises.
+    """Traces `function` for `request`. Raises TraceError, or whatever the wrapper itself raises.
 
-    `stand_in` is the GPU of a library's build, and `dense` is for a caller that owns the results.
+    `stand_in` is the GPU that a library is built for, and `dense` asks for a dense plan.
     """
     scope = scope or Scope(Values(request.read))
     check_hooks()
     with tracing_lock:
-        return outside_debugger(lambda: _record(function, request, scope, stand_in, dense))
+        return outside_debugger(lambda: _record(function, Trace(request, scope), stand_in, dense))
 
 
 def _record(
-    function: Callable[..., Any],
-    request: Request,
-    scope: Scope,
-    stand_in: StandIn | None,
-    dense: bool,
+    function: Callable[..., object], trace: Trace, stand_in: StandIn | None, dense: bool
 ) -> Recording:
-    trace = Trace(request, scope)
+    request, scope = trace.request, trace.scope
 
-    def make_input(view: View, flags: int) -> Any:
+    def make_input(view: View, flags: int) -> torch.Tensor:
         tensor = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
         return trace.inputs.setdefault(view.storage, tensor)
 
-    with (
-        whole_contexts(),
-        _callers_state(request, scope),
-        scope.entered(),
-        hooked(trace, stand_in),
-    ):
-        trace.observe("device")  # So that whatever the wrapper learns about its GPU holds.
+    with whole_contexts(), _callers_state(request, scope), scope.entered(), hooked(trace, stand_in):
+        trace.observe("device")  # What the wrapper learns about its GPU holds for no other.
         binding = Binding(request, scope, make_input)
         try:
             results = _run(function, binding, trace, dense)
         except UnsupportedResult as error:
             raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
-        # A library has a budget of CUBINs, and the copy of a dense result may be declined alone.
+        # Steps are not fused in pairs for a library, which has a budget of CUBINs, nor where a
+        # caller may skip the steps that copy a result to make it dense.
         pairs = request.declared is None and not trace.copies
         sites = fusion.fused(trace.sites, results.buffers, pairs=pairs)
         steps = [site.storages() for site in sites]
@@ -104,19 +97,19 @@ def _record(
 
 
 def scope_without(request: Request, *facts: str) -> Scope:
-    """For `record`: the wrapper sees these facts as 0, and the plan holds whatever they are."""
+    """Returns a scope in which the wrapper sees these facts as 0, and no guard checks them."""
     scope = Scope(Values(request.read))
     scope.pinned |= {expr.fact(name): 0 for name in facts}
     return scope
 
 
-def in_new_thread(function: Callable[..., _T], *args: Any) -> _T:
-    """Which is free of the fake tensors and the modes that a compiler has set up."""
+def in_new_thread(function: Callable[..., _T], *args: object) -> _T:
+    """Calls `function` in a new thread, away from a compiler's fake tensors and modes."""
     with ThreadPoolExecutor(1, initializer=policy.expect_later_tuning) as thread:
         return thread.submit(function, *args).result()
 
 
-def _run(function: Callable[..., Any], binding: Binding, trace: Trace, dense: bool) -> Results:
+def _run(function: Callable[..., object], binding: Binding, trace: Trace, dense: bool) -> Results:
     arguments = (binding.args, binding.kwargs)
     before = list(outline(arguments))
     try:
@@ -124,16 +117,15 @@ def _run(function: Callable[..., Any], binding: Binding, trace: Trace, dense: bo
     except Exception:
         if trace.scope.refusal is None:
             raise
-    if trace.scope.refusal is not None:  # Even if the wrapper caught it and went another way.
+    if trace.scope.refusal is not None:  # A refusal stands even if the wrapper caught it.
         raise trace.scope.refusal
     if [mark for mark, _ in before] != [mark for mark, _ in outline(arguments)]:
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
         )
     results = Results(made_dense(returned) if dense else returned, trace)
-    if results.gradient is Gradient.RECORDED or (
-        results.gradient and trace.observe("grad_enabled")
-    ):
+    gradient = results.gradient
+    if gradient is Gradient.RECORDED or (gradient and trace.observe("grad_enabled")):
         raise UnsupportedResult(
             f"{trace.request.function}() would return a tensor that requires grad, and a native "
             "call records no gradient",
@@ -142,7 +134,7 @@ def _run(function: Callable[..., Any], binding: Binding, trace: Trace, dense: bo
     return results
 
 
-def _location(function: Callable[..., Any]) -> str:
+def _location(function: Callable[..., object]) -> str:
     function = inspect.unwrap(function)
     forward = getattr(getattr(function, "__self__", None), "forward", function)
     code = getattr(inspect.unwrap(getattr(forward, "func", forward)), "__code__", None)
@@ -151,9 +143,9 @@ def _location(function: Callable[..., Any]) -> str:
 
 @contextlib.contextmanager
 def _callers_state(request: Request, scope: Scope) -> Iterator[None]:
-    """A caller that is not torch has no grad mode and no autocast, whatever this thread has."""
+    """Gives this thread the caller's GPU and torch modes, which are off unless it is torch."""
 
-    def fact(name: str) -> Any:
+    def fact(name: str) -> float:
         return scope.pinned.get(expr.fact(name), request.fact(name))
 
     with contextlib.ExitStack() as stack:

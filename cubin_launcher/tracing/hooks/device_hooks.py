@@ -1,5 +1,4 @@
-"""What a wrapper is told about its GPU, where torch cannot tell it: for a named architecture, or
-with a torch that has no CUDA."""
+"""Answering a wrapper's questions about its GPU, if that is a stand-in or torch has no CUDA."""
 
 from collections import UserDict
 from collections.abc import Callable
@@ -27,7 +26,7 @@ class StandIn:
 
     def __init__(self, device: Device, *, is_portable: bool = False) -> None:
         self.device, self._is_portable = device, is_portable
-        self.fixed_at: str | None = None  # The line that read that number outside any trace.
+        self.fixed_at: str | None = None  # Where the multiprocessor count was read as a plain int.
 
     def multiprocessors(self) -> Int:
         if self._is_portable and active_scope() is not None:
@@ -41,8 +40,8 @@ class StandIn:
         return self.device.max_shared_bytes
 
     def hooks(self, on_question: Callable[[], None] = lambda: None) -> list[Hook]:
-        def answering(answer: Any) -> Any:
-            def question(*args: Any, **kwargs: Any) -> Any:
+        def answering(answer: object) -> Callable[..., object]:
+            def question(*args: object, **kwargs: object) -> object:
                 on_question()
                 return answer
 
@@ -52,7 +51,7 @@ class StandIn:
             (torch.cuda, "is_available", lambda: True),
             (torch.cuda, "current_device", lambda: self.device.ordinal),
             (torch.cuda, "device_count", answering(self.device.ordinal + 1)),
-            # The capability and the name are read through this one.
+            # Torch's get_device_capability and get_device_name call this function.
             (torch.cuda, "get_device_properties", answering(_Properties(self))),
             (*triton_api.ACTIVE_DRIVER, answering(_TritonDriver(self))),
         ]
@@ -87,7 +86,7 @@ class _Properties:
         raise refuse(f"the device property {name} is not known without torch.cuda", LAUNCH_DIRECTLY)
 
 
-class _Answers(UserDict[str, Callable[[], Any]]):
+class _Answers(UserDict[str, Callable[[], Int]]):
     """A dict whose values are worked out when they are read."""
 
     def __getitem__(self, key: str) -> Any:
@@ -102,7 +101,7 @@ class _TritonDriver(triton_api.TargetOnlyDriver):
     def get_current_device(self) -> int:
         return self._stand_in.device.ordinal
 
-    def get_active_torch_device(self) -> Any:
+    def get_active_torch_device(self) -> torch.device:
         return torch.device("cuda", self._stand_in.device.ordinal)
 
     def get_device_properties(self, _: object) -> _Answers:
@@ -117,7 +116,7 @@ class _TritonDriver(triton_api.TargetOnlyDriver):
 def hooks_for(trace: Trace, stand_in: StandIn | None) -> list[Hook]:
     device = trace.request.device
 
-    def enter_device(context: Any) -> None:
+    def enter_device(context: torch.cuda.device) -> None:
         if context.idx not in (-1, device.ordinal):
             what = f"the wrapper switches to cuda:{context.idx}, away from its tensors"
             raise refuse(what, "make one call for each device")

@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from ... import locks, overrides
 from ...compat import torch_api
 from ...shim.loader import native
+from ..ops.gradients import apply_function
 from ..trace import Trace, activated
 from . import device_hooks, interpreted_kernels, kernel_hooks, python_hooks, shortcuts, torch_hooks
 from .device_hooks import StandIn
 
-# A thread's id for each open trace. A cached helper runs for real, and may start another.
+# The thread's id for each open trace. Traces nest if an lru_cache function calls a jit function.
 _redirecting: list[int] = []
 
 
 @contextlib.contextmanager
 def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
-    trace.hooks = (
-        kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS + interpreted_kernels.hooks()
-    )
+    trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS
+    trace.hooks += interpreted_kernels.hooks()
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
     with (
         torch_api.plain_triton_launches(),
@@ -43,7 +43,7 @@ def _redirected() -> Iterator[None]:
                 shim.redirect(builtin, handler, types)
             for builtin, handler in torch_hooks.redirects().items():
                 shim.redirect(builtin, handler, ())
-            shim.redirect_method(torch_api.AUTOGRAD_APPLY, torch_hooks.apply_function)
+            shim.redirect_method(torch_api.AUTOGRAD_APPLY, apply_function)
             shim.redirect_instances(python_hooks.LRU_CACHE, python_hooks.call_cached)
         yield
     finally:

@@ -8,7 +8,7 @@ from ...symbolic.scope import refuse
 
 
 def _kernel_type() -> type | None:
-    """Triton imports its interpreter only when it makes such a kernel."""
+    """Returns the class of such kernels, or None if Triton has not imported its interpreter."""
     return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
 
 
@@ -17,7 +17,7 @@ def is_interpreted(kernel: object) -> bool:
     return kind is not None and isinstance(kernel, kind)
 
 
-def _refuse_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_launch(kernel: Any, /, *args: object, **kwargs: object) -> NoReturn:
     raise refuse(
         f"the kernel {kernel.fn.__name__} was defined under TRITON_INTERPRET, so it cannot be "
         "compiled, and only a plain call of a cl.jit function or a cl.triton_kernel can run it",

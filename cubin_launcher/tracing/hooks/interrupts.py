@@ -8,23 +8,22 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 _SWITCHING = {"__enter__", "__exit__", "enter_context"}
 
 # The handlers that the main thread has replaced, outermost first, each with that thread's id.
-_replaced: list[tuple[int, Callable[..., Any]]] = []
+_replaced: list[tuple[int, Callable[[int, FrameType | None], object]]] = []
 
 
 @contextlib.contextmanager
 def whole_contexts() -> Iterator[None]:
-    """An interrupt that comes while a context is entered or left waits until the block ends."""
+    """Delays to the end of the block a Ctrl-C that comes while a context is entered or left."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield
         return
     waiting = False
-    # This frame and contextlib's are on the stack only now; the block's own stays.
+    # Count the frames that stay on the stack during the block: all but this one and contextlib's.
     outer_depth = len(_names_on_stack(inspect.currentframe())) - 2
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -45,7 +44,7 @@ def whole_contexts() -> Iterator[None]:
 
 
 def _names_on_stack(frame: FrameType | None) -> list[str]:
-    """Innermost first."""
+    """Returns the names of the functions on the stack, innermost first."""
     return [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
 
 

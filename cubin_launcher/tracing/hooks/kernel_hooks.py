@@ -1,18 +1,21 @@
 """Recording the launches of a wrapper instead of making them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 import triton.language as tl
+from triton import Config
 
 from ...compat import triton_api
+from ...compat.triton_api import Autotuner, JITFunction
 from ...lowering.cuda_call import CudaCall
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments
 from ...lowering.triton_containers import kernel_arguments
 from ...overrides import Hook
-from ...plan.views import NULL, View
+from ...plan.views import NULL
 from ...shim.objects import plain_scalar
 from ...symbolic.numbers import peek, pin
 from ...symbolic.scope import refuse
@@ -21,19 +24,19 @@ from ..tensor import LAUNCH_DIRECTLY, view_of
 from ..trace import current_trace
 
 
-def _is_foreign_array(value: Any) -> bool:
+def _is_foreign_array(value: object) -> bool:
     if hasattr(value, "__dlpack__"):
         return not hasattr(value, "__array_interface__")
     return hasattr(value, "__cuda_array_interface__")
 
 
-def _recorded(value: Any) -> Any:
-    """A snapshot of an argument, with views in place of tensors."""
+def _recorded(value: object) -> Any:
+    """Returns a snapshot of an argument, with views in place of tensors."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
-            view: View = view_of(leaf)
-            # As torch does, whose empty tensors have a null data_ptr() even if they are views.
+            view = view_of(leaf)
+            # In torch an empty tensor has a null data_ptr(), even if it is a view.
             return replace(view, storage=NULL, byte_offset=0) if view.is_empty() else view
         if _is_foreign_array(leaf):
             what = f"a real {type(leaf).__name__} is captured from outside the arguments"
@@ -51,12 +54,13 @@ class _NotCompiledYet:
     """What a launch returns, in place of Triton's CompiledKernel."""
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise refuse(
-            f"a kernel is compiled after the trace, so it has no {name} yet", LAUNCH_DIRECTLY
-        )
+        what = f"a kernel is compiled after the trace, so it has no {name} yet"
+        raise refuse(what, LAUNCH_DIRECTLY)
 
 
-def _record_launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _record_launch(
+    kernel: JITFunction, *args: object, grid: object, warmup: bool, **kwargs: object
+) -> object:
     if warmup:
         raise refuse("a kernel is compiled with warmup(), not launched", LAUNCH_DIRECTLY)
     for hook in kernel.pre_run_hooks:
@@ -68,8 +72,8 @@ def _record_launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: A
     return _NotCompiledYet()
 
 
-def _record_tuned_launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Follows every candidate now, while the wrapper's closures hold this launch's values."""
+def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> object:
+    """Records every candidate now, while the wrapper's closures hold this launch's values."""
     trace = current_trace()
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
@@ -78,7 +82,7 @@ def _record_tuned_launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = tuner.cache.get(kernel_arguments.map(peek, key))
         configs += [loaded] if loaded is not None and loaded not in tuner.configs else []
 
-    def launch(config: Any) -> Any:
+    def launch(config: Config) -> object:
         if config.pre_hook is not None:
             config.pre_hook({**named, **kwargs, **config.all_kwargs()})
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
@@ -95,33 +99,33 @@ def _record_tuned_launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return _NotCompiledYet()
 
 
-def _refusing(what: str) -> Any:
-    def refusal(*args: Any, **kwargs: Any) -> NoReturn:
+def _refusing(what: str) -> Callable[..., NoReturn]:
+    def refusal(*args: object, **kwargs: object) -> NoReturn:
         raise refuse(what, LAUNCH_DIRECTLY)
 
     return refusal
 
 
-def _read_tuner(tuner: Any, name: str) -> Any:
+def _read_tuner(tuner: Autotuner, name: str) -> object:
     if name == "best_config":
-        raise refuse(
-            "configs are chosen after the trace, so there is no best_config", LAUNCH_DIRECTLY
-        )
+        what = "configs are chosen after the trace, so there is no best_config"
+        raise refuse(what, LAUNCH_DIRECTLY)
     return object.__getattribute__(tuner, name)
 
 
-_make_constexpr = tl.constexpr.__init__
+_init_constexpr = tl.constexpr.__init__
+
+
+def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
+    """Pins the value, since a kernel that the wrapper defines can capture it without a launch."""
+    _init_constexpr(constexpr, kernel_arguments.map(pin, value))
+
 
 HOOKS: list[Hook] = [
-    (triton_api.JITFunction, "run", _record_launch),
-    (triton_api.Autotuner, "run", _record_tuned_launch),
-    (triton_api.Autotuner, "__getattribute__", _read_tuner),
+    (JITFunction, "run", _record_launch),
+    (Autotuner, "run", _record_tuned_launch),
+    (Autotuner, "__getattribute__", _read_tuner),
     (*triton_api.AUTOTUNER_BENCHMARK, _refusing("an autotuner times its configs by itself")),
     (triton_api.CompiledKernel, "__getitem__", _refusing("a precompiled kernel is launched")),
-    # A kernel defined inside the wrapper can capture one, out of sight of any launch.
-    (
-        tl.constexpr,
-        "__init__",
-        lambda self, value: _make_constexpr(self, kernel_arguments.map(pin, value)),
-    ),
+    (tl.constexpr, "__init__", _pin_constexpr),
 ]

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 def _idle_profiler(*_: object) -> None:
-    """What sys.getprofile() answers, for code that saves the profiler and later sets it again."""
+    """Does nothing. sys.getprofile() returns it, so that code can save and restore the profiler."""
 
 
 @contextlib.contextmanager
@@ -41,8 +41,8 @@ def without_call_shortcuts() -> Iterator[None]:
 
 
 def outside_debugger(function: Callable[[], _T]) -> _T:
-    """Calls it. At a debugger's prompt no profiler runs, so there it is called as ordinary code,
-    which the debugger is kept from stepping into."""
+    """Calls `function`. No profiler runs at a debugger's prompt, so there the call is made as
+    ordinary code, and the debugger is kept from stepping into it."""
     if not native().is_in_debugger():
         return function()
 
@@ -50,13 +50,6 @@ def outside_debugger(function: Callable[[], _T]) -> _T:
         sys.settrace(None)  # Makes Python 3.11 notice a profiler that was set before.
         return function()
 
-    with _debugger_silenced():
-        result: _T = sys.call_tracing(call, ())
-    return result
-
-
-@contextlib.contextmanager
-def _debugger_silenced() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(sys.settrace, sys.gettrace())
         sys.settrace(None)
@@ -65,4 +58,4 @@ def _debugger_silenced() -> Iterator[None]:
             for event in filter(None, vars(sys.monitoring.events).values()):
                 if (callback := register(tool, event, None)) is not None:
                     stack.callback(register, tool, event, callback)
-        yield
+        return sys.call_tracing(call, ())

@@ -18,34 +18,31 @@ IS_COMPENSATED = sum([2.0**53, 1.0, 1.0]) != 2.0**53
 _COMPENSATES_INTEGERS = sum([2.0**53, 1, 1]) != 2.0**53  # From 3.14 on.
 
 
-def _is_real(value: Any) -> bool:
-    return value.__class__ in (int, float, bool)
-
-
-def _has_symbolic(values: Iterable[Any]) -> bool:
+def _has_symbolic(values: Iterable[object]) -> bool:
     return any(isinstance(value, Symbolic) for value in values)
 
 
-def traced_sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
-    """NotImplemented leaves the call to Python, which is also how this file reaches that sum()."""
+def traced_sum(iterable: Iterable[Any], /, start: Any = 0) -> object:
+    """Replaces sum(). A list of plain values is left to Python, as this file's own sums are."""
     is_plain = iterable.__class__ is list and not _has_symbolic([start, *iterable])
     if is_plain or not isinstance(start, numbers.Number):
         return NotImplemented
-    terms, rest = [start], iter(iterable)
+    terms: list[Any] = [start]
+    rest = iter(iterable)
     for item in rest:
         if not isinstance(item, numbers.Number):
-            # Such as tensors. Each is added before the next is made, which may reuse its memory.
+            # An item such as a tensor is added at once, because the next may reuse its memory.
             return functools.reduce(operator.add, rest, _sum_of_numbers(terms) + item)
         terms.append(item)
     return _sum_of_numbers(terms)
 
 
-def _pinned_sum(terms: Sequence[Any]) -> Any:
+def _pinned_sum(terms: Sequence[float]) -> float:
     return sum([pin(term) for term in terms[1:]], pin(terms[0]))
 
 
-def _sum_of_numbers(terms: Sequence[Any]) -> Any:
-    if not (_has_symbolic(terms) and all(map(_is_real, terms))):
+def _sum_of_numbers(terms: Sequence[float]) -> float:
+    if not (_has_symbolic(terms) and all(term.__class__ in (int, float, bool) for term in terms)):
         return _pinned_sum(terms)
     first_float = next((i for i, term in enumerate(terms) if isinstance(term, float)), len(terms))
     if len(terms) - max(first_float, 1) <= 1 or terms[0].__class__ is bool:
@@ -62,12 +59,12 @@ def _sum_of_numbers(terms: Sequence[Any]) -> Any:
     return _pinned_sum(terms) if compensated is None else compensated
 
 
-def _fits_a_word(integer: Any) -> bool:
+def _fits_a_word(integer: float) -> bool:
     return bool(INT_MIN <= integer <= INT_MAX)
 
 
-def _compensated(total: Any, terms: Sequence[Any]) -> Any:
-    """None if an error overflowed on the way, which Python's own formula might not have."""
+def _compensated(total: float, terms: Sequence[float]) -> float | None:
+    """Adds as Python does. Returns None if an error overflows, which in Python it might not."""
     errors = 0.0
     for term in terms:
         addend = to_float(term)
@@ -85,8 +82,8 @@ def _compensated(total: Any, terms: Sequence[Any]) -> Any:
     return total - (0.0 - errors**is_finite)  # Unlike adding them, this keeps a total of -0.0.
 
 
-def traced_sumprod(p: Iterable[Any], q: Iterable[Any], /) -> Any:
-    """Python multiplies floats here with more than a double's precision, so they are pinned."""
+def traced_sumprod(p: Iterable[float], q: Iterable[float], /) -> object:
+    """Replaces math.sumprod(). It pins floats, which Python multiplies with extra precision."""
     if p.__class__ is list and q.__class__ is list and not _has_symbolic([*p, *q]):
         return NotImplemented
     left, right = list(p), list(q)

@@ -1,11 +1,13 @@
-"""Torch's small computing operations: its rules for dtypes, strides and gradients, around the
-kernels in cubin_launcher.operators."""
+"""Built-in steps: torch's rules for dtypes, strides and gradients, around builtin_kernels/."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from triton import JITFunction
 
 from ...builtin_kernels import elementwise, reduction
 from ...shim.objects import plain_scalar
@@ -15,21 +17,22 @@ from ..tensor import LAUNCH_DIRECTLY, mark_changed, operation, record_gradient, 
 from ..trace import suspended
 from . import strides, views
 from .creation import allocate, check_device
-from .geometry import broadcast_shape, shown, wrap_dim
-from .pinned import check_on_gpu
-from .queries import is_contiguous
+from .geometry import Ints, broadcast_shape, shown, wrap_dim
+from .queries import check_on_gpu, is_contiguous
+from .strides import Format
 
+_Operand = Tensor | float
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _check_computable(*dtypes: Any) -> None:
+def _check_computable(*dtypes: torch.dtype) -> None:
     for dtype in dtypes:
         if dtype not in elementwise.TRITON_TYPES:
             raise refuse(f"{dtype} can be copied and zeroed here, but no more", LAUNCH_DIRECTLY)
 
 
-def _check_fits(value: Any, dtype: Any) -> None:
-    """As torch checks a number that it converts on the host. A negative integer may wrap around."""
+def _check_fits(value: float, dtype: torch.dtype) -> None:
+    """Raises where torch would not convert a number to `dtype`. A negative integer may wrap."""
     if dtype == torch.bool:
         return
     if dtype.is_floating_point and isinstance(value, float) and not math.isfinite(value):
@@ -40,33 +43,30 @@ def _check_fits(value: Any, dtype: Any) -> None:
         raise RuntimeError(f"value {peek(value)} cannot be converted to {dtype} without overflow")
 
 
-def _as_bits(x: Any) -> Any:
-    """For moving the elements of a dtype that Triton cannot compute with."""
-    return (
-        x
-        if x.dtype in elementwise.TRITON_TYPES
-        else x.view(_INTEGERS_BY_SIZE.get(x.itemsize, x.dtype))
-    )
+def _as_bits(x: Tensor) -> Tensor:
+    """Views `x` as integers if Triton cannot compute with its dtype, so that it can be copied."""
+    if x.dtype in elementwise.TRITON_TYPES:
+        return x
+    return x.view(_INTEGERS_BY_SIZE.get(x.itemsize, x.dtype))
 
 
-def _tracks_gradient(result: Any, *inputs: Any) -> bool:
-    needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-    return (
-        needed and (result.is_floating_point() or result.is_complex()) and torch.is_grad_enabled()
-    )
+def _tracks_gradient(result: Tensor, *inputs: object) -> bool:
+    needed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    is_differentiable = result.is_floating_point() or result.is_complex()
+    return needed and is_differentiable and torch.is_grad_enabled()
 
 
-def _computed(result: Any, *inputs: Any) -> Any:
+def _computed(result: Tensor, *inputs: object) -> Tensor:
     return result.requires_grad_(_tracks_gradient(result, *inputs))
 
 
-def _updated(x: Any, *inputs: Any) -> Any:
-    """The checks and the bookkeeping of an in-place operation."""
+def _updated(x: Tensor, *inputs: object) -> Tensor:
+    """Does torch's checks and bookkeeping for an in-place update of `x`, and returns `x`."""
     view = view_of(x)
     if any(step == 0 and size > 1 for size, step in zip(view.shape, view.strides, strict=True)):
         raise RuntimeError("several elements of the written tensor share memory; clone() it first")
     for source in inputs:
-        if isinstance(source, torch.Tensor) and _overlaps_partly(x, source):
+        if isinstance(source, Tensor) and _overlaps_partly(x, source):
             raise RuntimeError("the written tensor overlaps an input; clone() the input first")
     if _tracks_gradient(x, x, *inputs):
         record_gradient(x)
@@ -74,8 +74,8 @@ def _updated(x: Any, *inputs: Any) -> Any:
     return x
 
 
-def _overlaps_partly(x: Any, source: Any) -> bool:
-    """As in torch, only dense tensors are looked at."""
+def _overlaps_partly(x: Tensor, source: Tensor) -> bool:
+    """Whether the two overlap without being the same. Like torch, it checks only dense ones."""
     a, b = view_of(x), view_of(source)
     both_given = a.storage.argument is not None and b.storage.argument is not None
     if not (a.storage is b.storage or both_given) or a.is_empty() or b.is_empty():
@@ -83,12 +83,12 @@ def _overlaps_partly(x: Any, source: Any) -> bool:
     if not (strides.is_dense(a) and strides.is_dense(b)):
         return False
     gap = b.byte_offset - a.byte_offset if a.storage is b.storage else b.address() - a.address()
-    if larger(gap - x.nbytes, -gap - source.nbytes) >= 0:  # One guard, whichever comes first.
+    if larger(gap - x.nbytes, -gap - source.nbytes) >= 0:  # One guard serves either order.
         return False
     return not (gap == 0 and x.nbytes == source.nbytes and a.strides == b.strides)
 
 
-def _copy(target: Any, source: Any) -> Any:
+def _copy(target: Tensor, source: Tensor) -> Tensor:
     check_on_gpu(target, source)
     written, read = target, source.expand(target.shape)
     if target.dtype == source.dtype:
@@ -99,15 +99,15 @@ def _copy(target: Any, source: Any) -> Any:
 
 
 @operation("copy_")
-def _copy_into(x: Any, src: Any, non_blocking: bool = False) -> Any:
-    if not isinstance(src, torch.Tensor):
+def _copy_into(x: Tensor, src: _Operand, non_blocking: bool = False) -> Tensor:
+    if not isinstance(src, Tensor):
         return _fill(x, src)
     return _copy(_updated(x, src), src)
 
 
 @operation("fill_")
-def _fill(x: Any, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+def _fill(x: Tensor, value: _Operand) -> Tensor:
+    if isinstance(value, Tensor):
         return _copy_into(x, value)
     check_on_gpu(x)
     value = plain_scalar(value)
@@ -128,51 +128,51 @@ operation("zero_")(lambda x: _fill(x, 0))
 
 
 @operation("__setitem__")
-def _assign(x: Any, key: Any, value: Any) -> None:
+def _assign(x: Tensor, key: object, value: _Operand) -> None:
     target = views.index(x, key)
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         if view_of(value).storage is view_of(target).storage and _same_layout(value, target):
-            return mark_changed(x)  # The last step of `x[i] += y`.
+            mark_changed(x)  # This is how `x[i] += y` ends, and there is nothing to copy.
+            return
         while value.ndim > target.ndim and value.shape[0] == 1:
             value = value[0]
     _copy_into(target, value)
-    return None
 
 
-def _same_layout(x: Any, y: Any) -> bool:
+def _same_layout(x: Tensor, y: Tensor) -> bool:
     a, b = ((v.byte_offset, *v.shape, *v.strides) for v in (view_of(x), view_of(y)))
     return x.dtype == y.dtype and len(a) == len(b) and all(map(always_equal, a, b))
 
 
-def _converted(x: Any, dtype: Any, memory_format: Any) -> Any:
+def _converted(x: Tensor, dtype: torch.dtype, memory_format: Format) -> Tensor:
     view = view_of(x)
     return _computed(_copy(allocate(view.shape, strides.like(view, memory_format), dtype), x), x)
 
 
 @operation("clone")
-def _clone(x: Any, *, memory_format: Any = None) -> Any:
+def _clone(x: Tensor, *, memory_format: Format = None) -> Tensor:
     return _converted(x, x.dtype, memory_format)
 
 
 @operation("contiguous")
-def _contiguous(x: Any, memory_format: Any = torch.contiguous_format) -> Any:
+def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
     return x if is_contiguous(x, memory_format) else _converted(x, x.dtype, memory_format)
 
 
 @operation("to")
 def _to(
-    x: Any,
-    *targets: Any,
-    dtype: Any = None,
-    device: Any = None,
+    x: Tensor,
+    *targets: Tensor | torch.dtype | torch.types.Device,
+    dtype: torch.dtype | None = None,
+    device: torch.types.Device = None,
     non_blocking: bool = False,
     copy: bool = False,
-    memory_format: Any = None,
-) -> Any:
-    flags = [target for target in targets if isinstance(target, bool)]  # non_blocking, then copy.
-    copy = copy or any(flags[1:])
+    memory_format: Format = None,
+) -> Tensor:
+    flags = [target for target in targets if isinstance(target, bool)]
+    copy = copy or any(flags[1:])  # The first positional flag is non_blocking.
     for target in targets:
-        if isinstance(target, torch.Tensor):
+        if isinstance(target, Tensor):
             dtype, device = target.dtype, target.device
         elif isinstance(target, torch.dtype):
             dtype = target
@@ -193,7 +193,7 @@ def _to(
     return _converted(x, dtype or x.dtype, memory_format)
 
 
-def _define_cast(name: str, dtype: Any) -> None:
+def _define_cast(name: str, dtype: torch.dtype) -> None:
     operation(name)(lambda x, memory_format=None: _to(x, dtype, memory_format=memory_format))
 
 
@@ -208,24 +208,24 @@ operation("cuda")(
 )
 
 
-def _common_dtype(a: Any, b: Any) -> Any:
-    """Torch's own promotion, asked with real tensors of the same kind."""
-    facts = [(x.dtype, x.ndim) if isinstance(x, torch.Tensor) else peek(x) for x in (a, b)]
-    dtypes = [fact[0] for fact in facts if isinstance(fact, tuple)]
+def _common_dtype(a: _Operand, b: _Operand) -> torch.dtype:
+    """Returns the dtype that torch promotes to, by asking it about real tensors like these."""
+    kinds: list[Any] = [(x.dtype, x.ndim) if isinstance(x, Tensor) else peek(x) for x in (a, b)]
+    dtypes = [kind[0] for kind in kinds if isinstance(kind, tuple)]
     is_whole = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
-    if is_whole and any(isinstance(fact, float) for fact in facts):
-        return torch.get_default_dtype()  # Asked here, so that it is guarded.
+    if is_whole and any(isinstance(kind, float) for kind in kinds):
+        return torch.get_default_dtype()  # Reading it inside the trace records a guard.
     with suspended():
         examples = [
-            torch.zeros((1,) * min(fact[1], 1), dtype=fact[0], device="cpu")
-            if isinstance(fact, tuple)
-            else fact
-            for fact in facts
+            torch.zeros((1,) * min(kind[1], 1), dtype=kind[0], device="cpu")
+            if isinstance(kind, tuple)
+            else kind
+            for kind in kinds
         ]
         return torch.result_type(*examples)
 
 
-def _checked_alpha(alpha: Any, dtype: Any) -> Any:
+def _checked_alpha(alpha: float, dtype: torch.dtype) -> float:
     if isinstance(alpha, float) and not dtype.is_floating_point:
         raise RuntimeError("for integer tensors, alpha must not be a float")
     if dtype == torch.bool:
@@ -236,11 +236,13 @@ def _checked_alpha(alpha: Any, dtype: Any) -> Any:
     return alpha
 
 
-def _binary(function: Any, a: Any, b: Any, *, alpha: Any = 1, into: Any = None) -> Any:
-    """At most one of `a` and `b` is a number."""
+def _binary(
+    function: JITFunction, a: _Operand, b: _Operand, *, alpha: float = 1, into: Tensor | None = None
+) -> Tensor:
+    """Computes `function(a, b)` in a new tensor, or in `into`. One operand may be a number."""
     check_on_gpu(a, b)
-    tensors = [x for x in (a, b) if isinstance(x, torch.Tensor)]
-    scalar = next((x for x in (a, b) if not isinstance(x, torch.Tensor)), 0)
+    tensors = [x for x in (a, b) if isinstance(x, Tensor)]
+    scalar = next((x for x in (a, b) if not isinstance(x, Tensor)), 0)
     for number in (scalar, alpha):
         if not isinstance(number, (int, float)):
             what = f"a tensor is combined with a {number.__class__.__name__}"
@@ -262,18 +264,20 @@ def _binary(function: Any, a: Any, b: Any, *, alpha: Any = 1, into: Any = None) 
         )
     else:
         result = _updated(into, b)
-    a, b = (x.expand(shape) if isinstance(x, torch.Tensor) else None for x in (a, b))
-    elementwise.apply(function, result, a, b, scalar=scalar, alpha=alpha, dtype=dtype)
+    left, right = (x.expand(shape) if isinstance(x, Tensor) else None for x in (a, b))
+    elementwise.apply(function, result, left, right, scalar=scalar, alpha=alpha, dtype=dtype)
     return result
 
 
-def _add(a: Any, b: Any, *, alpha: Any = 1, into: Any = None) -> Any:
+def _add(a: _Operand, b: _Operand, *, alpha: float = 1, into: Tensor | None = None) -> Tensor:
     is_one = isinstance(alpha, int) and always_equal(alpha, 1)
     function = elementwise.add if is_one else elementwise.add_scaled
     return _binary(function, a, b, alpha=alpha, into=into)
 
 
-def _subtract(a: Any, b: Any, *, alpha: Any = None, into: Any = None) -> Any:
+def _subtract(
+    a: _Operand, b: _Operand, *, alpha: float | None = None, into: Tensor | None = None
+) -> Tensor:
     if any(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in (a, b)):
         raise RuntimeError("subtraction with a bool tensor is not supported")
     if alpha is None:
@@ -281,11 +285,11 @@ def _subtract(a: Any, b: Any, *, alpha: Any = None, into: Any = None) -> Any:
     return _add(a, b, alpha=alpha if isinstance(alpha, bool) else -alpha, into=into)
 
 
-def _multiply(a: Any, b: Any, *, into: Any = None) -> Any:
+def _multiply(a: _Operand, b: _Operand, *, into: Tensor | None = None) -> Tensor:
     return _binary(elementwise.multiply, a, b, into=into)
 
 
-def _divide(a: Any, b: Any, *, into: Any = None) -> Any:
+def _divide(a: _Operand, b: _Operand, *, into: Tensor | None = None) -> Tensor:
     if isinstance(b, (int, float)):  # On a GPU, torch multiplies by the reciprocal.
         _common_dtype(a, b)  # It raises for the pairs that torch refuses.
         b = to_float(b)
@@ -293,17 +297,15 @@ def _divide(a: Any, b: Any, *, into: Any = None) -> Any:
     return _binary(elementwise.divide, a, b, into=into)
 
 
-def _define_arithmetic(function: Callable[..., Any], operator: str, *names: str) -> None:
-    def call(a: Any, other: Any, into: Any, options: dict[str, Any]) -> Any:
+def _define_arithmetic(function: Callable[..., Tensor], operator: str, *names: str) -> None:
+    def rule(in_place: bool, /, a: Tensor, other: _Operand, **options: object) -> Tensor:
         if unknown := [k for k, v in options.items() if k != "alpha" and v is not None]:
             raise refuse(f"torch's {names[0]} is not traced with {unknown[0]}=", LAUNCH_DIRECTLY)
         alpha = {"alpha": plain_scalar(options["alpha"])} if "alpha" in options else {}
-        return function(plain_scalar(a), plain_scalar(other), into=into, **alpha)
+        return function(plain_scalar(a), plain_scalar(other), into=a if in_place else None, **alpha)
 
-    operation(*names, f"__{operator}__")(lambda a, other, **options: call(a, other, None, options))
-    operation(*(f"{name}_" for name in names), f"__i{operator}__")(
-        lambda a, other, **options: call(a, other, a, options)
-    )
+    operation(*names, f"__{operator}__")(partial(rule, False))
+    operation(*(f"{name}_" for name in names), f"__i{operator}__")(partial(rule, True))
 
 
 _define_arithmetic(_add, "add", "add")
@@ -317,19 +319,42 @@ operation("__rtruediv__")(lambda x, other: x.reciprocal() * other)
 
 
 @operation("reciprocal")
-def _reciprocal(x: Any) -> Any:
+def _reciprocal(x: Tensor) -> Tensor:
     is_widened = x.is_floating_point() and x.itemsize < 4 and torch.is_autocast_enabled("cuda")
     return _divide(1, x.float() if is_widened else x)
 
 
 @operation("neg", "__neg__")
-def _negate(x: Any) -> Any:
+def _negate(x: Tensor) -> Tensor:
     if x.dtype == torch.bool:
         raise RuntimeError("negation of a bool tensor is not supported")
     return _binary(elementwise.negate, x, False)
 
 
-def _reduce(x: Any, dim: Any, keepdim: bool, dtype: Any, *, mean: bool) -> Any:
+def _reduced_dtype(x: Tensor, dtype: torch.dtype | None, is_mean: bool) -> torch.dtype:
+    if is_mean:
+        dtype = dtype or x.dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            raise RuntimeError(f"mean(): the dtype must be a floating point one, got {dtype}")
+    elif dtype is None and not (x.is_floating_point() or x.is_complex()):
+        dtype = torch.int64
+    elif dtype is None and x.itemsize == 2 and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    return dtype or x.dtype
+
+
+def _reduce(
+    is_mean: bool,
+    x: Tensor,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    axis: Ints | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    dtype = _reduced_dtype(x, dtype, is_mean)
+    dim, keepdim = axis if dim is None else dim, keepdim or keepdims
     check_on_gpu(x)
     shape = view_of(x).shape
     chosen = [wrap_dim(d, len(shape)) for d in (() if dim is None else sizes_from((dim,)))]
@@ -337,46 +362,13 @@ def _reduce(x: Any, dim: Any, keepdim: bool, dtype: Any, *, mean: bool) -> Any:
         raise RuntimeError(f"a dimension appears several times in {chosen}")
     dims = [d for d in range(len(shape)) if d in chosen or not chosen]
     _check_computable(x.dtype, dtype)
-    kept = tuple(
-        1 if d in dims else size for d, size in enumerate(shape) if keepdim or d not in dims
-    )
+    kept = tuple(1 if d in dims else n for d, n in enumerate(shape) if keepdim or d not in dims)
     result = allocate(kept, strides.for_format(kept, None), dtype)
     count: Int = math.prod(shape[d] for d in dims)
-    scale = (1 / count if count else math.nan) if mean else None
+    scale = (1 / count if count else math.nan) if is_mean else None
     reduction.sum_into(result, x, dims, scale)
     return _computed(result, x)
 
 
-@operation("sum")
-def _sum(
-    x: Any,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-    axis: Any = None,
-    keepdims: bool = False,
-) -> Any:
-    if dtype is None and not (x.is_floating_point() or x.is_complex()):
-        dtype = torch.int64
-    elif dtype is None and x.itemsize == 2 and torch.is_autocast_enabled("cuda"):
-        dtype = torch.float32
-    return _reduce(
-        x, axis if dim is None else dim, keepdim or keepdims, dtype or x.dtype, mean=False
-    )
-
-
-@operation("mean")
-def _mean(
-    x: Any,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-    axis: Any = None,
-    keepdims: bool = False,
-) -> Any:
-    dtype = dtype or x.dtype
-    if not (dtype.is_floating_point or dtype.is_complex):
-        raise RuntimeError(f"mean(): the dtype must be a floating point one, got {dtype}")
-    return _reduce(x, axis if dim is None else dim, keepdim or keepdims, dtype, mean=True)
+operation("sum")(partial(_reduce, False))
+operation("mean")(partial(_reduce, True))

@@ -1,9 +1,11 @@
 """Torch's functions that allocate a tensor, on the device of the call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 
 from ...compat import torch_api
 from ...symbolic.numbers import Int, peek
@@ -11,17 +13,20 @@ from ...symbolic.scope import refuse
 from ..tensor import make_tensor, operation, sizes_from, view_of
 from ..trace import current_trace, suspended
 from . import strides
-from .geometry import shown, span
+from .geometry import Ints, shown, storage_length
+from .strides import Format
+
+_PYTHON_DTYPES: dict[object, torch.dtype] = {float: torch.float64, int: torch.int64}
 
 
-def allocate(shape: tuple[Int, ...], steps: tuple[Int, ...], dtype: Any) -> Any:
+def allocate(shape: tuple[Int, ...], steps: tuple[Int, ...], dtype: torch.dtype) -> Tensor:
     if len(shape) != len(steps) or any(extent < 0 for extent in (*shape, *steps)):
         raise RuntimeError(
             f"cannot create a tensor with sizes {shown(shape)} and strides {shown(steps)}; they "
             "must pair up and not be negative"
         )
-    element = torch_api.dtype_of({float: torch.float64, int: torch.int64}.get(dtype, dtype))
-    size = span(shape, steps) * element.itemsize
+    element = torch_api.dtype_of(_PYTHON_DTYPES.get(dtype, dtype))
+    size = storage_length(shape, steps) * element.itemsize
     if not all(extent < 2**63 for extent in (size, *shape, *steps)):
         raise ValueError(
             f"{current_trace().request.function}(): a tensor must have fewer than 2^63 bytes, got "
@@ -31,7 +36,7 @@ def allocate(shape: tuple[Int, ...], steps: tuple[Int, ...], dtype: Any) -> Any:
     return make_tensor(lifetime.allocated, lifetime)
 
 
-def check_device(device: Any) -> None:
+def check_device(device: torch.types.Device) -> None:
     """Refuses any device but the call's. None is torch's default device."""
     ours = current_trace().device
     with suspended():
@@ -45,60 +50,63 @@ def check_device(device: Any) -> None:
 
 @operation("empty_strided")
 def _empty_strided(
-    size: Any,
-    stride: Any,
+    size: Ints,
+    stride: Ints,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: torch.dtype | None = None,
+    device: torch.types.Device = None,
     requires_grad: bool = False,
-    layout: Any = None,
+    layout: torch.layout | None = None,
     pin_memory: bool | None = False,
-) -> Any:
+) -> Tensor:
     check_device(device)
     if pin_memory or layout not in (None, torch.strided):
         raise refuse("a pinned or sparse tensor is allocated", "allocate it outside the call")
-    tensor = allocate(
-        sizes_from((size,)), sizes_from((stride,)), dtype or torch.get_default_dtype()
-    )
-    return tensor.requires_grad_(requires_grad)
+    shape, steps = sizes_from((size,)), sizes_from((stride,))
+    return allocate(shape, steps, dtype or torch.get_default_dtype()).requires_grad_(requires_grad)
 
 
 @operation("empty")
-def _empty(*sizes: Any, size: Any = None, memory_format: Any = None, **options: Any) -> Any:
+def _empty(
+    *sizes: Ints, size: Ints | None = None, memory_format: Format = None, **options: Any
+) -> Tensor:
     shape = sizes_from(sizes, size)
     return torch.empty_strided(shape, strides.for_format(shape, memory_format), **options)
 
 
-def _like(x: Any, options: dict[str, Any]) -> dict[str, Any]:
-    return {"dtype": x.dtype, "device": x.device} | {
-        k: v for k, v in options.items() if v is not None
-    }
+def _like(x: Tensor, options: dict[str, object]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {"dtype": x.dtype, "device": x.device} | given
 
 
 @operation("empty_like")
-def _empty_like(x: Any, *, memory_format: Any = None, **options: Any) -> Any:
+def _empty_like(x: Tensor, *, memory_format: Format = None, **options: object) -> Tensor:
     view = view_of(x)
     return torch.empty_strided(view.shape, strides.like(view, memory_format), **_like(x, options))
 
 
 @operation("new_empty")
-def _new_empty(x: Any, *sizes: Any, **options: Any) -> Any:
+def _new_empty(x: Tensor, *sizes: Ints, **options: object) -> Tensor:
     return _empty(*sizes, **_like(x, options))
 
 
 @operation("new_empty_strided")
-def _new_empty_strided(x: Any, size: Any, stride: Any, **options: Any) -> Any:
+def _new_empty_strided(
+    x: Tensor, size: Sequence[Int], stride: Sequence[Int], **options: object
+) -> Tensor:
     return torch.empty_strided(size, stride, **_like(x, options))
 
 
-def _filled(tensor: Any, value: Any) -> Any:
+def _filled(tensor: Tensor, value: float) -> Tensor:
     tensor.data.fill_(value)
     return tensor
 
 
 @operation("full")
-def _full(size: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
-    if isinstance(fill_value, torch.Tensor):
+def _full(
+    size: Ints, fill_value: float, *, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    if isinstance(fill_value, Tensor):
         raise refuse("torch.full reads a tensor's data on the host", "use .fill_() or .copy_()")
     if dtype is None and isinstance(fill_value, (int, numpy.integer)):
         dtype = torch.bool if isinstance(fill_value, bool) else torch.int64
@@ -106,12 +114,12 @@ def _full(size: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> A
 
 
 @operation("full_like")
-def _full_like(x: Any, fill_value: Any, **options: Any) -> Any:
+def _full_like(x: Tensor, fill_value: float, **options: Any) -> Tensor:
     return _filled(_empty_like(x, **options), fill_value)
 
 
 @operation("new_full")
-def _new_full(x: Any, size: Any, fill_value: Any, **options: Any) -> Any:
+def _new_full(x: Tensor, size: Ints, fill_value: float, **options: object) -> Tensor:
     return _filled(_new_empty(x, size, **options), fill_value)
 
 

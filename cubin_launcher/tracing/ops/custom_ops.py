@@ -1,7 +1,7 @@
 """Tracing an operator of torch.library.custom_op or triton_op through its Python body.
 
 What torch's dispatcher does around the body is left to torch where it can be: torch converts plain
-stand-ins for the traced values, and the traced values then take their places again.
+placeholders for the traced values, and the traced values then take their places again.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...compat import torch_operators
@@ -19,7 +20,7 @@ from ...symbolic.scope import refuse
 from ..tensor import TracedTensor, mark_changed, refuse_operation, view_of
 from ..trace import suspended
 from .gradients import through_autograd, without_grad
-from .pinned import check_on_gpu, is_on_host
+from .queries import check_on_gpu, is_on_host
 
 _AUTOCAST = "AutocastCUDA"
 
@@ -28,11 +29,11 @@ _KEYS_ABOVE_BODY = ("AutogradCUDA", "Autograd", "ADInplaceOrView", "BackendSelec
 
 
 class _Call(NamedTuple):
-    """As a kernel gets it: only keyword-only parameters are passed by name."""
+    """A call as an operator's kernel gets it: only keyword-only parameters are passed by name."""
 
     overload: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     def by_name(self, operator: PythonOperator) -> dict[str, Any]:
         names = (parameter.name for parameter in operator.parameters)
@@ -40,12 +41,12 @@ class _Call(NamedTuple):
 
 
 class _Caught(Exception):
-    """Ends a call of torch once it has shown its arguments. Holds them as a _Call."""
+    """Stops torch once it has converted an operator's arguments, and carries them as a _Call."""
 
 
-def call_operator(function: Any, args: Any, kwargs: Any) -> Any:
-    operator, call = _converted(function, args, kwargs)
-    tensors = sequences.leaves([*call.args, *call.kwargs.values()], torch.Tensor)
+def call_operator(function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    operator, call = _converted(_Call(function, args, kwargs))
+    tensors = sequences.leaves([*call.args, *call.kwargs.values()], Tensor)
     if tensors and all(isinstance(x, TracedTensor) and is_on_host(x) for x in tensors):
         check_on_gpu(*tensors)  # Torch would run the operator's kernel for the CPU.
     if tensors and _AUTOCAST in operator.is_own and torch.is_autocast_enabled("cuda"):
@@ -54,7 +55,7 @@ def call_operator(function: Any, args: Any, kwargs: Any) -> Any:
     given = call.by_name(operator)
     body = _choose_body(operator, given, tensors)
     names = [p.name for p in operator.parameters if p.alias_info and p.alias_info.is_write]
-    written = sequences.leaves([given.get(name) for name in names], torch.Tensor)
+    written = sequences.leaves([given.get(name) for name in names], Tensor)
     for tensor in written:
         mark_changed(tensor)
     if any(tensor.requires_grad for tensor in tensors):
@@ -63,32 +64,32 @@ def call_operator(function: Any, args: Any, kwargs: Any) -> Any:
         result = body(*call.args, **call.kwargs)
     _check_aliases(operator, tensors, written, result)
     result = _converted_result(call, result)
-    if isinstance(result, tuple):  # One by one, because a list among them is recorded too.
+    if isinstance(result, tuple):  # An output may itself be a list, which autograd records too.
         return tuple(through_autograd(item, tensors, written) for item in result)
     return through_autograd(result, tensors, written)
 
 
-class _StandIns:
+class _Placeholders:
     def __init__(self) -> None:
-        self._made: list[Any] = []  # Kept, so that no id is used twice.
-        self._tensors: dict[int, Any] = {}
+        self._made: list[Tensor] = []  # They are kept alive, so that no id is used twice.
+        self._tensors: dict[int, Tensor] = {}
 
-    def plain(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
+    def plain(self, value: object) -> object:
+        if not isinstance(value, Tensor):
             return peek(value)
-        with suspended():  # Of one element, so that torch would try to take it for a number.
+        with suspended():  # It has one element, so that torch may try to read it as a number.
             self._made.append(torch.zeros((), dtype=torch.int64, device="cpu"))
         self._tensors[id(self._made[-1])] = value
         return self._made[-1]
 
-    def restore(self, given: Any, converted: Any) -> Any:
-        """`converted` is what torch made of the stand-ins for `given`."""
+    def restore(self, given: object, converted: object) -> object:
+        """Puts the traced values of `given` back into what torch made of their placeholders."""
         if isinstance(converted, (tuple, list)):
             # One number may stand for all of a list of fixed length.
             sources = given if isinstance(given, (tuple, list)) else [given] * len(converted)
             items = [self.restore(*pair) for pair in zip(sources, converted, strict=True)]
             return items if isinstance(converted, list) else tuple(items)
-        if isinstance(converted, torch.Tensor):
+        if isinstance(converted, Tensor):
             return self._tensors.get(id(converted), converted)
         if isinstance(given, Symbolic):
             if isinstance(converted, bool):
@@ -97,7 +98,7 @@ class _StandIns:
                 return to_float(given)
             if isinstance(converted, int) and isinstance(given, int) and converted == peek(given):
                 return given
-        sequences.map(pin, given)  # Such as a number that became a device.
+        sequences.map(pin, given)  # Torch used the value itself, as for a device's index.
         return converted
 
     def restore_call(self, operator: PythonOperator, given: _Call, converted: _Call) -> _Call:
@@ -115,34 +116,35 @@ class _StandIns:
         return _Call(converted.overload, args, {name: restored[name] for name in converted.kwargs})
 
 
-def _guard_equality(value: Any, default: Any) -> bool:
+def _guard_equality(value: object, default: object) -> bool:
     if isinstance(default, list):
         items = value if isinstance(value, (tuple, list)) else [value] * len(default)
         return len(items) == len(default) and all(map(_guard_equality, items, default))
     return not isinstance(value, Symbolic) or bool(value == default)
 
 
-def _converted(function: Any, args: Any, kwargs: Any) -> tuple[PythonOperator, _Call]:
-    """Raises torch's own error for arguments that do not fit the schema."""
+def _converted(call: _Call) -> tuple[PythonOperator, _Call]:
+    """Converts the arguments by the schema. Raises torch's own error if they do not fit it."""
+    function, args, kwargs = call
 
-    def catch(overload: Any, *arguments: Any) -> None:
+    def catch(overload: object, *arguments: Any) -> None:
         if torch_operators.operator_name(overload) != torch_operators.operator_name(function):
             raise refuse_operation("item")  # A tensor was given for a number.
         raise _Caught(_Call(overload, *arguments))
 
-    stand_ins = _StandIns()
+    placeholders = _Placeholders()
     with _pinning_on_error([*args, *kwargs.values()]):
-        plain = sequences.map_call(stand_ins.plain, args, kwargs)
+        plain = sequences.map_call(placeholders.plain, args, kwargs)
         converted = _caught(torch_operators.call_without_kernels, function, *plain, catch)
     if not torch_operators.is_python_operator(converted.overload):
         raise refuse_operation(converted.overload)
     operator = torch_operators.python_operator(converted.overload)
-    return operator, stand_ins.restore_call(operator, _Call(function, args, kwargs), converted)
+    return operator, placeholders.restore_call(operator, call, converted)
 
 
 @contextlib.contextmanager
-def _pinning_on_error(values: Any) -> Iterator[None]:
-    """The wrapper may catch the error, and torch may take other numbers than these."""
+def _pinning_on_error(values: object) -> Iterator[None]:
+    """Pins `values` if torch rejects them, since the wrapper may catch the error and go on."""
     try:
         yield
     except Exception:
@@ -150,30 +152,30 @@ def _pinning_on_error(values: Any) -> Iterator[None]:
         raise
 
 
-def _caught(function: Callable[..., Any], *args: Any) -> _Call:
+def _caught(function: Callable[..., object], *args: object) -> _Call:
     try:
         function(*args)
     except _Caught as caught:
-        call: _Call = caught.args[0]
-        return call
+        return caught.args[0]
     raise refuse("an operator has a kernel that cl.jit cannot trace", "call its body instead")
 
 
-def _converted_result(call: _Call, result: Any) -> Any:
-    def answer(overload: Any, *_: Any) -> Any:
+def _converted_result(call: _Call, result: object) -> object:
+    def answer(overload: object, *_: object) -> object:
         if overload is not call.overload:
             raise refuse_operation("item")
         return plain
 
-    stand_ins = _StandIns()
-    (plain, *args), kwargs = sequences.map_call(stand_ins.plain, [result, *call.args], call.kwargs)
+    placeholders = _Placeholders()
+    plain = sequences.map(placeholders.plain, result)
+    args, kwargs = sequences.map_call(placeholders.plain, call.args, call.kwargs)
     with _pinning_on_error(result):
         converted = torch_operators.call_without_kernels(call.overload, args, kwargs, answer)
-    return stand_ins.restore(result, converted)
+    return placeholders.restore(result, converted)
 
 
-def _call_under_autocast(operator: PythonOperator, call: _Call) -> Any:
-    """The rule of register_autocast casts the tensors, and calls the operator with autocast off."""
+def _call_under_autocast(operator: PythonOperator, call: _Call) -> object:
+    """Lets the rule of register_autocast cast the tensors, then calls with autocast off."""
 
     class Catching(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -185,7 +187,7 @@ def _call_under_autocast(operator: PythonOperator, call: _Call) -> Any:
     with Catching():
         plain = sequences.map_call(peek, call.args, call.kwargs)
         cast = _caught(torch_operators.call_kernel, call.overload, _AUTOCAST, *plain)
-    cast = _StandIns().restore_call(operator, call, cast)
+    cast = _Placeholders().restore_call(operator, call, cast)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_autocast_enabled, "cuda", True)
         torch.set_autocast_enabled("cuda", False)
@@ -204,11 +206,11 @@ def _check_own(operator: PythonOperator, *keys: str) -> None:
 
 
 def _choose_body(
-    operator: PythonOperator, given: dict[str, Any], tensors: list[Any]
-) -> Callable[..., Any]:
+    operator: PythonOperator, given: dict[str, Any], tensors: list[Tensor]
+) -> Callable[..., object]:
     device = "cuda" if tensors else None
     if tensors and not any(isinstance(tensor, TracedTensor) for tensor in tensors):
-        view_of(tensors[0])  # Which refuses it.
+        view_of(tensors[0])  # This raises the refusal for a real tensor.
     if not tensors and "BackendSelect" in operator.is_own:
         device = given["device"].type
     _check_own(operator, *_KEYS_ABOVE_BODY, *(["CUDA"] if device == "cuda" else []))
@@ -224,9 +226,9 @@ def _choose_body(
 
 
 def _check_aliases(
-    operator: PythonOperator, inputs: list[Any], written: list[Any], result: Any
+    operator: PythonOperator, inputs: list[Tensor], written: list[Tensor], result: object
 ) -> None:
-    outputs = sequences.leaves(result, torch.Tensor)
+    outputs = sequences.leaves(result, Tensor)
     if operator.returns_written:
         if [*map(id, outputs)] != [*map(id, written)]:
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""The shapes and strides of views, by the rules of eager torch. Each question asked is a guard."""
+"""The shapes and strides of views, by the rules of eager torch. Each comparison is a guard."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from dataclasses import replace
 from ...dtypes import DType
 from ...plan.views import View, dense_strides
 from ...symbolic.numbers import Int, always_equal, cdiv, larger, peek, pin, smaller
+
+Ints = Int | Sequence[Int]  # Torch takes sizes and dimensions one by one, or in a sequence.
 
 
 def shown(sizes: Sequence[Int]) -> list[int]:
@@ -21,7 +23,7 @@ def wrap_dim(dim: Int, rank: int) -> int:
 
 
 def is_row_major(view: View) -> bool:
-    """In every call, and with the usual strides even for sizes of 1. Records no guard."""
+    """Whether the strides are row-major in every call, even for sizes of 1. Records no guard."""
     return all(map(always_equal, view.strides, dense_strides(view.shape)))
 
 
@@ -36,15 +38,13 @@ def infer_shape(shape: Sequence[Int], numel: Int) -> tuple[Int, ...]:
 
 
 def reshaped(view: View, shape: tuple[Int, ...]) -> View | None:
-    """None if the elements would have to move."""
+    """Returns `view` in a new shape, or None if its elements would have to move."""
     if is_row_major(view):
         return replace(view, shape=shape, strides=dense_strides(shape))
     if view.is_empty():
-        return (
-            view
-            if view.shape == shape
-            else replace(view, shape=shape, strides=dense_strides(shape))
-        )
+        if view.shape == shape:
+            return view
+        return replace(view, shape=shape, strides=dense_strides(shape))
 
     # Each run of dimensions that is evenly spaced in memory must be made of whole new dimensions.
     strides: list[Int] = []
@@ -60,7 +60,7 @@ def reshaped(view: View, shape: tuple[Int, ...]) -> View | None:
 
 
 def _even_runs(view: View) -> list[tuple[Int, Int]]:
-    """The size and stride of each, innermost first."""
+    """Returns the size and stride of each evenly spaced run of dimensions, innermost first."""
     runs = [(view.shape[-1], view.strides[-1])]
     for size, stride in zip(view.shape[-2::-1], view.strides[-2::-1], strict=True):
         run_size, run_stride = runs[-1]
@@ -86,7 +86,7 @@ def retyped(view: View, dtype: DType) -> View:
 
 
 def permuted(view: View, dims: Sequence[int]) -> View:
-    """Also drops the dimensions left out, which must have size 1."""
+    """Reorders the dimensions, and drops those that `dims` leaves out, which must have size 1."""
     shape = tuple(view.shape[dim] for dim in dims)
     return replace(view, shape=shape, strides=tuple(view.strides[dim] for dim in dims))
 
@@ -159,9 +159,8 @@ def narrowed(view: View, dim: int, start: Int, length: Int) -> View:
         raise IndexError(f"start {peek(start)} is out of range for size {peek(size)}")
     start = start + size if start < 0 else start
     if length < 0 or start + length > size:
-        raise RuntimeError(
-            f"start ({peek(start)}) + length ({peek(length)}) exceeds the size ({peek(size)})"
-        )
+        end = f"start ({peek(start)}) + length ({peek(length)})"
+        raise RuntimeError(f"{end} exceeds the size ({peek(size)})")
     return _part(view, dim, start, length)
 
 
@@ -176,8 +175,8 @@ def selected(view: View, dim: int, index: Int) -> View:
     return permuted(_part(view, dim, position, 1), others)
 
 
-def span(shape: Sequence[Int], strides: Sequence[Int]) -> Int:
-    """In elements, from the first to the last."""
+def storage_length(shape: Sequence[Int], strides: Sequence[Int]) -> Int:
+    """Returns how many elements of storage lie from a tensor's first to its last, inclusive."""
     if all(map(always_equal, strides, dense_strides(shape))):
         return math.prod(shape)
     if any(size == 0 for size in shape):

@@ -1,17 +1,20 @@
 """What autograd does around a function that has its own backward, on traced tensors."""
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
+from torch.autograd import Function
 
+from ...compat import torch_api
 from ...containers import sequences
-from ..tensor import Gradient, alias, record_gradient, view_of
+from ..tensor import Gradient, alias, mark_changed, record_gradient, view_of
 from ..trace import suspended
 
 
-def without_grad(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with suspended():  # So that saving the mode does not count as the wrapper looking at it.
+def without_grad(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with suspended():  # Saving the mode must not count as the wrapper reading it.
         mode = torch.no_grad()
         mode.__enter__()
     try:
@@ -21,13 +24,15 @@ def without_grad(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
             mode.__exit__(None, None, None)
 
 
-def through_autograd(result: Any, inputs: Any, dirty: Any = (), constant: Any = ()) -> Any:
-    """The outputs as autograd hands them back from a function that has its own backward."""
-    tensors = sequences.leaves(inputs, torch.Tensor)
+def through_autograd(
+    result: object, inputs: object, dirty: Sequence[Tensor] = (), constant: Sequence[Tensor] = ()
+) -> object:
+    """Returns the outputs as autograd hands them back from a function with its own backward."""
+    tensors = sequences.leaves(inputs, Tensor)
     recorded = any(x.requires_grad for x in tensors) and torch.is_grad_enabled()
 
-    def wrap(output: Any) -> Any:
-        if not isinstance(output, torch.Tensor):
+    def wrap(output: object) -> object:
+        if not isinstance(output, Tensor):
             return output
         is_differentiable = output.is_floating_point() or output.is_complex()
         is_tracked = recorded and is_differentiable and all(output is not c for c in constant)
@@ -42,3 +47,22 @@ def through_autograd(result: Any, inputs: Any, dirty: Any = (), constant: Any = 
     if isinstance(result, (tuple, list)):
         return getattr(result, "_make", type(result))(map(wrap, result))
     return wrap(result)
+
+
+def apply_function(function: type[Function], /, *args: object, **kwargs: object) -> object:
+    """Replaces autograd.Function.apply during a trace."""
+    if torch_api.has_setup_context(function):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    inputs = [*args, *kwargs.values()]
+    needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    context = torch_api.autograd_context(needs)
+    if torch_api.has_setup_context(function):
+        result = without_grad(function.forward, *args, **kwargs)
+        without_grad(function.setup_context, context, args, result)
+    else:
+        result = without_grad(function.forward, context, *args, **kwargs)
+    for tensor in context.dirty_tensors:
+        mark_changed(tensor)
+    return through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)

@@ -1,19 +1,20 @@
 """What a wrapper may ask about a traced tensor."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ...compat import torch_api
+from ...shim.arguments import IN_HOST_MEMORY
 from ...symbolic.numbers import Int
 from ...symbolic.scope import refuse
 from ...user_code import is_library
-from ..tensor import Gradient, History, Size, TracedTensor, operation, view_of
+from ..tensor import Gradient, History, Size, TracedTensor, operation, traced, view_of
 from ..trace import current_trace
 from . import strides
 from .geometry import wrap_dim
-from .pinned import is_on_host
 
 
 def _pick(extents: tuple[Int, ...], dim: Int) -> Int:
@@ -23,35 +24,35 @@ def _pick(extents: tuple[Int, ...], dim: Int) -> Int:
 
 
 @operation("size", "shape")
-def _size(x: Any, dim: Int = None) -> Any:
+def _size(x: Tensor, dim: Int | None = None) -> Int | tuple[Int, ...]:
     return Size(view_of(x).shape) if dim is None else _pick(view_of(x).shape, dim)
 
 
 @operation("stride")
-def _stride(x: Any, dim: Int = None) -> Any:
+def _stride(x: Tensor, dim: Int | None = None) -> Int | tuple[Int, ...]:
     return view_of(x).strides if dim is None else _pick(view_of(x).strides, dim)
 
 
 @operation("__len__")
-def length(x: Any) -> Int:
+def length(x: Tensor) -> Int:
     if view_of(x).rank == 0:
         raise TypeError("len() of a 0-d tensor")
     return view_of(x).shape[0]
 
 
 @operation("is_contiguous")
-def is_contiguous(x: Any, memory_format: Any = torch.contiguous_format) -> bool:
+def is_contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     order = strides.format_order(memory_format, view_of(x).rank)
     return order is not None and view_of(x).is_contiguous(order)
 
 
 @operation("data_ptr")
-def _data_ptr(x: Any) -> Int:
+def _data_ptr(x: Tensor) -> Int:
     return 0 if view_of(x).is_empty() else view_of(x).address()
 
 
 @operation("storage_offset")
-def _storage_offset(x: Any) -> Int:
+def storage_offset(x: Tensor) -> Int:
     view = view_of(x)
     if view.storage.argument is not None:
         raise refuse(
@@ -60,19 +61,34 @@ def _storage_offset(x: Any) -> Int:
     return view.byte_offset // view.dtype.itemsize
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    argument = view_of(tensor).storage.argument
+    arguments = current_trace().request.arguments
+    return argument is not None and bool(arguments[argument].tag & IN_HOST_MEMORY)
+
+
+def check_on_gpu(*operands: object) -> None:
+    """Refuses pinned host memory, which kernels take but torch would compute with on the CPU."""
+    if any(isinstance(x, Tensor) and is_on_host(x) for x in operands):
+        raise refuse(
+            "torch computes with, or copies, a tensor in pinned host memory",
+            "do that outside the jitted function; views of it and launches on it are traced",
+        )
+
+
 @operation("is_pinned")
-def _is_pinned(x: Any) -> bool:
+def _is_pinned(x: Tensor) -> bool:
     if is_on_host(x) and view_of(x).is_empty():
         # A tensor with no elements has no address about which the driver could be asked.
         raise refuse("is_pinned() is asked of an empty CPU tensor", "ask before the call")
     return is_on_host(x)
 
 
-def _dtype(x: Any) -> Any:
+def _dtype(x: Tensor) -> torch.dtype:
     return torch_api.DTYPES[view_of(x).dtype]
 
 
-_ANSWERS: dict[str, Any] = {
+_ANSWERS: dict[str, Callable[..., object]] = {
     "dtype": _dtype,
     "dim ndim ndimension": lambda x: view_of(x).rank,
     "numel nelement": lambda x: view_of(x).numel(),
@@ -92,23 +108,23 @@ _ANSWERS: dict[str, Any] = {
 for _names, _answer in _ANSWERS.items():
     operation(*_names.split())(_answer)
 
-# These may also be asked of a real tensor from outside, whose answers are then like any global.
+# A wrapper may also ask these of a real tensor that it captured. The answers are then constants.
 QUERIES = {*" ".join(_ANSWERS).split(), "size", "shape", "stride", "__len__", "is_contiguous"}
 
 
 @operation("requires_grad_")
-def _set_requires_grad(x: Any, requires_grad: bool = True) -> Any:
+def _set_requires_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     if requires_grad != x.requires_grad:
         if view_of(x).storage.argument is not None:
             raise refuse("an argument's requires_grad is changed", "change it before the call")
-        x._history = History(Gradient.RECORDED if requires_grad else Gradient.NONE)
+        traced(x)._history = History(Gradient.RECORDED if requires_grad else Gradient.NONE)
     return x
 
 
-def _get_requires_grad(x: Any) -> bool:
+def _get_requires_grad(x: TracedTensor) -> bool:
     if not is_library(sys._getframe(1).f_globals.get("__name__")):
         x._trace.observed.add("requires_grad")
     return bool(x._history.gradient)
 
 
-TracedTensor.requires_grad = property(_get_requires_grad, _set_requires_grad)
+TracedTensor.requires_grad = property(_get_requires_grad, _set_requires_grad)  # type: ignore[assignment, arg-type]

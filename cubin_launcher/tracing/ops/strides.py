@@ -1,7 +1,6 @@
 """The strides that eager torch gives a new tensor, from those of the tensors it is made from."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -9,16 +8,18 @@ from ...plan.views import View, dense_strides
 from ...symbolic.numbers import Int
 from .geometry import expanded, is_row_major
 
+Format = torch.memory_format | None
+
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
-def format_order(memory_format: Any, rank: int) -> Sequence[int] | None:
-    """The dimensions from the outermost; None if the format is not for this rank."""
-    order = _CHANNELS_LAST.get(memory_format, range(rank))
+def format_order(memory_format: Format, rank: int) -> Sequence[int] | None:
+    """Returns the dimensions from the outermost, or None if the format is not for this rank."""
+    order = _CHANNELS_LAST.get(memory_format or torch.contiguous_format, range(rank))
     return order if len(order) == rank else None
 
 
-def for_format(shape: Sequence[Int], memory_format: Any) -> tuple[Int, ...]:
+def for_format(shape: Sequence[Int], memory_format: Format) -> tuple[Int, ...]:
     order = format_order(memory_format, len(shape))
     if order is None:
         raise RuntimeError(f"{memory_format} is not a format for tensors of rank {len(shape)}")
@@ -26,14 +27,14 @@ def for_format(shape: Sequence[Int], memory_format: Any) -> tuple[Int, ...]:
 
 
 def is_dense(view: View) -> bool:
-    """Contiguous in some order of its dimensions."""
+    """Whether the view is contiguous in some order of its dimensions."""
     if view.is_contiguous():
         return True
     return view.is_contiguous(sorted(range(view.rank), key=lambda dim: -view.strides[dim]))
 
 
-def like(view: View, memory_format: Any) -> tuple[Int, ...]:
-    """For empty_like, clone and to."""
+def like(view: View, memory_format: Format) -> tuple[Int, ...]:
+    """Returns the strides that empty_like, clone and to give their result."""
     if memory_format not in (None, torch.preserve_format):
         return for_format(view.shape, memory_format)
     if is_dense(view):
@@ -68,7 +69,7 @@ def for_elementwise(
 
 
 def _memory_order(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -> list[int]:
-    """Outermost first. An insertion sort in which a stride of 0 has no opinion, as in torch."""
+    """Sorts the dimensions from the outermost by torch's insertion sort, which skips 0 strides."""
 
     def belongs_outside(a: int, b: int) -> bool | None:
         for strides in operands:

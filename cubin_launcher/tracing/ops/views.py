@@ -2,25 +2,30 @@
 
 import math
 import numbers
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...compat import torch_api
-from ...symbolic.numbers import Int, cdiv, larger, pin
+from ...plan.views import View
+from ...symbolic.numbers import Int, cdiv, larger, peek, pin
 from ...symbolic.scope import refuse
-from ..tensor import LAUNCH_DIRECTLY, alias, operation, sizes_from, view_of
-from . import geometry
-from .geometry import shown, wrap_dim
+from ..tensor import LAUNCH_DIRECTLY, TracedTensor, alias, operation, sizes_from, view_of
+from . import geometry, queries
+from .geometry import Ints, shown, wrap_dim
 
 
 @operation("view")
-def _view(x: Any, *sizes: Any, size: Any = None, dtype: Any = None) -> Any:
+def _view(
+    x: Tensor, *sizes: object, size: Ints | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
     view = view_of(x)
-    if dtype is not None or (len(sizes) == 1 and isinstance(sizes[0], torch.dtype)):
-        target = torch_api.dtype_of(dtype or sizes[0])
+    if dtype is None and len(sizes) == 1 and isinstance(sizes[0], torch.dtype):
+        dtype = sizes[0]
+    if dtype is not None:
+        target = torch_api.dtype_of(dtype)
         return alias(x, geometry.retyped(view, target), detach=target != view.dtype)
     shape = geometry.infer_shape(sizes_from(sizes, size), view.numel())
     if result := geometry.reshaped(view, shape):
@@ -32,7 +37,7 @@ def _view(x: Any, *sizes: Any, size: Any = None, dtype: Any = None) -> Any:
 
 
 @operation("reshape")
-def _reshape(x: Any, *sizes: Any, shape: Any = None) -> Any:
+def _reshape(x: Tensor, *sizes: Ints, shape: Ints | None = None) -> Tensor:
     shape = geometry.infer_shape(sizes_from(sizes, shape), view_of(x).numel())
     if result := geometry.reshaped(view_of(x), shape):
         return alias(x, result)
@@ -46,7 +51,7 @@ operation("ravel")(lambda x: x.contiguous().view(-1))
 
 
 @operation("flatten")
-def _flatten(x: Any, start_dim: Int = 0, end_dim: Int = -1) -> Any:
+def _flatten(x: Tensor, start_dim: Int = 0, end_dim: Int = -1) -> Tensor:
     shape = view_of(x).shape
     start, end = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape))
     if start > end:
@@ -57,14 +62,14 @@ def _flatten(x: Any, start_dim: Int = 0, end_dim: Int = -1) -> Any:
 
 
 @operation("unflatten")
-def _unflatten(x: Any, dim: Int, sizes: Any) -> Any:
+def _unflatten(x: Tensor, dim: Int, sizes: Sequence[Int]) -> Tensor:
     shape = view_of(x).shape
     dim = wrap_dim(dim, len(shape))
     return _view(x, *shape[:dim], *geometry.infer_shape(sizes, shape[dim]), *shape[dim + 1 :])
 
 
 @operation("squeeze")
-def _squeeze(x: Any, *dims: Any, dim: Any = None) -> Any:
+def _squeeze(x: Tensor, *dims: Ints, dim: Ints | None = None) -> Tensor:
     view = view_of(x)
     given = dims if dim is None else (dim,)
     chosen = [wrap_dim(d, view.rank) for d in sizes_from(given)] if given else range(view.rank)
@@ -73,12 +78,12 @@ def _squeeze(x: Any, *dims: Any, dim: Any = None) -> Any:
 
 
 @operation("unsqueeze")
-def _unsqueeze(x: Any, dim: Int) -> Any:
+def _unsqueeze(x: Tensor, dim: Int) -> Tensor:
     return alias(x, geometry.unsqueezed(view_of(x), wrap_dim(dim, view_of(x).rank + 1)))
 
 
 @operation("permute")
-def _permute(x: Any, *order: Any, dims: Any = None) -> Any:
+def _permute(x: Tensor, *order: Ints, dims: Ints | None = None) -> Tensor:
     rank = view_of(x).rank
     dims = [wrap_dim(dim, rank) for dim in sizes_from(order, dims)]
     if sorted(dims) != list(range(rank)):
@@ -87,25 +92,24 @@ def _permute(x: Any, *order: Any, dims: Any = None) -> Any:
 
 
 @operation("transpose", "swapdims", "swapaxes")
-def _transpose(x: Any, dim0: Int, dim1: Int) -> Any:
+def _transpose(x: Tensor, dim0: Int, dim1: Int) -> Tensor:
     rank = view_of(x).rank
     a, b = wrap_dim(dim0, rank), wrap_dim(dim1, rank)
     return _permute(x, [{a: b, b: a}.get(dim, dim) for dim in range(rank)])
 
 
 @operation("movedim", "moveaxis")
-def _movedim(x: Any, source: Any, destination: Any) -> Any:
+def _movedim(x: Tensor, source: Ints, destination: Ints) -> Tensor:
     rank = view_of(x).rank
-    sources, targets = (
-        [wrap_dim(d, rank) for d in sizes_from((s,))] for s in (source, destination)
-    )
+    sources = [wrap_dim(dim, rank) for dim in sizes_from((source,))]
+    targets = [wrap_dim(dim, rank) for dim in sizes_from((destination,))]
     placed = dict(zip(targets, sources, strict=True))
     others = (dim for dim in range(rank) if dim not in sources)
     return _permute(x, [placed[dim] if dim in placed else next(others) for dim in range(rank)])
 
 
 @operation("t")
-def _t(x: Any) -> Any:
+def _t(x: Tensor) -> Tensor:
     if view_of(x).rank > 2:
         raise RuntimeError(f"t() expects a tensor with <= 2 dimensions, got {view_of(x).rank}")
     return x.T
@@ -116,56 +120,56 @@ operation("mT")(lambda x: _transpose(x, -2, -1) if x.ndim else x)
 
 
 @operation("expand", "broadcast_to")
-def _expand(x: Any, *sizes: Any, size: Any = None) -> Any:
+def _expand(x: Tensor, *sizes: Ints, size: Ints | None = None) -> Tensor:
     return alias(x, geometry.expanded(view_of(x), sizes_from(sizes, size)))
 
 
-def _axis(x: Any, dim: Int) -> int:
+def _axis(x: Tensor, dim: Int) -> int:
     if view_of(x).rank == 0:
         raise IndexError("a tensor of rank 0 has no dimension to index")
     return wrap_dim(dim, view_of(x).rank)
 
 
 @operation("narrow")
-def _narrow(x: Any, dim: Int, start: Int, length: Int) -> Any:
+def _narrow(x: Tensor, dim: Int, start: Int, length: Int) -> Tensor:
     return alias(x, geometry.narrowed(view_of(x), _axis(x, dim), start, length))
 
 
 @operation("select")
-def _select(x: Any, dim: Int, index: Int) -> Any:
+def _select(x: Tensor, dim: Int, index: Int) -> Tensor:
     return alias(x, geometry.selected(view_of(x), _axis(x, dim), index))
 
 
 @operation("unbind")
-def _unbind(x: Any, dim: Int = 0) -> tuple[Any, ...]:
+def _unbind(x: Tensor, dim: Int = 0) -> tuple[Tensor, ...]:
     return tuple(_select(x, dim, index) for index in range(view_of(x).shape[_axis(x, dim)]))
 
 
 @operation("__iter__")
-def _iterate(x: Any) -> Iterator[Any]:
-    # One row at a time, so that a loop which reaches a limit has not paid for all rows.
+def _iterate(x: Tensor) -> Iterator[Tensor]:
+    # Rows are made lazily, so that a loop which hits a limit early has not paid for all of them.
     return (_select(x, 0, index) for index in range(view_of(x).shape[_axis(x, 0)]))
 
 
 @operation("split", "split_with_sizes")
-def _split(x: Any, split_size: Any, dim: Int = 0) -> tuple[Any, ...]:
-    size, lengths = view_of(x).shape[_axis(x, dim)], split_size
+def _split(x: Tensor, split_size: Ints, dim: Int = 0) -> tuple[Tensor, ...]:
+    size = view_of(x).shape[_axis(x, dim)]
     if isinstance(split_size, int):
         whole = pin(larger(cdiv(size, larger(split_size, 1)), 1)) - 1
         if split_size < 0 or (split_size == 0 and size != 0):
             raise RuntimeError("split(): split_size must be positive")
-        lengths = [split_size] * whole + [size - whole * split_size]
-    elif sum(lengths) != size:
-        raise RuntimeError(f"split(): sizes {shown(lengths)} do not add up to {shown([size])[0]}")
+        split_size = [split_size] * whole + [size - whole * split_size]
+    elif sum(split_size) != size:
+        raise RuntimeError(f"split(): sizes {shown(split_size)} do not add up to {peek(size)}")
     parts, start = [], 0
-    for length in lengths:
+    for length in split_size:
         parts.append(_narrow(x, dim, start, length))
         start += length
     return tuple(parts)
 
 
 @operation("chunk")
-def _chunk(x: Any, chunks: Int, dim: Int = 0) -> tuple[Any, ...]:
+def _chunk(x: Tensor, chunks: Int, dim: Int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise RuntimeError("chunk(): chunks must be greater than 0")
     size = view_of(x).shape[_axis(x, dim)]
@@ -173,40 +177,39 @@ def _chunk(x: Any, chunks: Int, dim: Int = 0) -> tuple[Any, ...]:
 
 
 @operation("as_strided")
-def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Int = None) -> Any:
+def _as_strided(x: Tensor, size: Ints, stride: Ints, storage_offset: Int | None = None) -> Tensor:
     view = view_of(x)
     shape, strides = sizes_from((size,)), sizes_from((stride,))
     if len(shape) != len(strides) or any(extent < 0 for extent in (*shape, *strides)):
         raise RuntimeError("as_strided(): sizes and strides must pair up and not be negative")
     offset, itemsize = view.byte_offset, view.dtype.itemsize
     if storage_offset is not None:
-        offset += (storage_offset - x.storage_offset()) * itemsize
-    end = offset + geometry.span(shape, strides) * itemsize
+        offset += (storage_offset - queries.storage_offset(x)) * itemsize
+    end = offset + geometry.storage_length(shape, strides) * itemsize
     if view.storage.argument is None:
         if offset < 0 or end > view.storage.bytes:
             raise RuntimeError("as_strided(): the view is out of bounds for its storage")
-    elif end > offset + geometry.span(view.shape, view.strides) * itemsize:
+    elif end > offset + geometry.storage_length(view.shape, view.strides) * itemsize:
         raise refuse("as_strided reaches past the end of its tensor", "take it from the whole one")
-    layout = {"shape": shape, "strides": strides, "byte_offset": offset}
-    return alias(x, replace(view, **layout, covers_storage=False))
+    return alias(x, View(view.storage, view.dtype, shape, strides, offset, covers_storage=False))
 
 
 @operation("detach")
-def _detach(x: Any) -> Any:
+def _detach(x: Tensor) -> TracedTensor:
     return alias(x, view_of(x), detach=True)
 
 
 @operation("data")
-def _data(x: Any) -> Any:
+def _data(x: Tensor) -> Tensor:
     data = _detach(x)
     data._shares_version = False
     return data
 
 
 @operation("__getitem__")
-def index(x: Any, key: Any) -> Any:
+def index(x: Tensor, key: object) -> Tensor:
     view = view_of(x)
-    items = list(key) if isinstance(key, tuple) else [key]
+    items: list[Any] = list(key) if isinstance(key, tuple) else [key]
     for item in items:
         parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
         for part in parts:
