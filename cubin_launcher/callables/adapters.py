@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-# Gets the callable, its arguments and its keywords while torch.compile traces the call.
+# This makes a call that torch.compile is tracing, given the NativeCallable and its arguments.
 call_under_torch_compile: Callable[[Any, tuple[object, ...], dict[str, object]], object]
-# Gets the callable once, and gives what serves its calls on JAX arrays.
+# This is called once for a NativeCallable, and returns what serves its calls on JAX arrays.
 adapt_to_jax: Callable[[Any], Callable[..., object]]

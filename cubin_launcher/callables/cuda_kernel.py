@@ -6,10 +6,10 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import locks
 from ..kernels.cubin import Cubin
@@ -25,7 +25,8 @@ from .direct_launch import Launchable, make_entry
 if TYPE_CHECKING:
     from ..kernels.nvrtc_compiler import Source
 
-# Enough for "ns::scale<unsigned int, -4>", and for no statement, string or comment.
+_T = TypeVar("_T")
+# This matches names such as "ns::scale<unsigned int, -4>", but no statement, string or comment.
 _KERNEL_NAME = re.compile(r"(::)?[^\W\d][\w$]*(::[\w$]+)*(<[\w\s:<>,*&+\-()]*>)?")
 _MAX_CLUSTER_SIZE = 16
 
@@ -46,21 +47,21 @@ class CudaKernel(Launchable):
         cluster: int | Sequence[int] | None,
         cooperative: bool,
     ) -> None:
-        """`constructor` is the public function that gave `code`, with the arguments for that."""
+        """`constructor` is the call of cuda_kernel or load_kernel that makes `code` again."""
         function = constructor.func.__name__
         sizes = None if cluster is None else read_dimensions(function, "cluster", cluster)
         if sizes and not (min(sizes) > 0 and math.prod(sizes) <= _MAX_CLUSTER_SIZE):
             raise ValueError(
                 f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
             )
-        positions = tuple(_as_list(function, "strided", strided, (str, int)))
+        positions = tuple(_as_list(function, "strided", strided, str, int))
         self._definition = CudaDefinition(name, self._cubin, positions, sizes, bool(cooperative))
         self._code, self._constructor = code, constructor
         self._cubins: dict[int, Cubin] = {}
         self._compiling = locks.new_lock()
 
     def compile(self, arch: str | None = None) -> Cubin:
-        """For `arch`, such as "sm_90", with no GPU; or for the current GPU."""
+        """Returns the CUBIN for `arch`, such as "sm_90", with no GPU. None is the current GPU."""
         return self._cubin(capability_of(arch, self._definition.name))
 
     def _cubin(self, capability: int) -> Cubin:
@@ -70,10 +71,9 @@ class CudaKernel(Launchable):
             return self._cubins[capability]
 
     def __reduce__(self) -> Reduced:
-        """A file's text is in the pickle. Its path, the state, only says where to find includes."""
-        options = {
-            key: vars(self._definition)[key] for key in ("strided", "cluster", "cooperative")
-        }
+        """The pickle holds a file's text. Its path is kept as the state, only to find includes."""
+        fields = vars(self._definition)
+        options = {key: fields[key] for key in ("strided", "cluster", "cooperative")}
         path = getattr(self._code, "path", None)
         return functools.partial(self._constructor, **options), (), path and str(path)
 
@@ -85,20 +85,18 @@ class CudaKernel(Launchable):
         return f"<CUDA kernel {self._definition.name}>"
 
     @locks.cached_property
-    def _targets(self) -> tuple[Any, Any]:
-        definition = self._definition
+    def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
+        definition, name = self._definition, self._definition.name
 
-        def make_call(config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> CudaCall:
-            if kwargs:
-                raise TypeError(
-                    f"{definition.name}(): takes its arguments by position, got {list(kwargs)}"
-                )
+        def make_call(config: object, args: Sequence[object], named: dict[str, object]) -> CudaCall:
+            if named:
+                raise TypeError(f"{name}(): takes its arguments by position, got {list(named)}")
             return CudaCall(definition, config, args)
 
-        def on_trace(config: Any, /, *args: Any, **kwargs: Any) -> None:
+        def on_trace(config: object, /, *args: object, **kwargs: object) -> None:
             record_cuda_call(make_call(config, args, kwargs))
 
-        entry = make_entry(definition.name, self._code.parameter_names, make_call, on_trace)
+        entry = make_entry(name, self._code.parameter_names, make_call, on_trace)
         return entry, entry
 
 
@@ -114,7 +112,7 @@ def cuda_kernel(
     cluster: int | Sequence[int] | None = None,
     cooperative: bool = False,
 ) -> CudaKernel:
-    """The kernel `name`, such as "saxpy" or "scale<float, 4>", of CUDA C++ text or a file's Path.
+    """Returns the kernel `name`, such as "scale<float, 4>", of CUDA C++ text or a file's Path.
 
     `options` are NVRTC's, and `headers` maps include names to their text. Pointers take contiguous
     tensors, except those that `strided` lists by name or position.
@@ -129,10 +127,10 @@ def cuda_kernel(
             f"cuda_kernel(): 'options' must not name an architecture, got {arch[0]!r}; it is the "
             "GPU's, or the one given to .compile()"
         )
-    folders = _as_list("cuda_kernel", "include_dirs", include_dirs, (str, os.PathLike))
+    folders = _as_list("cuda_kernel", "include_dirs", include_dirs, str, os.PathLike)
     flags += [f"-I{os.fspath(folder)}" for folder in folders]
     texts = _as_list("cuda_kernel", "headers", (headers or {}).values(), str)
-    named_texts = tuple(sorted(zip(headers or {}, map(_clean, texts), strict=True)))
+    named_texts = tuple(sorted(zip(headers or {}, map(_normalize_text, texts), strict=True)))
     options = nvrtc_compiler.normalize_options(flags)
     code = nvrtc_compiler.Source(text, path, name, options, named_texts)
     again = functools.partial(cuda_kernel, text, name, options=options, headers=dict(named_texts))
@@ -149,7 +147,7 @@ def load_kernel(
     cluster: int | Sequence[int] | None = None,
     cooperative: bool = False,
 ) -> CudaKernel:
-    """The kernel `name` of a CUBIN or PTX, given as a path or as bytes.
+    """Returns the kernel `name` of a CUBIN or PTX, given as a path or as bytes.
 
     `signature` is its C++ parameter list, such as "const float* x, float* y, int n". A ValueError
     says where that differs from the CUBIN's parameter table.
@@ -178,7 +176,7 @@ def _check_name(function: str, name: object) -> None:
         )
 
 
-def _as_list(function: str, name: str, items: Any, kinds: Any) -> list[Any]:
+def _as_list(function: str, name: str, items: Iterable[_T], *kinds: type) -> list[_T]:
     is_list = isinstance(items, Iterable) and not isinstance(items, (str, bytes))
     listed = list(items) if is_list else []
     if not is_list or not all(isinstance(item, kinds) for item in listed):
@@ -186,7 +184,7 @@ def _as_list(function: str, name: str, items: Any, kinds: Any) -> list[Any]:
     return listed
 
 
-def _clean(text: str) -> str:
+def _normalize_text(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
@@ -194,7 +192,7 @@ def _read_source(source: object) -> tuple[str, Path | None]:
     if isinstance(source, os.PathLike):
         path = Path(source).absolute()
         try:
-            return _clean(read_file(path).decode()), path
+            return _normalize_text(read_file(path).decode()), path
         except UnicodeDecodeError as error:
             raise ValueError(
                 f"cuda_kernel(): {path} must be UTF-8, got another encoding ({error}); save it as "
@@ -208,4 +206,4 @@ def _read_source(source: object) -> tuple[str, Path | None]:
         raise ValueError(
             f"cuda_kernel(): a str is source text, got {source!r}; pass Path({source!r})"
         )
-    return _clean(source), None
+    return _normalize_text(source), None

@@ -1,9 +1,9 @@
-"""What both kinds of kernel share."""
+"""What the direct launches of Triton kernels and of CUDA kernels share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..lowering.binding import Binding
@@ -16,11 +16,14 @@ from ..symbolic.scope import Scope
 from ..tuning.variants import Recording
 from .plan_cache import PlanCache
 
+if TYPE_CHECKING:
+    from ..shim.extension import Entry
+
 
 class Launcher(Protocol):
     """A kernel with its grid chosen. csrc/python/launcher.cc has the class."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None: ...
+    def __call__(self, *args: object, **kwargs: object) -> None: ...
 
     @property
     def ffi(self) -> tvm_ffi.Function:
@@ -30,24 +33,25 @@ class Launcher(Protocol):
 class Launchable:
     @property
     def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
-        """What gets the config and the arguments: if the config is plain, and if it is callable."""
+        """A Launcher calls the first of these if its grid is plain, and the second if callable."""
         raise NotImplementedError
 
-    def __getitem__(self, config: Any) -> Launcher:
+    def __getitem__(self, config: object) -> Launcher:
+        # The shim may not be loaded at import, so the first use installs the native method.
         Launchable.__getitem__ = native().subscript  # type: ignore[method-assign]
         return self[config]
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
+    def __deepcopy__(self, memo: object) -> Launchable:
+        return self  # A plain function is not copied either.
 
 
 def make_entry(
     name: str,
     parameter_names: Sequence[str | None],
-    make_call: Callable[[Any, list[Any], dict[str, Any]], KernelCall],
-    on_trace: Callable[..., Any],
-) -> Any:
-    """A native callable that takes what was between the brackets, then the kernel's arguments."""
+    make_call: Callable[[object, list[object], dict[str, object]], KernelCall],
+    on_trace: Callable[..., object],
+) -> Entry:
+    """Returns an entry that takes what was between the brackets, then the kernel's arguments."""
 
     def record(request: Request) -> Recording:
         with Scope(Values(request.read)).entered() as scope:

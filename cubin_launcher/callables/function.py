@@ -14,15 +14,16 @@ from ..compat import triton_api
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
 from ..pickling import Reduced, public
-from ..shim import ffi_functions
+from ..shim.ffi_functions import as_ffi
 from ..tracing.hooks.interpreted_kernels import is_interpreted
 from ..tracing.tracer import record
 from .native_callable import NativeCallable, check_graphs
 from .plan_cache import PlanCache
 
+if TYPE_CHECKING:
+    from ..shim.extension import Entry
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
-
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -34,7 +35,7 @@ class Function(NativeCallable, Generic[_P, _R]):
     ValueError for a bad argument, and whatever the wrapper itself raises; nothing is then launched.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Function[_P, _R]:
+    def __new__(cls, *args: object, **kwargs: object) -> Function[_P, _R]:
         return super().__new__(_Interpreted if triton.knobs.runtime.interpret else cls)
 
     def __init__(self, wrapper: Callable[_P, _R], graphs: bool = False) -> None:
@@ -43,12 +44,14 @@ class Function(NativeCallable, Generic[_P, _R]):
         name, names = describe(wrapper)
         self._plan_cache = PlanCache(name, names, functools.partial(record, wrapper), traces=True)
 
-    if TYPE_CHECKING:  # The real one is NativeCallable's.
+    if TYPE_CHECKING:  # At run time, update_wrapper and NativeCallable provide these.
+        __name__: str
+        __wrapped__: Callable[_P, _R]
 
         def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
-    def _make_entry(self) -> Any:
-        # Not through a decorator, which may treat its keywords differently from what it wraps.
+    def _make_entry(self) -> Entry:
+        # Do not look through a decorator: it may treat keywords differently from what it wraps.
         parameters = _positional(self._wrapper, follow_wrapped=False)
         keywords = tuple(p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None for p in parameters)
         defaults = tuple(p.default for p in parameters if p.default is not p.empty)
@@ -64,7 +67,7 @@ class Function(NativeCallable, Generic[_P, _R]):
     @locks.cached_property
     def ffi(self) -> tvm_ffi.Function:
         """The same function in tvm-ffi's convention: positional arguments, arrays for tuples."""
-        return ffi_functions.from_entry(self._entry)
+        return as_ffi(self._entry)
 
     @property
     def trace_count(self) -> int:
@@ -88,19 +91,19 @@ class Function(NativeCallable, Generic[_P, _R]):
         return functools.partial(jit, graphs=self._graphs), (found if is_shadowed else wrapper,)
 
     def explain(self) -> str:
-        """Each plan's arguments, guards, buffers and launches, and the inputs that it writes."""
+        """Describes each plan's arguments, guards, buffers, launches and written inputs."""
         return self._plan_cache.explain()
 
 
 class _Interpreted(Function[_P, _R]):
-    """Made under TRITON_INTERPRET, where kernels are Python and there is nothing to launch."""
+    """A jit function made under TRITON_INTERPRET, where kernels run as Python."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._wrapper(*args, **kwargs)
 
     @locks.cached_property
-    def _entry(self) -> Any:
-        return self._make_entry()  # For .compile and .ffi; calls do not go through it.
+    def _entry(self) -> Entry:
+        return self._make_entry()  # Only .compile and .ffi use the entry; calls do not.
 
     def explain(self) -> str:
         return (
@@ -118,7 +121,7 @@ def jit(*, graphs: bool = False) -> Callable[[Callable[_P, _R]], Function[_P, _R
 
 
 @public
-def jit(wrapper: Any = ..., *, graphs: bool = False) -> Any:
+def jit(wrapper: Any = ..., *, graphs: bool = False) -> object:
     """Makes one native call of a function that allocates tensors and launches kernels.
 
     With `graphs`, calls that keep having the same grids are sent as one CUDA graph. Without a
@@ -133,7 +136,7 @@ def jit(wrapper: Any = ..., *, graphs: bool = False) -> Any:
     return Function(wrapper, graphs)
 
 
-def check_wrapper(function: str, wrapper: Any) -> None:
+def check_wrapper(function: str, wrapper: object) -> None:
     kernel = triton_api.innermost(wrapper)
     if isinstance(kernel, triton_api.JITFunction) or is_interpreted(kernel):
         raise TypeError(
@@ -152,10 +155,10 @@ def check_wrapper(function: str, wrapper: Any) -> None:
         )
 
 
-def describe(wrapper: Callable[..., Any]) -> tuple[str, list[str]]:
-    """Its name and those of its positional parameters, as they belong in messages."""
+def describe(wrapper: Callable[..., object]) -> tuple[str, list[str]]:
+    """Returns the names that messages use for a wrapper and for its positional parameters."""
     wrapper = wrapper._wrapper if isinstance(wrapper, Function) else wrapper
-    owner: Any = getattr(wrapper, "__self__", None)
+    owner = getattr(wrapper, "__self__", None)
     named = getattr(wrapper, "func", wrapper)
     name = getattr(named, "__name__", type(named).__name__)
     if isinstance(owner, type) and name == "apply" and hasattr(owner, "forward"):
@@ -165,8 +168,8 @@ def describe(wrapper: Callable[..., Any]) -> tuple[str, list[str]]:
     return name, [parameter.name for parameter in _positional(wrapper, follow_wrapped=True)]
 
 
-def _positional(function: Callable[..., Any], *, follow_wrapped: bool) -> list[inspect.Parameter]:
-    if inspect.isbuiltin(function):  # Such as a newer torch's Function.apply; it has no signature.
+def _positional(wrapper: Callable[..., object], *, follow_wrapped: bool) -> list[inspect.Parameter]:
+    if inspect.isbuiltin(wrapper):  # It has no signature. A newer torch's Function.apply is one.
         return []
-    parameters = inspect.signature(function, follow_wrapped=follow_wrapped).parameters
+    parameters = inspect.signature(wrapper, follow_wrapped=follow_wrapped).parameters
     return [parameter for parameter in parameters.values() if parameter.kind in _POSITIONAL]

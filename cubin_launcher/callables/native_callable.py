@@ -1,13 +1,16 @@
-"""What jit functions and libraries' exports share: a native entry, which hands some calls to a
-framework's adapter."""
+"""The base of jit functions and exports: an entry, which hands some calls to an adapter."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import locks
 from ..shim.loader import native
 from . import adapters
+
+if TYPE_CHECKING:
+    from ..shim.extension import Entry
 
 
 def check_graphs(function: str, graphs: object) -> None:
@@ -22,26 +25,26 @@ class NativeCallable:
     _graphs: bool
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Only the first call and torch.compile come here: `_entry` points the class's slot past it.
+        # Only the first call and torch.compile come here. `_entry` makes later calls skip Python.
         if torch.compiler.is_dynamo_compiling():
             return adapters.call_under_torch_compile(self, args, kwargs)
         return self._entry(*args, **kwargs)
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return self  # As for a plain function.
+    def __deepcopy__(self, memo: object) -> "NativeCallable":
+        return self  # A plain function is not copied either.
 
-    def _make_entry(self) -> Any:
+    def _make_entry(self) -> "Entry":
         raise NotImplementedError
 
     @locks.cached_property
-    def _entry(self) -> Any:
+    def _entry(self) -> "Entry":
         entry = self._make_entry()
         native().call_through_entry(type(self))
         return entry
 
     @locks.cached_property
-    def _for_jax(self) -> Any:
+    def _for_jax(self) -> Callable[..., object]:
         return adapters.adapt_to_jax(self)
 
-    def _call_on_jax_arrays(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_on_jax_arrays(self, /, *args: object, **kwargs: object) -> object:
         return self._for_jax(*args, **kwargs)

@@ -1,15 +1,14 @@
-"""The Python side of one native function: it serves the calls that the runtime has no plan for."""
+"""The Python side of one entry. It keeps the entry's recordings and serves its misses."""
 
 import contextlib
 import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import limits, locks
 from ..compat import torch_api, torch_compiler
-from ..compat.torch_compiler import check_hiding
 from ..errors import TraceError
 from ..plan import encoding
 from ..plan.plan import Input, Variant, expressions_in
@@ -23,13 +22,15 @@ from ..shim.arguments import (
     label_arguments,
     read_arguments,
 )
-from ..shim.devices import Device
 from ..shim.loader import native
 from ..shim.request import Request, check_usable
 from ..symbolic.expr import Fault, Values
 from ..tracing.trace import tracing_lock
 from ..tuning.variants import Recording, choose_variants
 from .plan_index import PlanIndex
+
+if TYPE_CHECKING:
+    from ..shim.extension import Entry
 
 _log = logging.getLogger("cubin_launcher")
 
@@ -38,8 +39,8 @@ _RETRACES_BEFORE_WARNING = 8
 
 
 class _Mismatch(NamedTuple):
-    progress: int  # How far the plan's checks got; the furthest makes the best explanation.
-    value: str
+    progress: int  # How many checks passed. The plan that passed the most is the one reported.
+    value: str  # The argument or expression that differs.
     text: str
 
 
@@ -62,7 +63,7 @@ class PlanCache:
         traces: bool,
         review: Callable[[Recording, Request], Recording | None] = lambda *_: None,
     ) -> None:
-        """`review` sees a plan before it serves a call. It may raise, or give one in its place."""
+        """`review` sees a recording before it serves a call, and may raise or return a new one."""
         self._review = review
         self.recordings: list[Recording] = []
         self._index = PlanIndex()
@@ -74,17 +75,18 @@ class PlanCache:
 
     def make_entry(
         self,
-        on_trace: Callable[..., Any],
+        on_trace: Callable[..., object],
         keywords: tuple[str | None, ...] = (),
-        defaults: tuple[Any, ...] = (),
+        defaults: tuple[object, ...] = (),
         *,
         sees_requires_grad: bool = False,
-        on_jax: Callable[..., Any] | None = None,
+        on_jax: Callable[..., object] | None = None,
         graphs: bool = False,
-    ) -> Any:
-        """The native callable. It calls `on_trace` instead while its thread traces a wrapper, and
-        `on_jax` for JAX arrays."""
-        torch_compiler.hidden_from_dynamo(check_hiding)()  # The first call may be in compiled code.
+    ) -> "Entry":
+        """Returns an entry whose misses come here. It hands a call to `on_trace` while its thread
+        traces a wrapper, and to `on_jax` if the call has JAX arrays."""
+        # The first call may come from code that torch.compile has compiled.
+        torch_compiler.hidden_from_dynamo(torch_compiler.check_hiding)()
         serve = torch_compiler.hidden_from_dynamo(self._serve)
         return native().Entry(
             self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs
@@ -96,15 +98,14 @@ class PlanCache:
         return self.prepare_example(as_examples(read_arguments(described)), device)[1]
 
     def prepare_example(
-        self, arguments: list[FlatArgument], device: Device, has_data: bool = False
+        self, arguments: list[FlatArgument], device: devices.Device, has_data: bool = False
     ) -> tuple[Recording, list[Variant]]:
-        """The plan and the variants for a call that is not made."""
+        """Returns the recording and the variants that would serve a call, and launches nothing."""
         facts = [int(read()) for read in torch_api.FACTS.values()]
         labels = self._check(arguments)
-        found = self._prepare(
-            Request(self._name, arguments, labels, device, 0, facts, None, has_data)
-        )
-        return found.recording, found.variants
+        request = Request(self._name, arguments, labels, device, 0, facts, None, has_data)
+        _, recording, variants = self._prepare(request)
+        return recording, variants
 
     def explain(self) -> str:
         with self._lock:
@@ -124,10 +125,9 @@ class PlanCache:
     ) -> tuple[int, int, str, dict[str, bytes]]:
         arguments = read_arguments(described)
         labels = self._check(arguments)
-        request = Request(
-            self._name, arguments, labels, devices.real_device(ordinal), stream, facts
-        )
-        while True:  # Again only if another thread's review has just replaced the plan.
+        device = devices.real_device(ordinal)
+        request = Request(self._name, arguments, labels, device, stream, facts)
+        while True:  # This repeats only if another thread's review has just replaced the plan.
             position, recording, _ = self._prepare(request)
             with self._lock:
                 if self.recordings[position] is recording:
@@ -159,19 +159,17 @@ class PlanCache:
                     mismatch = _mismatch(recording, request, inputs, values)
                     if mismatch is None:
                         with contextlib.suppress(Fault):
-                            variants = _complete(recording, request, values)
+                            variants = _variants_for(recording, request, values)
                             return _Found(position, recording, variants)
                     mismatches.append(mismatch or _OVERFLOW)
             with tracing_lock:
-                if len(self.recordings) == count:  # Or another thread has just traced.
-                    position, recording = self._add_recording(request, mismatches)
+                if len(self.recordings) == count:  # Otherwise another thread has just traced.
+                    position, recording = self._add_plan(request, mismatches)
                     break
         with self._lock:
-            return _Found(position, recording, _complete(recording, request, values))
+            return _Found(position, recording, _variants_for(recording, request, values))
 
-    def _add_recording(
-        self, request: Request, mismatches: list[_Mismatch]
-    ) -> tuple[int, Recording]:
+    def _add_plan(self, request: Request, mismatches: list[_Mismatch]) -> tuple[int, Recording]:
         closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
         if closest and len(self.recordings) >= limits.MAX_PLANS:
             raise TraceError(
@@ -224,9 +222,9 @@ def _mismatch(
     return None
 
 
-def _complete(recording: Recording, request: Request, values: Values) -> list[Variant]:
+def _variants_for(recording: Recording, request: Request, values: Values) -> list[Variant]:
     plan = recording.plan
     for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
-        values[item]
+        values[item]  # This raises Fault if the runtime could not evaluate it either.
     with locks.delaying_forks():  # Triton, LLVM and NVRTC hold locks of their own.
         return choose_variants(recording, request, values)

@@ -1,6 +1,6 @@
 """Finding the plans that may serve a call, without looking at each of a function's plans.
 
-A plan is a row of questions about the call, each with the answer that it needs. A wrapper asks the
+A plan is a list of questions about the call, each with the answer that it needs. A wrapper asks the
 same questions until an answer differs, so the plans of a function form a tree.
 """
 
@@ -13,16 +13,17 @@ from ..plan.plan import Input, Plan
 from ..symbolic.expr import Expr, Fault, Values
 from ..symbolic.scope import Guard
 
-# The GPU's capability; an argument, by its index; an expression's value; whether a guard holds.
+# None asks for the GPU's capability, an int for that argument, an Expr for its value, and a Guard
+# asks whether it holds.
 _Question = None | int | Expr | Guard
 
 
 @dataclass(slots=True)
 class _Node:
-    first_plan: int  # The earliest that passes through here.
+    first_plan: int  # The position of the earliest plan that passes through this node.
     depth: int
     branches: dict[_Question, dict[Hashable, _Node]] = field(default_factory=dict)
-    plans: tuple[int, ...] = ()  # Those that ask nothing more.
+    plans: tuple[int, ...] = ()  # The positions of the plans that have no further question.
 
 
 class PlanIndex:
@@ -37,8 +38,8 @@ class PlanIndex:
         node.plans += (position,)
 
     def look_up(self, capability: int, inputs: Sequence[Input], values: Values) -> list[int]:
-        """The positions of the plans whose questions all get their answers, in order. If there are
-        none, that of the plan that got the most, which best explains the miss."""
+        """Returns, in order, the positions of the plans that get all the answers they need. If no
+        plan does, returns the position of the closest, which best explains the miss."""
 
         def answer(question: _Question) -> Hashable:
             if question is None:
@@ -48,10 +49,9 @@ class PlanIndex:
             if isinstance(question, Guard):
                 return question.holds(values)
             try:
-                value: int = values[question]
+                return values[question]
             except Fault:
                 return None
-            return value
 
         found: set[int] = set()
         pending, furthest = [self._root], self._root
@@ -70,6 +70,6 @@ def _requirements(plan: Plan) -> Iterator[tuple[_Question, Hashable]]:
     yield from enumerate((*plan.inputs, None))  # The None says that there are no more arguments.
     for guard in plan.guards:
         if guard.op == "eq" and guard.outcome and guard.right.is_constant:
-            yield guard.left, guard.right.constant  # One question for all values of a pin.
+            yield guard.left, guard.right.constant  # All values of a pin share one question.
         else:
             yield guard, True

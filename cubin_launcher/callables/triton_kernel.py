@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+from triton import KernelInterface
 
 from .. import locks, pickling
 from ..compat import triton_api
@@ -18,22 +20,25 @@ from .direct_launch import Launchable, Launcher, make_entry
 from .direct_tuning import with_own_tuning
 from .function import Function
 
+if TYPE_CHECKING:
+    from ..shim.extension import Entry
+
 
 class TritonKernel(Launchable):
     """`kernel[grid](*args, **kwargs)` launches it, as in Triton, on any DLPack tensors."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: KernelInterface) -> None:
         self._kernel = self.__wrapped__ = kernel
         self._function = triton_api.innermost(kernel)
 
-    def compile(self, arch: str | None, /, *args: Any, **kwargs: Any) -> Cubin:
-        """For `arch`, such as "sm_90", with no GPU, as Triton would for these example arguments.
+    def compile(self, arch: str | None, /, *args: object, **kwargs: object) -> Cubin:
+        """Compiles for `arch`, such as "sm_90", with no GPU, as Triton would for these arguments.
 
         A TensorSpec or a CPU tensor stands for a tensor. None is the current GPU.
         """
 
         @functools.wraps(self._function.fn)
-        def launch(*args: Any, **kwargs: Any) -> None:
+        def launch(*args: object, **kwargs: object) -> None:
             self._kernel[(1,)](*args, **kwargs)
 
         return Function(launch).compile(arch, *args, **kwargs)[-1]
@@ -52,12 +57,12 @@ class TritonKernel(Launchable):
         return f"<Triton kernel {self._function.__name__}>"
 
     @locks.cached_property
-    def _targets(self) -> tuple[Any, Any]:
+    def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
         is_bare = self._kernel is self._function and not self._kernel.pre_run_hooks
         return self._entry if is_bare else self._launch_through_python, self._launch_through_python
 
     @locks.cached_property
-    def _entry(self) -> Any:
+    def _entry(self) -> Entry:
         function = self._function
         return make_entry(
             function.__name__,
@@ -67,26 +72,35 @@ class TritonKernel(Launchable):
         )
 
     @locks.cached_property
-    def _decorated(self) -> Any:
-        return with_own_tuning(self._kernel, _NativeLaunch(self._function, self._entry))
+    def _decorated(self) -> KernelInterface:
+        function, entry = self._function, self._entry
 
-    def _launch_through_python(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        def run(*args: object, grid: object, warmup: bool, **kwargs: object) -> None:
+            for hook in function.pre_run_hooks:
+                hook(*args, **kwargs)
+            if callable(grid):
+                grid = grid(bind_arguments(function, args, kwargs))
+            entry(grid, *args, **kwargs)
+
+        return with_own_tuning(self._kernel, entry, run)
+
+    def _launch_through_python(self, grid: object, /, *args: object, **kwargs: object) -> None:
         kernel = self._kernel if active_trace() else self._decorated
         kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
 
 class _InterpretedKernel(TritonKernel):
-    """Made under TRITON_INTERPRET: Triton's interpreter runs each launch."""
+    """A kernel defined under TRITON_INTERPRET. Triton's interpreter runs each launch."""
 
-    def __getitem__(self, grid: Any) -> Launcher:
+    def __getitem__(self, grid: object) -> Launcher:
         return _InterpretedLaunch(self._function.__name__, self._kernel[grid])
 
 
 class _InterpretedLaunch:
-    def __init__(self, name: str, launch: Callable[..., Any]) -> None:
+    def __init__(self, name: str, launch: Callable[..., object]) -> None:
         self._name, self._launch = name, launch
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, /, *args: object, **kwargs: object) -> None:
         self._launch(*args, **kwargs)
 
     @property
@@ -97,23 +111,9 @@ class _InterpretedLaunch:
         )
 
 
-class _NativeLaunch:
-    """Takes the place of the JITFunction under a kernel's decorators."""
-
-    def __init__(self, function: Any, entry: Any) -> None:
-        self._function, self.entry = function, entry
-
-    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        for hook in self._function.pre_run_hooks:
-            hook(*args, **kwargs)
-        if callable(grid):
-            grid = grid(bind_arguments(self._function, args, kwargs))
-        self.entry(grid, *args, **kwargs)
-
-
 @public
-def triton_kernel(kernel: Any) -> TritonKernel:
-    """A @triton.jit or @gluon.jit kernel, with or without autotune and heuristics around it."""
+def triton_kernel(kernel: KernelInterface) -> TritonKernel:
+    """Wraps a @triton.jit or @gluon.jit kernel, with or without autotune and heuristics."""
     if is_interpreted(triton_api.innermost(kernel)):
         return _InterpretedKernel(kernel)
     if not isinstance(triton_api.innermost(kernel), triton_api.JITFunction):

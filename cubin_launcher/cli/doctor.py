@@ -17,7 +17,7 @@ main(int(sys.argv[1]), sys.argv[2])
 
 
 def examine() -> int:
-    """The exit status: 0 only if the quick start would work, as far as this machine can run it."""
+    """Prints each check's verdict. Returns 0 if the quick start works as far as it can run here."""
     reading, writing = os.pipe()
     command = [sys.executable, "-X", "faulthandler", "-c", _START, str(writing)]
     command += [str(disk_cache.build_dir()), *sys.path]

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from .. import disk_cache
 from ..errors import CompileError, Error
-from . import doctor_gpu
-from .doctor_gpu import Missing
+from .doctor_gpu import Missing, describe_driver, describe_gpus
 
 _CXX_PROBE = b"#include <ranges>\n#include <span>\nstd::span<int> probe;\n"
 _WITH_HEADERS = "#include <cuda_bf16.h>\n__global__ void probe(__nv_bfloat16* x) { *x = 1.f; }"
@@ -39,7 +38,7 @@ def main(pipe: int, build_dir: str) -> None:
 
 
 def reports() -> Iterator[tuple[str, str, str]]:
-    """A verdict, the check's name and a text. Each check first reports that it is running."""
+    """Yields (verdict, name, text) for each check, after first reporting that it is running."""
     passed = set()
     for check in CHECKS:
         if unmet := [name for name in check.needs if name not in passed]:
@@ -69,7 +68,7 @@ def _packages() -> str:
 
 
 def _compiler() -> str:
-    """Also when the shim is there, since `make demo` has a build directory of its own."""
+    """Tries the compiler even if the shim is built, since `make demo` builds its own."""
     from ..compat import installation
     from ..shim import build
 
@@ -190,8 +189,8 @@ CHECKS = (
     Check("Triton", _triton, ("self-test",)),
     Check("NVRTC", _nvrtc, ("packages",)),
     Check("CUDA headers", _cuda_headers, ("NVRTC",)),
-    Check("driver", doctor_gpu.describe_driver),
-    Check("GPU", doctor_gpu.describe_gpus),
+    Check("driver", describe_driver),
+    Check("GPU", describe_gpus),
     Check("torch", _torch_on_gpu, ("packages", "GPU")),
     Check("launch", _launch, ("Triton", "NVRTC", "driver", "torch")),
 )

@@ -1,4 +1,4 @@
-"""For `doctor`: the driver and its GPUs, and whether there is a GPU that the driver misses."""
+"""`doctor`'s checks of the driver and its GPUs. They also notice a GPU that the driver misses."""
 
 import ctypes
 import os
@@ -66,7 +66,7 @@ def _describe(driver: ctypes.CDLL, device: ctypes.c_int) -> str:
 
 
 def _open_driver() -> ctypes.CDLL:
-    """As the runtime does. cuda.bindings has a search of its own, and may find another."""
+    """Opens the driver as the runtime does. cuda.bindings might find a different copy."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""For `doctor`: a Triton and a CUDA kernel, compiled and launched in the quick start's ways."""
+"""The Triton kernel and the CUDA kernel that `doctor` compiles and launches."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def compile_cuda() -> None:
 
 
 def launch_all() -> None:
-    """On torch's current GPU. Raises Error if a result is wrong."""
+    """Launches in each of the quick start's ways on torch's GPU. Raises if a result is wrong."""
     direct, share = triton_kernel(_twice_kernel)[(_BLOCKS,)], tvm_ffi.from_dlpack
     ways: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
         "a traced wrapper": lambda x, y: y.copy_(jit(_twice)(x)),
@@ -57,7 +57,7 @@ def launch_all() -> None:
         "a CUDA kernel": lambda x, y: cuda_kernel(_SOURCE, "twice")[_BLOCKS, _BLOCK](x, y, _COUNT),
     }
     wrong = []
-    # Each has other values, so that memory which an earlier one left cannot pass for a result.
+    # Each way gets its own values, so that what an earlier one left cannot pass for a result.
     for first, (way, launch) in enumerate(ways.items(), 1):
         values = range(first, first + _COUNT)
         x = torch.tensor(values, dtype=torch.float32, device="cuda")

@@ -12,6 +12,7 @@ from .. import disk_cache
 from ..errors import Error
 from ..library.format.engines import ENGINES
 from ..version import __version__
+from .doctor import examine
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,19 +47,14 @@ def _parser() -> argparse.ArgumentParser:
 
     build = command("build", _build, "build the cl.Library that a file defines")
     build.add_argument("file", metavar="FILE.py[:object]")
-    build.add_argument(
-        "--arch", nargs="+", action="extend", help="such as sm_80 sm_90; default: the current GPU's"
-    )
+    purpose = "such as sm_80 sm_90; default: the current GPU's"
+    build.add_argument("--arch", nargs="+", action="extend", help=purpose)
     build.add_argument("--out", default="build", metavar="DIR", help="default: build")
     build.add_argument("--tuning", metavar="FILE", help="default: DIR/NAME.tuning.json")
     build.add_argument("--no-tune", action="store_true", help="only replay the tuning record")
+    purpose = "build ARCH for the GPU model with N of them"
     build.add_argument(
-        "--multiprocessors",
-        action="append",
-        default=[],
-        type=_arch_and_count,
-        metavar="ARCH=N",
-        help="build ARCH for the GPU model with N of them",
+        "--multiprocessors", action="append", type=_arch_and_count, metavar="ARCH=N", help=purpose
     )
     build.add_argument("--max-cubins", type=int, metavar="N", help="for each overload and arch")
     for engine in ENGINES:
@@ -76,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", type=Path, metavar="PATH", help="the library, or its folder")
     inspect.add_argument("--json", action="store_true", help="print its manifest")
 
-    command("doctor", _doctor, "check what building and launching need")
+    command("doctor", lambda _: examine(), "check what building and launching need")
 
     clean = command("clean", _clean, "remove what this package wrote in a directory")
     clean.add_argument("directory", nargs="?", type=Path, help="default: the build directory")
@@ -107,7 +103,7 @@ def _build(arguments: argparse.Namespace) -> None:
             archs,
             tuning=arguments.tuning,
             tune=not arguments.no_tune,
-            multiprocessors=dict(arguments.multiprocessors),
+            multiprocessors=dict(arguments.multiprocessors or ()),
             max_cubins=library.MAX_CUBINS if arguments.max_cubins is None else arguments.max_cubins,
             onnxruntime=arguments.onnxruntime,
             tensorrt=arguments.tensorrt,
@@ -121,12 +117,6 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
     archive = read_archive(arguments.path)
     print(json.dumps(archive.manifest, indent=1) if arguments.json else summarize(archive))
-
-
-def _doctor(_: argparse.Namespace) -> int:
-    from .doctor import examine
-
-    return examine()
 
 
 def _clean(arguments: argparse.Namespace) -> None:

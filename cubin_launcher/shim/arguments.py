@@ -1,7 +1,5 @@
 """A call's arguments as the shim describes them: one flat list, with containers opened."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,21 +11,20 @@ from ..specs import Dim, TensorSpec
 from ..symbolic import expr
 from . import objects
 
-# Mirror TensorFlag in csrc/call.h.
+# These mirror TensorFlag in csrc/call.h.
 REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE, IN_HOST_MEMORY = 1, 2, 4, 8, 16
 
-CUDA = 2  # DLPack's number.
-GPU_DEVICE_TYPES = (CUDA, 13)  # And managed memory.
+CUDA = 2  # DLPack's device type for GPU memory.
+GPU_DEVICE_TYPES = (CUDA, 13)  # 13 is CUDA's managed memory.
 _DEVICE_NAMES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 _ALIGNED_ADDRESS = 2**40
 
-
-# What the shim gives for a call: the fields of each FlatArgument.
+# The shim describes a call by giving the fields of each FlatArgument.
 Described = Sequence[tuple[str, int, int, Any]]
 
 
 class TensorInfo(NamedTuple):
-    dtype: int
+    dtype: int  # DLPack's code, bits and lanes, packed into one number.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     address: int
@@ -53,7 +50,7 @@ class FlatArgument(NamedTuple):
         assert isinstance(self.payload, TensorInfo)
         return self.payload
 
-    def with_tensor(self, **changes: Any) -> FlatArgument:
+    def with_tensor(self, **changes: Any) -> "FlatArgument":
         return self._replace(payload=self.tensor._replace(**changes))
 
     def number(self) -> expr.Number:
@@ -90,7 +87,7 @@ def describe_input(item: Input) -> str:
 
 
 def plain_value(argument: FlatArgument) -> Any:
-    """Of an argument that a plan fixes."""
+    """Returns the Python value of an argument that a plan fixes, such as a bool or a dtype."""
     match argument.kind:
         case "bool":
             return bool(argument.value)
@@ -122,18 +119,18 @@ def as_aligned(arguments: Sequence[FlatArgument]) -> list[FlatArgument]:
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a contiguous tensor, in which torch counts a size of 0 as 1."""
+    """Returns the strides of a contiguous tensor. As in torch, a size of 0 counts as 1."""
     return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def dense_argument(index: int, dtype: str, shape: tuple[int, ...], address: int) -> FlatArgument:
-    """Argument `index`, as a row-major tensor on the first GPU."""
+    """Returns flat argument number `index` as a row-major tensor on the first GPU."""
     info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, row_major(shape), address, CUDA, 0)
     return FlatArgument("tensor", 0, index, info)
 
 
 def as_examples(arguments: list[FlatArgument]) -> list[FlatArgument]:
-    """For compiling only: a TensorSpec, or a tensor anywhere, stands for a tensor on the GPU."""
+    """Turns each TensorSpec, and each tensor on any device, into a GPU tensor to compile for."""
     examples = []
     for index, argument in enumerate(arguments):
         if argument.kind == "tensor":
@@ -153,14 +150,13 @@ def as_examples(arguments: list[FlatArgument]) -> list[FlatArgument]:
 def label_arguments(
     arguments: Sequence[FlatArgument], names: Sequence[str | None], *, has_config: bool
 ) -> tuple[str, ...]:
-    """How the user would write each flat argument. Empty for a key, which is not one itself."""
+    """Returns how the user would write each flat argument. A dict's keys get empty labels."""
     labels: list[str] = []
 
     def visit(label: str) -> None:
         argument = arguments[len(labels)]
-        labels.append(
-            "" if argument.kind == "group" and argument.tag == objects.KEYWORDS else label
-        )
+        is_keywords = argument.kind == "group" and argument.tag == objects.KEYWORDS
+        labels.append("" if is_keywords else label)
         if argument.kind != "group":
             return
         kind = objects.constant(argument.tag)
@@ -169,7 +165,7 @@ def label_arguments(
                 key = arguments[len(labels)]
                 text = key.payload.decode() if key.kind == "text" else key.number()
                 visit("")
-                visit(str(text) if argument.tag == objects.KEYWORDS else f"{label}[{text!r}]")
+                visit(str(text) if is_keywords else f"{label}[{text!r}]")
         else:
             fields = objects.field_names(kind) and (*objects.field_names(kind), "__dict__")
             for index in range(argument.value):

@@ -27,8 +27,8 @@ MODULE_NAME = "cubin_launcher_shim"
 _FLAGS = ["-std=c++20", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt"]
 _FLAGS += [installation.abi_flag()]
 _RUNTIME_FOLDERS = (".", "library")
-# The rest of the runtime, and of the entry, is one unit each, so that a call is inlined across
-# files. These are off that path, and compile beside it.
+# The runtime and the CPython module are each compiled as one unit, so that a call is inlined across
+# files. These files are not on a call's path, so they form a second unit that compiles in parallel.
 _APART = (
     *("error.cc", "json.cc", "plan.cc", "program.cc", "text.cc"),
     *("library/archive.cc", "library/shapes.cc", "python/exports.cc", "python/xla.cc"),
@@ -37,7 +37,7 @@ _SPARE_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def source_dir() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """Returns csrc/, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
 
@@ -75,14 +75,14 @@ def _build_shim() -> dict[str, bytes]:
 
 
 def runtime_objects(announce: str | None = "the runtime") -> dict[str, bytes]:
-    """All of csrc/ that knows nothing of Python, as object files by name."""
+    """Returns the runtime's object files by name, and builds them if they are not stored."""
     item = _item("runtime", _RUNTIME_FOLDERS)
     files = build_once(item, lambda: _compile_folders(_RUNTIME_FOLDERS, {}), announce)
     return {f"runtime{suffix}": data for suffix, data in files.items()}
 
 
 def engine_object(engine: str, headers: Path, header: str) -> bytes:
-    """The adapter of csrc/engines/ for one engine, whose main header is `headers/header`."""
+    """Returns the object file of an engine's adapter. `headers/header` is the engine's header."""
 
     def compile_adapter() -> dict[str, bytes]:
         # TensorRT's headers include CUDA's, of which Triton has a copy.
@@ -102,11 +102,11 @@ def link(
     flags: Sequence[str] = (),
     links: Mapping[str, Path] | None = None,
 ) -> bytes:
-    """A shared library of the .cc and .o files among `files`. All names must be plain; `flags`
-    know the paths in `links` by theirs."""
+    """Returns a shared library made of the .cc and .o files among `files`. No name may need
+    quoting in a shell, so `flags` refer to each path in `links` by its key."""
     from tvm_ffi.cpp import build
 
-    with _workshop(links or {}) as folder:
+    with _scratch_folder(links or {}) as folder:
         for file, data in files.items():
             (folder / file).write_bytes(data)
         built = build(
@@ -126,10 +126,9 @@ def _sources(folders: Sequence[str]) -> list[str]:
 
 
 def _item(name: str, folders: Sequence[str], *extra: object) -> disk_cache.Item:
+    digests = {s: disk_cache.digest((source_dir() / s).read_bytes()) for s in _sources(folders)}
     key_fields = {
-        "sources": {
-            s: disk_cache.digest((source_dir() / s).read_bytes()) for s in _sources(folders)
-        },
+        "sources": digests,
         "flags": _FLAGS,
         "compiler": compiler(),
         "tvm_ffi": tvm_ffi.__version__,
@@ -140,7 +139,7 @@ def _item(name: str, folders: Sequence[str], *extra: object) -> disk_cache.Item:
 
 
 def _compile_folders(folders: Sequence[str], includes: Mapping[str, Path]) -> dict[str, bytes]:
-    """Object files by suffix."""
+    """Compiles the folders' sources as two units, and returns the object files by suffix."""
     sources = [source for source in _sources(folders) if source.endswith(".cc")]
     units = {
         ".call.o": [source for source in sources if source not in _APART],
@@ -156,7 +155,7 @@ def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes
 
     # Naming the compiler's own folder again would break the order that its headers rely on.
     includes = {name: path for name, path in includes.items() if path != Path("/usr/include")}
-    with _workshop(includes) as folder:
+    with _scratch_folder(includes) as folder:
         built = build_inline(
             "unit",
             cpp_sources=[f'#include "csrc/{source}"' for source in sources],
@@ -168,9 +167,9 @@ def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes
 
 
 @contextlib.contextmanager
-def _workshop(links: Mapping[str, Path]) -> Iterator[Path]:
-    """tvm-ffi does not quote paths for ninja or the shell, so it sees only plain ones. Its own
-    cache is not used: the key there covers neither headers nor its version."""
+def _scratch_folder(links: Mapping[str, Path]) -> Iterator[Path]:
+    """Yields a folder to build in, where links give each path a name that needs no quoting,
+    because tvm-ffi quotes none. tvm-ffi's cache is not used: it ignores headers and its version."""
     from tvm_ffi.cpp import extension
 
     check_compiler()
@@ -182,7 +181,7 @@ def _workshop(links: Mapping[str, Path]) -> Iterator[Path]:
             )
             for name, target in {"csrc": source_dir(), **links}.items():
                 Path(private, name).symlink_to(target)
-            # Its own files are in the Python environment, whose path may be anything.
+            # tvm-ffi's own files are in the Python environment, whose path may need quoting too.
             for finder in ("find_include_path", "find_dlpack_include_path", "find_libtvm_ffi"):
                 found = Path(getattr(tvm_ffi.libinfo, finder)())
                 Path(private, finder).symlink_to(found.parent)
@@ -200,7 +199,7 @@ def _workshop(links: Mapping[str, Path]) -> Iterator[Path]:
 
 
 def _plain_temporary_folder() -> str:
-    """A link to $TMPDIR would not do, because tvm-ffi resolves the paths of sources."""
+    """Returns a folder whose real path needs no quoting. tvm-ffi would resolve a link to one."""
     preferred = os.path.realpath(tempfile.gettempdir())
     for folder in map(os.path.realpath, (preferred, *_SPARE_TEMPORARY_FOLDERS)):
         if re.fullmatch(r"[\w/.+-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
@@ -213,7 +212,7 @@ def _plain_temporary_folder() -> str:
 
 @contextlib.contextmanager
 def _ninja_on_path() -> Iterator[None]:
-    """pip puts it in the environment's bin, which is not on PATH unless that is activated."""
+    """Adds ninja's folder to PATH, which lacks it unless the Python environment is activated."""
     import ninja
 
     before = os.environ.get("PATH", os.defpath)

@@ -1,34 +1,28 @@
 """What the shim's CPython entry asks of Python. csrc/python/ looks these names up."""
 
 import builtins
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from .. import errors
 from ..compat import torch_api
 from . import foreign_tensors
-from .ffi_functions import from_callable, from_entry
-from .foreign_tensors import PACKED_NUMPY_DTYPES, Sizes, cupy_framework
+from .ffi_functions import as_ffi
+from .foreign_tensors import PACKED_NUMPY_DTYPES, Framework, Sizes, cupy_framework
 from .numbering import held
 from .objects import classify, constant, make_group
 
-__all__ = [
-    "PACKED_NUMPY_DTYPES",
-    "classify",
-    "constant",
-    "cupy_framework",
-    "held",
-    "make_group",
-]
+__all__ = ["PACKED_NUMPY_DTYPES", "classify", "constant", "cupy_framework", "held", "make_group"]
 
 TORCH_DTYPES = {dtype.packed: torch_dtype for dtype, torch_dtype in torch_api.DTYPES.items()}
-
 TORCH_FACTS = tuple(torch_api.FACTS.values())
+launch_as_ffi = as_ffi  # This is the `.ffi` of `kernel[grid]`.
 
 
-def adopt(tensors: tuple[Any, ...], stream: int | None) -> tuple[Any, int, tuple[Any, ...]]:
-    """The framework, the call's stream, and for each tensor: its import, handle, immutability."""
+def adopt(tensors: Sequence[object], stream: int | None) -> tuple[Framework, int, Sequence[object]]:
+    """Imports the tensors that are not torch's. Returns their framework, the call's stream, and
+    a tuple with each one's tvm_ffi.Tensor, its handle and whether it is read-only."""
     if stream is None:
         stream = foreign_tensors.current_stream(tensors)
     imported = [foreign_tensors.import_tensor(tensor, stream) for tensor in tensors]
@@ -39,15 +33,15 @@ def adopt(tensors: tuple[Any, ...], stream: int | None) -> tuple[Any, int, tuple
     return foreign_tensors.framework_of(tensors), stream, described
 
 
-def place_without_tensors() -> tuple[Any, int | None, int | None]:
-    """The framework (None for torch), device and stream of a call that only has numbers."""
+def place_without_tensors() -> tuple[Framework | None, int | None, int | None]:
+    """Returns the framework (None for torch), device and stream of a call that has no tensor."""
     if torch_api.has_cuda():
         return None, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
     return foreign_tensors.TVM_FFI, None, None
 
 
 def allocate(
-    framework: Any,
+    framework: Framework | None,
     shape: Sizes,
     strides: Sizes,
     dtype: int,
@@ -55,26 +49,20 @@ def allocate(
     stream: int,
     is_temporary: bool,
     function: str,
-) -> tuple[Any, int]:
+) -> tuple[object, int]:
     if framework is not None:
         return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
-    # On the call's stream, or torch could hand the block out again while a kernel uses it.
+    # Allocate on the call's stream, or torch could hand the block out while a kernel uses it.
     with torch_api.working_on(ordinal, stream):
         tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)
     return tensor, tensor.data_ptr()
 
 
-def view(base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
+def view(base: object, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> object:
     return foreign_tensors.framework_of([base]).view(base, shape, strides, dtype, byte_offset)
 
 
-def launch_as_ffi(target: Any, config: Any) -> Any:
-    if hasattr(target, "closure"):
-        return from_entry(target, config)
-    return from_callable(lambda *args: target(config, *args))
-
-
-def dense_copy(tensor: Any) -> Any:
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -83,6 +71,6 @@ def error_type(kind: str) -> type[BaseException]:
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
-    """tvm-ffi carries an exception as a name and a message: the nearest name that it knows."""
+    """Returns the name of the nearest class that `error_type` knows, and the message."""
     known = (kind for kind in type(error).__mro__ if error_type(kind.__name__) is kind)
     return next(known).__name__, str(error)

@@ -15,7 +15,7 @@ from .loader import native
 
 SHARED_MEMORY, MULTIPROCESSORS = "shared memory", "number of multiprocessors"
 
-# How far a library covers an architecture of which no model is known.
+# If no model of an architecture is known, a library covers GPUs with up to this many.
 _MOST_MULTIPROCESSORS = 256
 
 
@@ -27,7 +27,7 @@ class Device:
     multiprocessors: int
     max_shared_bytes: int
     is_stand_in: bool = False
-    # What a stand-in cannot tell. Its field then holds the least that any GPU has.
+    # The properties that a stand-in does not know. Their fields hold the least that any GPU has.
     unknown: frozenset[str] = frozenset()
 
     def require(self, what: str) -> None:
@@ -46,7 +46,7 @@ def real_device(ordinal: int) -> Device:
 
 
 def capability_of(arch: object, function: str) -> int:
-    """Of a named architecture, or of the current GPU for None."""
+    """Returns the compute capability that `arch` names, or the current GPU's if it is None."""
     return _current().capability if arch is None else parse_arch(arch, f"{function}.compile")
 
 
@@ -63,7 +63,7 @@ def current_or_stand_in() -> Device:
 
 
 def device_for_example(ordinal: int) -> Device:
-    """A compiler asks for shapes even on a machine with no GPU, where a stand-in answers."""
+    """Returns that GPU, or else a stand-in, since a compiler asks for shapes even with no GPU."""
     try:
         return real_device(ordinal)
     except DriverError:
@@ -71,7 +71,7 @@ def device_for_example(ordinal: int) -> Device:
 
 
 def stand_in(capability: int) -> Device:
-    """From the tables, else from a GPU of this machine. What neither tells is marked unknown."""
+    """Describes a GPU from the table, or else from a local one. The rest is marked unknown."""
     models, shared_bytes = MODELS.get(capability), max_shared_bytes(capability)
     if models and shared_bytes:
         return Device(0, capability, models.typical, models.typical_count, shared_bytes, True)
@@ -90,14 +90,14 @@ def find_gpu(capability: int) -> Device | None:
 
 
 def multiprocessor_range(capability: int) -> tuple[int, int]:
-    """The counts of the architecture's GPUs and of their MIG slices."""
+    """Returns the fewest and most multiprocessors of the architecture's GPUs and MIG slices."""
     if models := MODELS.get(capability):
         return models.fewest_in_slice or models.fewest, models.most
     return 1, max(_MOST_MULTIPROCESSORS, stand_in(capability).multiprocessors)
 
 
 def whole_gpu_range(device: Device) -> tuple[int, int]:
-    """The counts that a library for this stand-in must serve."""
+    """Returns the fewest and most multiprocessors that a library for this stand-in must serve."""
     if models := MODELS.get(device.capability):
         return models.fewest, models.most
     if MULTIPROCESSORS in device.unknown:

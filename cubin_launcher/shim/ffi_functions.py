@@ -1,28 +1,25 @@
 """tvm-ffi functions that hold Python objects, and that Python's collector can still free."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ..compat.tvm_ffi_api import tvm_ffi
 from .loader import native
 
 
-def from_entry(entry: Any, *bound: Any) -> tvm_ffi.Function:
-    """The entry as a tvm-ffi function, with `bound` as its first arguments."""
-    return _collectable(ffi_function(entry, *bound), entry)
+def as_ffi(target: Callable[..., object], *bound: object) -> tvm_ffi.Function:
+    """Returns `target` as a tvm-ffi function, with `bound` as its first arguments."""
+    if hasattr(target, "closure"):  # It is an entry, which tvm-ffi can call without Python.
+        symbol, closure = target.closure(*bound)
+        function = tvm_ffi.Function.__from_extern_c__(symbol, keep_alive_object=closure)
+        return _collectable(function, target)
 
+    def call(*args: object) -> object:
+        return target(*bound, *args)
 
-def from_callable(function: Callable[..., Any]) -> tvm_ffi.Function:
-    return _collectable(tvm_ffi.convert(function), function)
+    return _collectable(tvm_ffi.convert(call), call)
 
 
 def _collectable(function: tvm_ffi.Function, held: object) -> tvm_ffi.Function:
-    """csrc/python/owner.h says how."""
+    """Shows the collector that `function` refers to `held`; see csrc/python/owner.h."""
     function._owner = native().Owner(function.__chandle__(), held)
     return function
-
-
-def ffi_function(entry: Any, *bound: Any) -> tvm_ffi.Function:
-    """The entry as a tvm-ffi function, with `bound` as its first arguments."""
-    symbol, closure = entry.closure(*bound)
-    return tvm_ffi.Function.__from_extern_c__(symbol, keep_alive_object=closure)

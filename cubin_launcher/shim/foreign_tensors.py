@@ -11,7 +11,6 @@ import numpy
 
 from .. import dtypes
 from ..compat.tvm_ffi_api import address_of, tvm_ffi
-from . import array_interface
 from .arguments import GPU_DEVICE_TYPES
 from .loader import native
 from .objects import Category, category_of
@@ -22,10 +21,10 @@ _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for stream 0.
 
 
 class TvmFfi:
-    """For a call with no tensor of torch or CuPy: results are tvm_ffi.Tensors in driver memory."""
+    """Serves calls with no tensor of torch or CuPy. Their results are in the driver's memory."""
 
     def stream_of(self, ordinal: int) -> int:
-        return int(native().environment_stream(ordinal))
+        return native().environment_stream(ordinal)
 
     def allocate(
         self,
@@ -36,16 +35,16 @@ class TvmFfi:
         stream: int,
         is_temporary: bool,
         function: str,
-    ) -> tuple[Any, int]:
+    ) -> tuple[tvm_ffi.Tensor, int]:
         tensor = native().ffi.allocate(shape, strides, dtype, ordinal, stream, function)
         return tensor, address_of(tensor)
 
-    def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
+    def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> object:
         return native().ffi.view(import_tensor(base, None), shape, strides, dtype, byte_offset)
 
 
 class Cupy:
-    """Results are CuPy arrays, from its memory pool."""
+    """Serves calls on CuPy arrays. Their results are CuPy arrays from its memory pool."""
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
@@ -63,15 +62,14 @@ class Cupy:
         stream: int,
         is_temporary: bool,
         function: str,
-    ) -> tuple[Any, int]:
+    ) -> tuple[object, int]:
         # The pool would hand a temporary out again while the graph still uses it at every replay.
         if is_temporary and native().is_capturing(ordinal, stream):
             return TVM_FFI.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
         cuda, kind = self._cupy.cuda, _numpy_dtype(dtype)
         steps = [stride * kind.itemsize for stride in strides]
-        size = (
-            0 if 0 in shape else sum(map(operator.mul, shape, steps)) - sum(steps) + kind.itemsize
-        )
+        last_offset = sum(map(operator.mul, shape, steps)) - sum(steps)
+        size = 0 if 0 in shape else last_offset + kind.itemsize
         if cuda.runtime.getDevice() == ordinal and self.current_stream(ordinal).ptr == stream:
             memory = cuda.alloc(size)
         else:  # The pool keeps its blocks by device and by stream.
@@ -79,7 +77,7 @@ class Cupy:
                 memory = cuda.alloc(size)
         return self._cupy.ndarray(shape, kind, memory, steps), memory.ptr
 
-    def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> Any:
+    def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> object:
         kind = _numpy_dtype(dtype)
         memory = base.data + byte_offset if base.data.ptr else base.data
         return self._cupy.ndarray(shape, kind, memory, [step * kind.itemsize for step in strides])
@@ -92,40 +90,41 @@ class _RawStream(NamedTuple):
         return 0, self.handle
 
 
-class _PackedDtypes(dict[Any, int]):
-    def __missing__(self, dtype: Any) -> int:
+class _PackedDtypes(dict[object, int]):
+    def __missing__(self, dtype: "numpy.dtype[numpy.generic]") -> int:
         known = dtypes.BY_NAME.get(dtype.name) if dtype.isnative else None
         return self.setdefault(dtype, known.packed if known else 0)
 
 
+Framework = TvmFfi | Cupy
 TVM_FFI = TvmFfi()
 PACKED_NUMPY_DTYPES = _PackedDtypes()
 cupy_framework = functools.cache(Cupy)
 
 
 @functools.cache
-def _numpy_dtype(packed: int) -> Any:
+def _numpy_dtype(packed: int) -> "numpy.dtype[numpy.generic]":
     name = dtypes.BY_PACKED[packed].name
     if name not in numpy.sctypeDict:
         importlib.import_module("ml_dtypes")  # It teaches NumPy bfloat16 and float8.
     return numpy.dtype(name)
 
 
-def framework_of(tensors: Sequence[Any]) -> TvmFfi | Cupy:
+def framework_of(tensors: Sequence[object]) -> Framework:
     has_cupy = Category.CUPY_ARRAY in map(category_of, tensors)
     return cupy_framework() if has_cupy else TVM_FFI
 
 
-def current_stream(tensors: Sequence[Any]) -> int:
-    """Of the first tensor that is on a GPU. The others may be in pinned host memory."""
+def current_stream(tensors: Sequence[object]) -> int:
+    """Returns the current stream for the first tensor that is on a GPU, and not in host memory."""
     ordinals = (ordinal for ordinal in map(_gpu_of, tensors) if ordinal is not None)
     ordinal = next(ordinals, None)
     return 0 if ordinal is None else framework_of(tensors).stream_of(ordinal)
 
 
 def _gpu_of(tensor: Any) -> int | None:
-    if array_interface.has_only_array_interface(tensor):
-        return array_interface.ordinal_of(tensor)
+    if not hasattr(tensor, "__dlpack__"):
+        return _gpu_by_address(tensor)
     device_type, ordinal = tensor.__dlpack_device__()
     return ordinal if device_type in GPU_DEVICE_TYPES else None
 
@@ -133,17 +132,60 @@ def _gpu_of(tensor: Any) -> int | None:
 def is_read_only(tensor: Any) -> bool:
     if isinstance(tensor, numpy.ndarray):
         return not tensor.flags.writeable
-    return category_of(tensor) == Category.JAX_ARRAY or array_interface.is_read_only(tensor)
+    if category_of(tensor) == Category.JAX_ARRAY:
+        return True
+    return not hasattr(tensor, "__dlpack__") and bool(tensor.__cuda_array_interface__["data"][1])
 
 
-def import_tensor(tensor: Any, stream: int | None) -> Any:
-    """A tvm_ffi.Tensor. The producer orders its pending work before `stream`, if one is given."""
+def import_tensor(tensor: object, stream: int | None) -> tvm_ffi.Tensor:
+    """Returns a tensor over the same memory. `stream`, if given, waits for the producer's work."""
     if isinstance(tensor, tvm_ffi.Tensor):
         return tensor
-    if array_interface.has_only_array_interface(tensor):
-        return array_interface.import_array(tensor, stream)
-    if isinstance(tensor, numpy.ndarray):  # It exports a read-only array only with a version.
+    if not hasattr(tensor, "__dlpack__"):
+        return _import_by_array_interface(tensor, stream)
+    if isinstance(tensor, numpy.ndarray):  # NumPy exports a read-only array only with a version.
         return tvm_ffi.from_dlpack(tensor.__dlpack__(max_version=(1, 0)))
     if stream is None or _gpu_of(tensor) is None:
         return tvm_ffi.from_dlpack(tensor.__dlpack__())
     return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))
+
+
+def _gpu_by_address(array: Any) -> int:
+    """Asks the driver which GPU has the array, since `__cuda_array_interface__` does not say."""
+    current = native().current_device()
+    found = native().ffi.describe_allocation(array.__cuda_array_interface__["data"][0], current)
+    if found is None:
+        return current
+    _, _, ordinal, is_host_memory = found
+    return current if is_host_memory else ordinal
+
+
+def _import_by_array_interface(array: Any, stream: int | None) -> tvm_ffi.Tensor:
+    """Imports an array that has no DLPack, such as Numba's. The result keeps the array alive."""
+    interface, ordinal = array.__cuda_array_interface__, _gpu_by_address(array)
+    subject = f"the __cuda_array_interface__ of a {type(array).__name__}"
+    if interface.get("mask") is not None:
+        raise TypeError(f"{subject} must have no mask; pass the data and the mask apart")
+    try:
+        capsule = numpy.asarray(_SeenByNumpy(array, interface)).__dlpack__()
+    except (BufferError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{subject} must have a dtype that torch has, and strides of whole elements, got "
+            f"{interface.get('typestr')!r} with strides {interface.get('strides')} ({error}); pass "
+            "a copy"
+        ) from error
+    pending = interface.get("stream")
+    if stream is not None and pending not in (None, stream or _LEGACY_DEFAULT_STREAM):
+        native().ffi.wait_for_stream(ordinal, stream, pending)
+    return native().ffi.on_gpu(tvm_ffi.from_dlpack(capsule), ordinal)
+
+
+class _SeenByNumpy:
+    """Shows a GPU array to NumPy, which turns it into DLPack without reading its memory."""
+
+    def __init__(self, array: object, interface: dict[str, Any]) -> None:
+        self._array = array
+        address, _ = interface["data"]
+        extents = {key: tuple(interface[key]) for key in ("shape", "strides") if interface.get(key)}
+        own = {"shape": (), **extents, "data": (address, False), "version": 3}
+        self.__array_interface__ = {**interface, **own}

@@ -5,7 +5,7 @@ Shared memory and registers follow CCCL's cuda/__device/arch_traits.h, to which 
 
 from typing import NamedTuple
 
-DEFAULT_SHARED_BYTES = 48 * 1024  # What a block may use on every GPU.
+DEFAULT_SHARED_BYTES = 48 * 1024  # A block may use this much on every GPU.
 REGISTERS_PER_MULTIPROCESSOR = 65536
 
 _SHARED_KIB_PER_MULTIPROCESSOR = {
@@ -45,12 +45,12 @@ MODELS = {
 
 
 def _reserved_shared_bytes(capability: int) -> int:
-    """What the driver keeps of each block's."""
+    """Returns how much shared memory the driver keeps for itself in each block."""
     return 1024 if capability >= 80 else 0
 
 
 def max_shared_bytes(capability: int) -> int | None:
-    """For one block that opts in."""
+    """Returns the most shared memory that a block can opt in to, or None for an unlisted GPU."""
     if (kib := _SHARED_KIB_PER_MULTIPROCESSOR.get(capability)) is None:
         return None
     can_opt_in = capability >= 70
@@ -58,7 +58,7 @@ def max_shared_bytes(capability: int) -> int | None:
 
 
 def shared_bytes_per_multiprocessor(capability: int, per_block: int) -> int:
-    """`per_block` is the driver's answer, which serves for a GPU that is not listed."""
+    """Returns the table's figure, or else derives one from the driver's limit `per_block`."""
     kib = _SHARED_KIB_PER_MULTIPROCESSOR.get(capability)
     return kib * 1024 if kib else per_block + _reserved_shared_bytes(capability)
 

@@ -24,13 +24,13 @@ _callbacks: ModuleType
 
 
 def register_callbacks(module: ModuleType) -> None:
-    """Names the module whose functions the shim calls. Those call the shim in turn."""
+    """Names the module of callbacks. It imports this one, so importing it here would be a cycle."""
     global _callbacks
     _callbacks = module
 
 
 def native() -> Shim:
-    """The module of csrc/python/module.cc, with its tvm-ffi exports as `.ffi`. Opens no driver."""
+    """Returns the shim, which is built and loaded on first use. This does not open the driver."""
     global _module
     if _module is None:
         with _loading:

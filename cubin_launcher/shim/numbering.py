@@ -1,7 +1,7 @@
 """The numbers by which plans know constants and types of container.
 
-No table here keeps an object alive, since a closure or a class may hold a model's weights. What
-does is a `Number`, and so the plan that has one. A number is never given out twice.
+No table here keeps an object alive, since a closure or a class may hold a model's weights. Only a
+`Number` does, and therefore any plan that holds one. A number is never given out twice.
 """
 
 import functools
@@ -12,17 +12,17 @@ from typing import Any
 
 from .. import locks
 
-# Mirror GroupTag in csrc/call.h.
+# These mirror GroupTag in csrc/call.h.
 TUPLE, LIST, DICT, KEYWORDS = range(4)
-OPAQUE = -1
+OPAQUE = -1  # Stands for any object that cannot be given a number.
 
 
 class Number(int):
-    """Keeps what it stands for alive."""
+    """A number that keeps alive the object that it stands for."""
 
     anchor: object
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
 
@@ -38,13 +38,9 @@ class _Content:
 _serials = itertools.count(KEYWORDS + 1)
 _numbering = locks.new_lock()
 
-# By number: what gives the object, or its _Content.
-_anchors: dict[int, Callable[[], Any]] = {
-    TUPLE: weakref.ref(tuple),
-    LIST: weakref.ref(list),
-    DICT: weakref.ref(dict),
-    KEYWORDS: weakref.ref(dict),
-}
+_BUILT_IN_GROUPS = {TUPLE: tuple, LIST: list, DICT: dict, KEYWORDS: dict}
+# For each number, a function (usually a weak reference) that returns its object or its _Content.
+_anchors: dict[int, Callable[[], object]] = {n: weakref.ref(t) for n, t in _BUILT_IN_GROUPS.items()}
 _by_id: dict[int, int] = {}
 _by_hash: dict[int, tuple[weakref.ref[_Content], ...]] = {}
 _stale_hashes: list[int] = []  # Cleaned up later, because a collection may come at any moment.
@@ -56,27 +52,24 @@ def constant(number: int) -> Any:
 
 
 def held(number: int) -> Number:
-    """Of an object that is alive now."""
+    """Returns `number` as a Number. Its object must still be alive."""
     made = Number(number)
     made.anchor = _anchors[number]()
     return made
 
 
 def by_identity(value: object) -> int:
-    """A plain int, which is good for as long as the caller has the object."""
+    """Returns the object's number as a plain int, which is valid while the object lives."""
     try:
         return _by_id[id(value)]
     except KeyError:
-        return _add_identity(value)
-
-
-def _add_identity(value: object) -> int:
+        pass
     with _numbering:
         if id(value) not in _by_id:
             number = next(_serials)
             try:
                 _anchors[number] = weakref.ref(value, functools.partial(_forget, number, id(value)))
-            except TypeError:  # Such as a torch.dtype, which lives as long as torch anyway.
+            except TypeError:  # It takes no weak reference. A torch.dtype is never freed anyway.
                 _anchors[number] = lambda: value
             _by_id[id(value)] = number
         return _by_id[id(value)]
@@ -87,11 +80,9 @@ def _forget(number: int, identity: int, _: object) -> None:
     _by_id.pop(identity, None)
 
 
-def by_content(key: Any, value: object = None) -> int:
-    """Equal keys of one type share a Number, which stands for `value`, or else for the key itself.
-
-    OPAQUE if the key cannot be hashed.
-    """
+def by_content(key: object, value: object = None) -> int:
+    """Returns the Number that equal keys of one type share, or OPAQUE if the key cannot be hashed.
+    The Number stands for `value`, or else for the key itself."""
     try:
         references = _by_hash.get(hash(key), ())
     except TypeError:
@@ -109,7 +100,7 @@ def by_content(key: Any, value: object = None) -> int:
 
 
 def constexpr_by_content(constexpr: Any) -> int:
-    """A tl.constexpr's == gives a constexpr, and makes 1 equal to True and 0.0 to -0.0."""
+    """Numbers a tl.constexpr, whose == gives a constexpr and equates 1 with True, 0.0 with -0.0."""
     return by_content((repr(constexpr.value), constexpr.value), constexpr)
 
 

@@ -37,54 +37,44 @@ _ARRAY_PACKAGES = {
     "jaxlib": Category.JAX_ARRAY,
 }
 
-_classified: weakref.WeakKeyDictionary[type, tuple[Category, int, Any]] = (
-    weakref.WeakKeyDictionary()
-)
+_classified = weakref.WeakKeyDictionary[type, tuple[Category, int, object]]()
 
-# Compared by identity, yet with nothing in them that a wrapper would expect to change.
-_IDENTITIES = (
-    enum.Enum,
-    type,
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.ModuleType,
-    torch.dtype,
-    torch.memory_format,
-    torch.layout,
-)
+# These compare by identity, yet count as constants: a wrapper would not expect them to change.
+_TORCH_ENUMS = (torch.dtype, torch.memory_format, torch.layout)
+_DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_IDENTITIES = (enum.Enum, *_DEFINITIONS, *_TORCH_ENUMS)
 
 
-def category_of(value: Any) -> Category:
-    kind: Any = type(value)
-    return classify(kind)[0]
+def category_of(value: object) -> Category:
+    return classify(type(value))[0]
 
 
-def number_of(value: Any) -> int:
-    """Equal values of one type share a number, which keeps them alive; OPAQUE if unhashable."""
+def number_of(value: object) -> int:
+    """Returns the Number that equal values of one type share, or OPAQUE for an unhashable value."""
     number = _numberer(type(value))(value)
     return number if number == OPAQUE else numbering.held(number)
 
 
-def _numberer(kind: type) -> Callable[[Any], int]:
+def _numberer(kind: type) -> Callable[[object], int]:
     if kind.__name__ == "constexpr":
         return numbering.constexpr_by_content
-    is_permanent = kind in (torch.dtype, torch.memory_format, torch.layout)
     is_identity = kind.__eq__ is object.__eq__ and kind.__weakrefoffset__ != 0
-    return numbering.by_identity if is_permanent or is_identity else numbering.by_content
+    return numbering.by_identity if is_identity or kind in _TORCH_ENUMS else numbering.by_content
 
 
 def classify(kind: type) -> tuple[Category, int, Any]:
-    """The category; a group's tag; and what numbers, converts, lists or exports such an object."""
+    """Returns a type's category, its tag if it is a group, and its handler. The handler numbers a
+    constant, converts a value, lists a group's items, or is torch's DLPack exchange table."""
     if (known := _classified.get(kind)) is None:
         known = _classified[kind] = _classify(kind)
     category, tag, handler = known
     return category, numbering.held(tag) if tag > KEYWORDS else tag, handler
 
 
-def _classify(kind: type) -> tuple[Category, int, Any]:
-    """The answer must not refer to the class, or the class would never be freed."""
+def _classify(kind: type) -> tuple[Category, int, object]:
+    # The answer must not refer to the class, or the class would never be freed.
     if issubclass(kind, torch.Tensor):
-        return Category.TORCH_TENSOR, 0, kind.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
+        return Category.TORCH_TENSOR, 0, kind.__dlpack_c_exchange_api__
     if issubclass(kind, (numpy.generic, numpy.ndarray)):
         return Category.CONVERTED, 0, from_numpy
     if hasattr(kind, "__dlpack__"):
@@ -109,7 +99,7 @@ def _classify(kind: type) -> tuple[Category, int, Any]:
     return Category.OPAQUE, 0, None
 
 
-def _items_getter(kind: type) -> Callable[[Any], tuple[Any, ...]] | None:
+def _items_getter(kind: type) -> Callable[[Any], tuple[object, ...]] | None:
     if kind in (tuple, list, torch.Size) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return tuple
     if issubclass(kind, dict) and kind.__name__ in ("dict", "OrderedDict"):
@@ -119,8 +109,8 @@ def _items_getter(kind: type) -> Callable[[Any], tuple[Any, ...]] | None:
     return None
 
 
-def _attributes(fields: tuple[str, ...], with_others: bool, value: Any) -> tuple[Any, ...]:
-    """The fields, then a dict of any other attributes, such as __post_init__ may set."""
+def _attributes(fields: tuple[str, ...], with_others: bool, value: object) -> tuple[object, ...]:
+    """Returns the fields, then a dict of any other attributes, such as __post_init__ may set."""
     items = tuple(getattr(value, name) for name in fields)
     attributes = getattr(value, "__dict__", {}) if with_others else {}
     others = {name: item for name, item in attributes.items() if name not in fields}
@@ -128,7 +118,7 @@ def _attributes(fields: tuple[str, ...], with_others: bool, value: Any) -> tuple
 
 
 def field_names(kind: type) -> tuple[str, ...]:
-    """Of a named tuple, a dataclass, or the wrapper that triton.reinterpret returns."""
+    """Returns the fields of a named tuple, a dataclass or a triton.reinterpret result, else ()."""
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     if kind.__name__ == "TensorWrapper" and kind.__module__.startswith("triton."):
@@ -137,8 +127,7 @@ def field_names(kind: type) -> tuple[str, ...]:
 
 
 def group_of(value: object) -> tuple[int, tuple[Any, ...]] | None:
-    """The tag and the items of a container that the shim would open. A dict's items alternate
-    between keys and values."""
+    """Returns a group's tag and items, else None. A dict's items are keys and values in turn."""
     if isinstance(value, torch.Tensor):
         return None
     category, tag, items = classify(value.__class__)
@@ -172,8 +161,8 @@ def plain_scalar(value: Any) -> Any:
     return from_numpy(value) if isinstance(value, numpy.generic) else value
 
 
-def from_numpy(value: Any) -> Any:
-    """A number for a number, its bytes for a struct or a complex number, and an array as it is."""
+def from_numpy(value: Any) -> object:
+    """Converts a NumPy number to Python's, and a struct or complex to bytes. An array stays."""
     if isinstance(value, numpy.ndarray) and (value.ndim > 0 or value.dtype.kind != "V"):
         return value
     if value.dtype.kind in "Vc":

@@ -103,7 +103,7 @@ class Request:
     device: Device
     stream: int
     facts: Sequence[int]  # In the order of torch_api.FACTS.
-    # In a library: for each argument the sizes, or the value, that its signature has checked.
+    # In a library, this has each argument's declared sizes or value, which the signature checks.
     declared: Sequence[tuple[expr.Expr, ...]] | None = None
     has_data: bool = True  # False for a compiler's example, whose addresses are made up.
 
@@ -122,6 +122,6 @@ class Request:
         if leaf.op == "scalar":
             return argument.number()
         if leaf.op == "address":
-            return int(argument.tensor.address)
+            return argument.tensor.address
         extents = argument.tensor.shape if leaf.op == "size" else argument.tensor.strides
-        return int(extents[leaf.literals[1]])
+        return extents[leaf.literals[1]]

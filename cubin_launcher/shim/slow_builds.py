@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 300.0
 def build_once(
     item: disk_cache.Item, build: Callable[[], Mapping[str, bytes]], announce: str | None
 ) -> Mapping[str, bytes]:
-    """The item's files. `announce` names them on stderr if this process has to build them."""
+    """Returns the item's files. A process that has to build them names `announce` on stderr."""
     if (stored := item.read()) is None:
         with _turn_to_build(item):
             if (stored := item.read()) is None:
@@ -30,10 +30,10 @@ def build_once(
 
 @contextlib.contextmanager
 def _turn_to_build(item: disk_cache.Item) -> Iterator[None]:
-    """The lock only saves work, since an item appears whole however many processes write it. So
-    a file system without locks is no error, and one that cannot be written is reported later."""
+    """Locks the item if it can. That only saves work, since an item appears whole however many
+    processes write it. A folder that cannot be written is reported later, by the write."""
     stem = item.path("")
-    # Named as a draft, so that `clean` removes the one that a killed builder leaves.
+    # The lock file is named as a draft, so that `clean` removes it if the builder is killed.
     path = stem.with_name(f".{disk_cache.digest(stem.name.encode())[:32]}.draft")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -45,7 +45,7 @@ def _turn_to_build(item: disk_cache.Item) -> Iterator[None]:
 
 
 def _wait_for_lock(file: IO[bytes]) -> None:
-    """Unlike flock, this kind of lock ends with its process even if that has forked."""
+    # Unlike flock, lockf's lock ends with its process even if that process has forked.
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         try:

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 from ..pickling import public
 from ..symbolic.scope import active_scope, refuse
 from .loader import native
 
 
+class _Stream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
 @public
 @contextlib.contextmanager
-def stream(stream: Any) -> Iterator[None]:
+def stream(stream: int | _Stream) -> Iterator[None]:
     """Launch on `stream` in this thread, instead of on the tensors' framework's current stream.
 
     `stream` is a raw handle, or an object with `__cuda_stream__`, as the streams of torch, CuPy and
@@ -26,7 +30,7 @@ def stream(stream: Any) -> Iterator[None]:
         native().swap_stream(outer)
 
 
-def _handle_of(stream: Any) -> int:
+def _handle_of(stream: object) -> int:
     handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
     if not isinstance(handle, int) or isinstance(handle, bool):
         raise TypeError(
