@@ -23,7 +23,7 @@ AWKWARD = "a $b é"
 
 def with_native_code(folder):
     """A build directory with no kernel, but with the C++ that would take a minute to compile."""
-    runtime = build._entry("runtime", build._RUNTIME_FOLDERS).path(".json")
+    runtime = build._item("runtime", build._RUNTIME_FOLDERS).path(".json")
     for entry in (build.shim_path(), runtime, fake_driver.load().path):
         (folder / entry.parent.name).mkdir(parents=True, exist_ok=True)
         for path in entry.parent.glob(f"{entry.stem}.*"):

@@ -38,7 +38,7 @@ def test_no_import_cycle():
 
 
 def test_each_layer_imports_only_from_those_before_it():
-    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("`csrc/` |")[0]
     cells = " ".join(re.findall(r"^\| (`[^|]*)\|", table, re.MULTILINE))
     layers = [name.replace("/", ".") for name in re.findall(r"`([\w/]+?)(?:/|\.py)`", cells)]
     assert set(layers) <= set(MODULES)

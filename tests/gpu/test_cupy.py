@@ -114,7 +114,7 @@ def test_torch_with_no_cuda_is_enough(run_python):
         import torch
         torch.cuda.is_available = lambda: False
         torch.cuda._lazy_init = None
-        import cupy, kernels, cubin_launcher as cl
+        import cupy, sample_kernels, cubin_launcher as cl
 
         assert cl.jit(sample_kernels.scaled)(cupy.ones(10, cupy.float32), 3.0).sum() == 30
     """)

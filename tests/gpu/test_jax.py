@@ -140,7 +140,7 @@ def test_no_stream_is_left_for_the_next_call(function):
 
 def test_first_launch_inside_xlas_graph_replays_after_collection(run_python, tmp_path):
     script = """
-        import gc, jax, kernels, cubin_launcher as cl
+        import gc, jax, sample_kernels, cubin_launcher as cl
 
         function = cl.to_jax(lambda x: sample_kernels.scaled(sample_kernels.scaled(x, 3.0)))
         x = jax.numpy.ones(100)

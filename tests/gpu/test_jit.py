@@ -243,7 +243,7 @@ def test_results_come_from_an_allocator_that_was_plugged_in(run_python, tmp_path
     """)
     library = compile_host(source, tmp_path / "allocator.so", "-shared", "-fPIC")
     script = f"""
-        import ctypes, torch, kernels, cubin_launcher as cl
+        import ctypes, torch, sample_kernels, cubin_launcher as cl
 
         plugged = torch.cuda.memory.CUDAPluggableAllocator("{library}", "take", "give")
         torch.cuda.memory.change_current_allocator(plugged)

@@ -163,7 +163,7 @@ def test_pickle_names_what_the_first_release_named():
     text = pickle.dumps(kernels, protocol=0).decode("latin-1")
     for name in ("cuda\n_CompileOnce", "nvrtc\ncompile_kernel", "nvrtc\nSource", "built\nPrebuilt"):
         assert name in text
-    source = kernels[0]._definition.compile._compile_for.args[0]
+    source = kernels[0]._code
     assert [*vars(source)] == ["text", "path", "kernel", "options", "headers"]
     again = pickle.loads(text.encode("latin-1"))
     assert [k.compile("sm_90").data for k in again] == [k.compile("sm_90").data for k in kernels]

@@ -176,7 +176,7 @@ def test_versions_of_nvrtc_and_of_the_ptx_linker_change_the_key(monkeypatch):
 
 def test_header_flag_compiler_and_tvm_ffi_each_change_the_runtimes_key(tmp_path, monkeypatch):
     def path():
-        return build._entry("runtime", build._RUNTIME_FOLDERS).path(".o")
+        return build._item("runtime", build._RUNTIME_FOLDERS).path(".o")
 
     paths, sources = [path()], shutil.copytree(build.source_dir(), tmp_path / "csrc")
     monkeypatch.setattr(build, "source_dir", lambda: sources)

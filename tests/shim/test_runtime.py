@@ -73,7 +73,7 @@ def test_warm_call_allocates_nothing(run_python):
     counter = fake_driver.build_library("mallocs", [Path(__file__).with_name("malloc_counter.cc")])
     script = """
         import fake_driver; fake_driver.load()
-        import ctypes, cubin_launcher as cl, kernels
+        import ctypes, cubin_launcher as cl, sample_kernels
         from fake_driver.tensors import empty
 
         fake_driver.load().lib.fake_set_recording(False)

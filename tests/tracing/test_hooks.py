@@ -65,7 +65,7 @@ def test_interpreter_that_takes_shortcuts_anyway_is_refused_before_any_trace(mon
 
 
 def test_torch_from_which_nothing_can_be_hidden_is_refused(monkeypatch, driver):
-    monkeypatch.setattr(torch_api, "hidden_from_dynamo", lambda function: function)
+    monkeypatch.setattr(torch_compiler, "hidden_from_dynamo", lambda function: function)
     torch_compiler.check_hiding.cache_clear()
     with pytest.raises(cl.Error, match="cannot hide its own code from torch.compile in torch 2"):
         cl.cuda_kernel("__global__ void k() {}", "k")[1, 1]()
