@@ -1,9 +1,7 @@
 """Triton and CUDA kernels, and their Python wrappers, as one checked native call."""
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import integrations, old_pickles
 from .disk_cache import set_build_dir
@@ -23,7 +21,6 @@ if TYPE_CHECKING:
     from .library.build.library import Library
     from .library.loaded import load
     from .shim.streams import stream
-
 
 __all__ = [
     "CompileError",
@@ -47,7 +44,7 @@ __all__ = [
     "triton_kernel",
 ]
 
-# Imported on first use, because they bring in torch and Triton.
+# These names are imported on first use, because their modules bring in torch and Triton.
 _MODULES = {
     "Library": ".library.build.library",
     "cuda_kernel": ".callables.cuda_kernel",
@@ -67,7 +64,7 @@ integrations.register_adapters()
 old_pickles.register_old_modules()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 # A container's items, and a function that makes a container of the same kind from new items.
-Opened = tuple[Iterable[object], Callable[[list[Any]], object]]
+Opened = tuple[Iterable[object], Callable[[list[object]], object]]
 
 
 class Walker:
-    def __init__(self, open_container: Callable[[Any], Opened | None]) -> None:
-        """`open_container` returns None for a leaf."""
+    def __init__(self, open_container: Callable[[object], Opened | None]) -> None:
+        """`open_container` takes a container apart, and returns None for any other value."""
         self._open = open_container
 
     def map(self, function: Callable[[Any], object], value: object, kind: type = object) -> Any:
@@ -30,7 +30,7 @@ class Walker:
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """`map` over the positional arguments of a call, and then over its keywords."""
+        """Applies `map` to the positional arguments of a call, and then to its keywords."""
         positional = tuple(self.map(function, value) for value in args)
         return positional, {name: self.map(function, value) for name, value in kwargs.items()}
 

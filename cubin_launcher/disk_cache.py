@@ -1,16 +1,19 @@
 """The build directory: items under content keys, which appear whole or not at all."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import limits
 from .errors import Error
 from .pickling import public
 
@@ -18,6 +21,10 @@ FORMAT = 1
 
 _FOLDERS = ("kernels", "shim", "sources", "tuning")
 _ITEM_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|(\w+\.)?o)")
+
+# A file system may give two writes the same time stamp if they are closer than this.
+_TIME_STAMP_SECONDS = 2
+_LIBRARY_HEAD_BYTES = 2**20
 
 _chosen_dir: Path | None = None
 
@@ -44,14 +51,37 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def digest_of_file(path: str) -> str:
+    """The digest of a file's contents. A file that has not changed lately is read only once."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "absent"  # The compiler reports that, if it needs the file.
+    if time.time() - status.st_ctime < _TIME_STAMP_SECONDS:
+        return digest(limits.read_file(Path(path)))
+    return _cached_digest(path, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_digest(path: str, stamp: tuple[int, ...]) -> str:
+    return digest(limits.read_file(Path(path)))
+
+
+def library_fingerprint(path: Path) -> str:
+    """Identifies one of NVIDIA's libraries, which are too large to read in each process. Any two
+    builds differ in their size or in their first part, which has the addresses of the symbols."""
+    with path.open("rb") as file:
+        return f"{path.stat().st_size}-{digest(file.read(_LIBRARY_HEAD_BYTES))}"
+
+
 def readable(label: str) -> str:
-    """As much of it as is safe in a file's name."""
+    """The end of `label`, with only the characters that are safe in a file's name."""
     return re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")[-96:]
 
 
 @dataclass(frozen=True)
 class Stored:
-    metadata: Any
+    metadata: Any  # Whatever JSON the item's writer chose.
     files: Mapping[str, bytes]
 
 
@@ -66,7 +96,7 @@ class Item:
         return self._stem.with_suffix(suffix)
 
     def read(self) -> Stored | None:
-        """None if the item is missing or damaged, which both mean that it must be built."""
+        """The item's contents, or None if it is missing or damaged and so must be built."""
         try:
             record = json.loads(self.path(".json").read_bytes())
             checksum = record.pop("sha256")
@@ -122,7 +152,7 @@ def _checksum(stored: Stored) -> str:
 
 
 def publish(files: Mapping[Path, bytes]) -> None:
-    """Writes all of them under other names first, so that a failure changes none."""
+    """Writes all the files as drafts and then renames them, so that a failed write changes none."""
     drafts = {path: path.with_name(f".{uuid.uuid4().hex}.draft") for path in files}
     try:
         for path, draft in drafts.items():

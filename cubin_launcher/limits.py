@@ -3,10 +3,10 @@
 import stat
 from pathlib import Path
 
-MAX_STEPS = 10_000  # In a plan.
-MAX_GUARDS = 50_000  # In a plan.
+MAX_STEPS = 10_000  # This counts the steps of one plan.
+MAX_GUARDS = 50_000  # This counts the guards of one plan.
 MAX_EXPRESSION_DEPTH = 50_000
-MAX_PLANS = 4096  # In a function, and also variants in a step.
+MAX_PLANS = 4096  # This counts the plans of one function, and also the variants of one step.
 MAX_FILE_BYTES = 2**30
 
 
@@ -19,8 +19,9 @@ def check_size(what: object, size: int) -> None:
 
 
 def read_file(path: Path) -> bytes:
+    """Raises ValueError for a file that is too large or, like a pipe, may never end."""
     status = path.stat()
-    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # It may never end.
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise ValueError(
             f"{path} must be a regular file, got a device, a pipe or a socket; copy its contents "
             "to a file"

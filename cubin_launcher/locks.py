@@ -6,7 +6,8 @@ package therefore makes every lock with `new_lock`, and changes process-wide sta
 
 from __future__ import annotations
 
-# Both take a lock of their own before a fork. Imported first, they do so after the wait below.
+# concurrent.futures and logging each take a lock before a fork. Fork handlers run in reverse order
+# of registration, so importing them here makes them take it only after `_before_fork` has waited.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
 import logging  # noqa: F401
@@ -18,13 +19,13 @@ from typing import Any, Generic, TypeVar, overload
 
 _T = TypeVar("_T")
 
-# Bounded, because the other thread may run a user's hook that in turn waits for the fork.
+# The delay is bounded, because the delaying thread may run user code that waits for the fork.
 _LONGEST_DELAY_SECONDS = 30
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _delaying: list[int] = []  # A thread's id for each open `delaying_forks`.
 
-# No fork happens while it is held. For a few lines that wait for nothing and must be seen whole.
+# No fork happens while this is held. It is for short changes that a child must not see half done.
 between_forks = threading.RLock()
 _delay_ended = threading.Condition(between_forks)
 
@@ -38,8 +39,8 @@ def new_lock() -> threading.RLock:
 
 @contextlib.contextmanager
 def delaying_forks() -> Iterator[None]:
-    """Another thread's fork waits for this block. For compilers and imports, whose locks are not
-    ours to free. Several threads can be inside at once. Also a decorator."""
+    """Makes another thread's fork wait until this block ends. It is for compilers and imports,
+    whose locks we cannot free in the child. Several threads can be inside at once."""
     thread = threading.get_ident()
     try:
         with between_forks:
@@ -53,21 +54,18 @@ def delaying_forks() -> Iterator[None]:
 
 
 def keep_own_thread(threads: list[int]) -> None:
-    """In a child: drops the ids of the threads that stayed with the parent."""
+    """Drops, in a forked child, the ids of the threads that stayed with the parent."""
     threads[:] = [thread for thread in threads if thread == threading.get_ident()]
 
 
 class cached_property(Generic[_T]):
-    """Like functools', which before Python 3.12 holds one lock for all instances of the class.
+    """A cached property with no lock. Before Python 3.12, functools' holds one for all instances.
 
     Threads that race may each compute a value, and all get the one that was stored first.
     """
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> cached_property[_T]: ...
@@ -78,7 +76,7 @@ class cached_property(Generic[_T]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        return vars(instance).setdefault(self._name, self._compute(instance))
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def _before_fork() -> None:
@@ -93,7 +91,8 @@ def _in_child() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            lock._at_fork_reinit()  # What the standard library does with its own locks.
+            # The standard library resets its own locks in the same way.
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 os.register_at_fork(

@@ -10,15 +10,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-cl: Any = sys.modules[__package__]
+cl = sys.modules[__package__]
 
 
 class _Fields:
     """Takes the attributes of an object whose class is gone."""
 
 
-class _Tuple(tuple[Any, ...]):
-    """Likewise for a named tuple."""
+class _Tuple(tuple[object, ...]):
+    """Takes the items of a named tuple whose class is gone."""
 
     def __new__(cls, *items: object) -> "_Tuple":
         return super().__new__(cls, items)
@@ -51,7 +51,7 @@ def _overload(state: dict[str, Any]) -> object:
     from .library.declare.overload import Overload
     from .shim.objects import groups
 
-    given = state["_args"], state["_kwargs"]  # With a hole in the place of each parameter.
+    given = state["_args"], state["_kwargs"]  # A _Hole stands for each parameter.
     args, kwargs = groups.map(lambda hole: state["parameters"][hole.position][1], given, _Fields)
     return Overload(state["name"], state["_wrapper"], args, kwargs)
 
@@ -65,7 +65,7 @@ def _jax_function(state: dict[str, Any]) -> object:
     return cl.to_jax(state["_function"], state["_backward"], writes)
 
 
-# By old module, its classes. Each of these modules also has every public name. The classes of
+# This lists the classes of each old module, which also has every public name. The classes of
 # kernels/cubin.py, prebuilt.py, c_types.py and elf.py are still where those pickles look for them.
 _OLD_NAMES: dict[str, dict[str, object]] = {
     "function": {"Function": lambda wrapper, graphs: cl.jit(wrapper, graphs=graphs)},
@@ -82,10 +82,8 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "library.archive": {"Archive": _Fields},
     "frameworks.jax_call": {"JaxFunction": _turning_into(_jax_function)},
     **{f"engines.{name}": {} for name in ("onnx_export", "onnx_session", "tensorrt_plugin")},
-    **{
-        name: {}
-        for name in ("frameworks.torch_operator", "library.library", "runtime.streams", "store")
-    },
+    **{name: {} for name in ("frameworks.torch_operator", "library.library")},
+    **{name: {} for name in ("runtime.streams", "store")},
 }
 
 
@@ -96,14 +94,13 @@ def _public_name(name: str) -> object:
 
 
 class _OldModules:
-    """The finder and loader of those modules and their packages. Python asks it last."""
+    """Finds and loads the modules of _OLD_NAMES, and their packages. Python asks it last."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         package, _dot, rest = name.partition(".")
-        is_old = package == __package__ and any(
-            f"{old}.".startswith(f"{rest}.") for old in _OLD_NAMES
-        )
-        return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
+        if package == __package__ and any(f"{old}.".startswith(f"{rest}.") for old in _OLD_NAMES):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

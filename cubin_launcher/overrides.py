@@ -6,14 +6,13 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from . import locks
 
-_ABSENT: Any = object()
+_ABSENT = object()
 
 # An attribute's owner and name, and what a thread sees there instead.
-Hook = tuple[Any, str, Callable[..., Any]]
+Hook = tuple[object, str, Callable[..., object]]
 
 
 class Override:
@@ -23,76 +22,68 @@ class Override:
     called with the same arguments, or as the property's getter.
     """
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self._owner, self._name = owner, name
         self._users: list[int] = []  # A thread's id for each open `applied`.
-        self._own = _ABSENT
+        self._saved = _ABSENT  # What the owner's own __dict__ held under the name.
         self._thread = threading.local()
 
     @contextlib.contextmanager
-    def applied(self, replacement: Callable[..., Any] | None) -> Iterator[None]:
-        """None gives the thread the original back for a while."""
+    def applied(self, replacement: Callable[..., object] | None) -> Iterator[None]:
+        """With None as `replacement`, this thread sees the original inside the block."""
         outer = getattr(self._thread, "replacement", None)
-        self._add_user()
+        with locks.between_forks:
+            if not self._users:
+                self._install()
+            self._users.append(threading.get_ident())
         try:
             self._thread.replacement = replacement
             yield
         finally:
             self._thread.replacement = outer
-            self._remove_user()
+            with locks.between_forks:
+                self._users.remove(threading.get_ident())
+                self._restore_if_unused()
 
     def forget_other_threads(self) -> None:
-        """In a forked child, where they will never leave `applied`."""
+        """Is called in a forked child, where the other threads will never leave `applied`."""
         if self._users:
             locks.keep_own_thread(self._users)
             self._restore_if_unused()
 
-    def _add_user(self) -> None:
-        with locks.between_forks:
-            if not self._users:
-                self._own = vars(self._owner).get(self._name, _ABSENT)
-                setattr(self._owner, self._name, self._make_switch())
-            self._users.append(threading.get_ident())
+    def _install(self) -> None:
+        """Replaces the attribute with a switch that calls the current thread's replacement."""
+        original = inspect.getattr_static(self._owner, self._name)
+        is_property = isinstance(original, property)
+        function = original.fget if is_property else original
 
-    def _remove_user(self) -> None:
-        with locks.between_forks:
-            self._users.remove(threading.get_ident())
-            self._restore_if_unused()
+        @functools.wraps(function)
+        def switch(*args: object, **kwargs: object) -> object:
+            return (getattr(self._thread, "replacement", None) or function)(*args, **kwargs)
+
+        self._saved = vars(self._owner).get(self._name, _ABSENT)
+        setattr(self._owner, self._name, property(switch, original.fset) if is_property else switch)
 
     def _restore_if_unused(self) -> None:
         if self._users:
             return
-        if self._own is _ABSENT:
+        if self._saved is _ABSENT:
             delattr(self._owner, self._name)
         else:
-            setattr(self._owner, self._name, self._own)
-
-    def _make_switch(self) -> Any:
-        original = inspect.getattr_static(self._owner, self._name)
-        if isinstance(original, property):
-            assert original.fget is not None
-            return property(self._switch(original.fget), original.fset)
-        return self._switch(original)
-
-    def _switch(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def switch(*args: Any, **kwargs: Any) -> Any:
-            return (getattr(self._thread, "replacement", None) or original)(*args, **kwargs)
-
-        return switch
+            setattr(self._owner, self._name, self._saved)
 
 
-_overrides: dict[tuple[Any, str], Override] = {}
+_overrides: dict[tuple[object, str], Override] = {}
 
 
-def override(owner: Any, name: str) -> Override:
-    """The one Override of this attribute."""
+def override(owner: object, name: str) -> Override:
+    """The Override of this attribute, which all threads share."""
     return _overrides.setdefault((owner, name), Override(owner, name))
 
 
 @contextlib.contextmanager
 def applied(hooks: Iterable[Hook], *, lifted: bool = False) -> Iterator[None]:
-    """This thread sees each replacement; or, if they are `lifted`, each original again."""
+    """Makes this thread see each hook's replacement, or with `lifted` each original again."""
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in hooks:
             stack.enter_context(override(owner, name).applied(None if lifted else replacement))

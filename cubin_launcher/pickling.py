@@ -26,7 +26,7 @@ def public(value: _T) -> _T:
 
 
 class Call(NamedTuple):
-    """Is unpickled as `function(*args)`."""
+    """A value that is unpickled as the result of `function(*args)`."""
 
     function: Callable[..., object]
     args: tuple[object, ...] = ()
@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 class Reference(NamedTuple):
-    """Is unpickled as the object that the module has under this dotted name."""
+    """A value that is unpickled as the object that `module` has under the dotted `name`."""
 
     module: str
     name: str
@@ -46,9 +46,9 @@ class Reference(NamedTuple):
 
 
 def find(value: object, function: object, pickler: type | None = None) -> Reference | None:
-    """Where `value` is, if it is one of the layers under the name of `function`.
+    """A Reference to `value`, if it is one of the layers under the name of `function`.
 
-    None also if the running pickler sends that module's functions by value.
+    Returns None if it is not, or if the running pickler sends that module's functions by value.
     """
     module, name = (getattr(function, key, None) for key in ("__module__", "__qualname__"))
     if not (isinstance(name, str) and module in sys.modules):
@@ -69,14 +69,14 @@ def find(value: object, function: object, pickler: type | None = None) -> Refere
 
 
 def pack(value: object, special: type, reduce: Callable[[Any], Reduced]) -> Call | None:
-    """`value` pickled so that `reduce` takes apart each instance of `special`. None unless
-    the running pickler sends code, and would fail on `value` by itself."""
+    """Pickles `value` at once, with `reduce` taking apart each instance of `special`. Returns None
+    unless the running pickler can send code by value and yet would fail on `value`."""
     kind: Any = _running_pickler()
     if kind is None or not _can_pickle(kind, lambda: None) or _can_pickle(kind, value):
         return None
 
     class Extended(kind):
-        def reducer_override(self, item: Any) -> Any:
+        def reducer_override(self, item: object) -> object:
             if not isinstance(item, special):
                 return super().reducer_override(item)
             found = find(item, getattr(item, "fn", None), kind)
@@ -87,7 +87,7 @@ def pack(value: object, special: type, reduce: Callable[[Any], Reduced]) -> Call
 
 
 def _is_sent_by_value(module: str, kind: type | None) -> bool:
-    """cloudpickle and its kin send code for __main__, which the receiver need not have."""
+    """Whether the pickler sends this module's code, as cloudpickle does for __main__."""
     if kind is None:
         return False
     registered = {"__main__"}
@@ -107,7 +107,7 @@ def _can_pickle(kind: type, value: object) -> bool:
 
 
 def _running_pickler() -> type | None:
-    """__reduce__ is not told who asks. A pickler that is written in Python is its caller."""
+    """The class of the pickler that called __reduce__. Only one written in Python can be seen."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "__reduce__":
         frame = frame.f_back

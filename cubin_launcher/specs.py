@@ -1,4 +1,4 @@
-"""Stand-ins for arguments, for compiling with no GPU."""
+"""Descriptions of arguments, which take their place when compiling with no GPU."""
 
 import operator
 import re

@@ -13,6 +13,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 def user_line() -> str:
+    """The file and line of the innermost frame that is in none of _LIBRARIES."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back

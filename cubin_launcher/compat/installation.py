@@ -15,7 +15,7 @@ _TORCH_HEADER = "ATen/core/Tensor.h"
 
 
 def python_headers() -> Path:
-    # Some of Debian's Pythons give the first as a folder under /usr/local that does not exist.
+    # The default scheme of some Debian Pythons names a folder under /usr/local that does not exist.
     folders = sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")
     for folder in map(Path, folders):
         if (folder / "Python.h").is_file():
@@ -34,7 +34,7 @@ def loaded_library(name: str) -> Path | None:
 
 
 def torch_libraries() -> dict[str, Path]:
-    """By name. A wheel has them in torch/lib, and conda has some in the environment's lib."""
+    """The loaded file of each library, by name. Conda keeps some of them outside torch/lib."""
     found = {}
     for name in _TORCH_LIBRARIES:
         if (path := loaded_library(name)) is None or not path.is_file():
@@ -48,7 +48,7 @@ def torch_libraries() -> dict[str, Path]:
 
 
 def torch_headers() -> Path:
-    """In the package, or else in the prefix that holds the libraries, as lib or lib/<machine>."""
+    """The include folder in torch's package, or else beside its libraries' lib or lib/<machine>."""
     prefixes = Path(torch.__path__[0]), *torch_libraries()["c10"].parents[1:3]
     folders = list(dict.fromkeys(prefix / "include" for prefix in prefixes))
     for folder in folders:
@@ -61,24 +61,24 @@ def torch_headers() -> Path:
 
 
 def torch_build() -> list[object]:
-    """What tells builds of torch apart. Those of conda share a version and name no commit."""
+    """Identifies torch's build. Conda's share a version and name no commit, so sizes count too."""
     sizes = [path.stat().st_size for path in torch_libraries().values()]
     return [torch.__version__, torch.version.git_version, sizes]
 
 
 def abi_flag() -> str:
-    """torch's libraries take and return std::string, of which GCC has two layouts."""
+    """The compiler flag that gives std::string the layout that torch's libraries use."""
     return f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
 
 
 def cxx_library_name() -> str | None:
-    """Such as libstdc++.so.6.0.30. Code built for a newer one does not load beside it."""
+    """The loaded libstdc++'s file name. Code built for a newer release does not load beside it."""
     path = loaded_library("stdc++")
     return path.name if path else None
 
 
 def check_cxx_library(shim: bytes, compiler: str) -> None:
-    """A conda environment has a libstdc++ of its own, which may be older than the compiler's."""
+    """Raises CompileError if the shim needs a newer libstdc++ than the loaded one, as in conda."""
     from elftools.elf.elffile import ELFFile
 
     if (path := loaded_library("stdc++")) is None:

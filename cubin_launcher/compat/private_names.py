@@ -3,18 +3,19 @@
 import functools
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from ..errors import Error
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def explain_missing_name(error: Exception) -> Exception:
-    """An Error if this folder asked torch for a name that it lacks, and else `error` itself, which
-    may be that of the user's code."""
+    """Returns an Error if compat/ asked torch for a name that it lacks. Otherwise returns `error`
+    itself, which may come from the user's code."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     outside = [frame for frame in frames if frame.f_globals.get("__package__") != __package__]
     if any(frame.f_code.co_name != "__getattr__" for frame in outside):
@@ -25,22 +26,22 @@ def explain_missing_name(error: Exception) -> Exception:
     )
 
 
-def uses_private_names(function: _F) -> _F:
-    """Marks a function that uses private names. Those that a warm call runs do this inline."""
+def uses_private_names(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Makes a function explain a missing name. Those on a warm call's path do so inline instead."""
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
             return function(*args, **kwargs)
         except (AttributeError, ImportError) as error:
             raise explain_missing_name(error) from error.__cause__
 
-    return cast(_F, checked)
+    return checked
 
 
-def private_function(find: Callable[[], Any]) -> Callable[..., Any]:
-    """For one that few features need, so that only calling it fails where torch lacks it."""
+def private_function(find: Callable[[], Callable[..., _T]]) -> Callable[..., _T]:
+    """The function that `find` looks up. If torch lacks it, only a call of the result fails."""
     try:
-        return cast(Callable[..., Any], find())
+        return find()
     except AttributeError:
         return lambda *args: uses_private_names(find)()(*args)

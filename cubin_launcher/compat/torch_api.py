@@ -1,41 +1,41 @@
-"""Every private name of torch that the package uses, and the calls that need torch's GPU."""
+"""Torch's private names for tensors, autograd and settings, and the calls that need its GPU."""
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from .. import dtypes
-from ..dtypes import DType
 from ..errors import CompileError
 from .private_names import uses_private_names
 
-DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
+_TensorT = TypeVar("_TensorT", bound=Tensor)
 
+DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 
 # Every autograd.Function's apply is this method, or calls it.
 AUTOGRAD_APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
 
-# Names under which a TorchFunctionMode sees a change of grad mode, and the start of those of a
-# profiler's range.
-SET_GRAD_MODE, PROFILER_RANGE = "_set_grad_enabled", "_record_function"
+SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
+PROFILER_RANGE = "_record_function"  # It sees a profiler's range by names that start with this.
 
 
-def dtype_of(torch_dtype: Any) -> DType:
+def dtype_of(torch_dtype: torch.dtype) -> dtypes.DType:
     return dtypes.BY_NAME[dtypes.name_of(torch_dtype)]
 
 
 def autocast_state() -> int:
-    """0 when autocast is off for CUDA, else its dtype, packed."""
+    """The packed dtype of CUDA's autocast, or 0 if autocast is off."""
     if not torch.is_autocast_enabled("cuda"):
         return 0
     return dtype_of(torch.get_autocast_dtype("cuda")).packed
 
 
-# Wrappers choose dtypes, precisions and atomics by these.
+# Wrappers call these functions to choose dtypes, precisions and atomics.
 SETTING_GETTERS = uses_private_names(
     lambda: (
         torch.get_default_dtype,
@@ -45,21 +45,17 @@ SETTING_GETTERS = uses_private_names(
         torch._C._get_deterministic_algorithms,
     )
 )()
+_settings_seen: dict[tuple[object, ...], int] = {}
 
 
 def settings() -> int:
     """A number that changes with what SETTING_GETTERS answer."""
-    precisions = (
-        torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn")
-    )
-    state = (torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), *precisions)
+    cuda, cpu = (torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn"))
+    state = (torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), cuda, cpu)
     return _settings_seen.setdefault(state, len(_settings_seen))
 
 
-_settings_seen: dict[tuple[Any, ...], int] = {}
-
-
-def portable_settings() -> tuple[Any, str, bool]:
+def portable_settings() -> tuple[torch.dtype, str, bool]:
     """What SETTING_GETTERS read, for adopt_settings in another process."""
     cuda, cpu = (torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn"))
     precision = "highest" if cuda != "tf32" else "medium" if cpu == "bf16" else "high"
@@ -67,13 +63,13 @@ def portable_settings() -> tuple[Any, str, bool]:
 
 
 @uses_private_names
-def adopt_settings(dtype: Any, precision: str, deterministic: bool) -> None:
+def adopt_settings(dtype: torch.dtype, precision: str, deterministic: bool) -> None:
     torch.set_default_dtype(dtype)
     torch.set_float32_matmul_precision(precision)
     torch._C._set_deterministic_algorithms(deterministic)
 
 
-# State that a wrapper can observe, in the order of Fact in csrc/call.h.
+# These functions read torch's facts, in the order of Fact in csrc/call.h.
 FACTS: dict[str, Callable[[], int]] = {
     "grad_enabled": torch.is_grad_enabled,
     "inference_mode": torch.is_inference_mode_enabled,
@@ -84,7 +80,7 @@ FACTS: dict[str, Callable[[], int]] = {
 
 @uses_private_names
 def check_tensor_layout() -> None:
-    """csrc/python/torch.cc takes a tensor's TensorImpl from right behind the object's header."""
+    """Raises unless TensorImpl* follows a tensor's header, as csrc/python/torch.cc assumes."""
     probe = torch.empty(0, device="cpu")
     if ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value != probe._cdata:
         raise CompileError(
@@ -92,11 +88,11 @@ def check_tensor_layout() -> None:
         )
 
 
-# Bound now, because a trace for a stand-in GPU makes torch.cuda say yes.
+# This is bound at import, because a trace for a stand-in replaces it with one that returns True.
 has_cuda: Callable[[], bool] = torch.cuda.is_available
 
 
-def on_device(ordinal: int) -> contextlib.AbstractContextManager[Any]:
+def on_device(ordinal: int) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(ordinal) if has_cuda() else contextlib.nullcontext()
 
 
@@ -112,11 +108,11 @@ def working_on(ordinal: int, stream: int) -> Iterator[None]:
         yield
 
 
-def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, ordinal: int) -> Any:
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, ordinal: int) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{ordinal}")
 
 
-def bytes_at(address: int, count: int, ordinal: int) -> Any:
+def bytes_at(address: int, count: int, ordinal: int) -> Tensor:
     """A uint8 tensor over memory that someone else owns."""
     interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
     holder = SimpleNamespace(__cuda_array_interface__=interface)
@@ -124,20 +120,20 @@ def bytes_at(address: int, count: int, ordinal: int) -> Any:
 
 
 def view_of(
-    base: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, byte_offset: int
-) -> Any:
-    """`byte_offset` counts from the first element of `base`."""
+    base: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, byte_offset: int
+) -> Tensor:
+    """A view of the storage of `base` that starts `byte_offset` bytes after its first element."""
     base = base.detach()
     start = base.storage_offset() * base.element_size() + byte_offset
     if dtype != base.dtype:
-        # Through a view of no elements, which any dtype fits and which keeps the version counter.
+        # A view of no elements can take any dtype, and still shares the version counter.
         base = base.as_strided((0,), (1,), 0).view(dtype)
     return base.as_strided(shape, strides, start // dtype.itemsize)
 
 
 @uses_private_names
-def make_dataless(subclass: type, dtype: Any) -> Any:
-    return torch.Tensor._make_wrapper_subclass(subclass, (0,), dtype=dtype, device="cpu")
+def make_dataless(subclass: type[_TensorT], dtype: torch.dtype) -> _TensorT:
+    return Tensor._make_wrapper_subclass(subclass, (0,), dtype=dtype, device="cpu")  # type: ignore[arg-type]
 
 
 @uses_private_names
@@ -146,7 +142,7 @@ def plain_triton_launches() -> contextlib.AbstractContextManager[None]:
     return torch._library.triton.set_wrap_triton_enabled(False)
 
 
-def autograd_context(needs_input_grad: tuple[bool, ...]) -> Any:
+def autograd_context(needs_input_grad: tuple[bool, ...]) -> torch.autograd.function.FunctionCtx:
     context = torch.autograd.function.FunctionCtx()
     context.needs_input_grad = needs_input_grad
     context.dirty_tensors = context.non_differentiable = ()
@@ -154,10 +150,10 @@ def autograd_context(needs_input_grad: tuple[bool, ...]) -> Any:
 
 
 @uses_private_names
-def has_setup_context(function: Any) -> bool:
+def has_setup_context(function: type[torch.autograd.Function]) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 
 
 @uses_private_names
-def version_of(tensor: Any) -> int:
-    return int(tensor._version)
+def version_of(tensor: Tensor) -> int:
+    return tensor._version

@@ -1,29 +1,40 @@
 """Torch's private names for torch.compile, torch.export and their symbolic sizes."""
 
+from __future__ import annotations
+
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from ..errors import Error
 from .private_names import private_function, uses_private_names
 
+if TYPE_CHECKING:
+    from sympy import Expr, Symbol
+    from torch._dynamo.comptime import ComptimeContext
+    from torch._dynamo.types import DynamoFrameType
 
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile would otherwise compile every frame that a native call in its midst opens."""
+_T = TypeVar("_T")
+_UNKNOWN_SIZE_HINT = 64  # This is the example of a size that depends on data, and so has none.
 
-    def call(*args: Any) -> Any:
+assume = private_function(lambda: torch._check)
+
+
+def hidden_from_dynamo(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Wraps `function` so that torch.compile compiles none of the frames that it opens."""
+
+    def call(*args: object) -> _T:
         outer = set_eval_frame(None)
         try:
             return function(*args)
         finally:
             set_eval_frame(outer)
 
-    def call_by_public_names(*args: Any) -> Any:
-        """Second choice, because torch.compile looks at this frame itself."""
+    def call_by_public_names(*args: object) -> _T:
+        """This is only the fallback, because torch.compile does look at this frame itself."""
         is_loaded = "torch._dynamo" in sys.modules  # Its import takes seconds.
         return (torch.compiler.disable(function) if is_loaded else function)(*args)
 
@@ -36,14 +47,8 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-assume = private_function(lambda: torch._check)
-
-# For a size that depends on data, and so has no example.
-_UNKNOWN_SIZE_HINT = 64
-
-
 @uses_private_names
-def hint(value: Any, chosen: Mapping[Any, int] | None = None) -> Any:
+def hint(value: object, chosen: Mapping[Symbol, int] | None = None) -> Any:
     """The plain number that a symbolic one has in the example, with no guard. `chosen` gives some
     of its symbols other values."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
@@ -52,7 +57,7 @@ def hint(value: Any, chosen: Mapping[Any, int] | None = None) -> Any:
         return value.node.hint
     sizes, expression = value.node.shape_env, value.node.expr
 
-    def example(symbol: Any) -> Any:
+    def example(symbol: Symbol) -> Expr | int:
         if symbol in sizes.backed_var_to_val:
             return sizes.backed_var_to_val[symbol]
         known = sizes.var_to_range[symbol]
@@ -63,9 +68,9 @@ def hint(value: Any, chosen: Mapping[Any, int] | None = None) -> Any:
 
 
 @uses_private_names
-def sizes_that_may_be_small(values: Iterable[Any]) -> dict[Any, tuple[Any, int]]:
-    """Among the symbols of these numbers, those that can be 0 or 1, such as the length of x[mask].
-    For each its torch.SymInt and its least value. Torch takes any other to be at least 2."""
+def sizes_that_may_be_small(values: Iterable[object]) -> dict[Symbol, tuple[torch.SymInt, int]]:
+    """The SymInt and the least value of each symbol in `values` that can be 0 or 1, such as the
+    length of x[mask]. Torch takes every other symbol to be at least 2."""
     found = {}
     for value in values:
         if isinstance(value, torch.SymInt):
@@ -80,8 +85,8 @@ def sizes_that_may_be_small(values: Iterable[Any]) -> dict[Any, tuple[Any, int]]
 
 
 @uses_private_names
-def holds_where(condition: Any, replacements: Mapping[Any, Any]) -> bool:
-    """Whether that is certain once some symbols are replaced. Adds no guard."""
+def holds_where(condition: object, replacements: Mapping[Symbol, Expr | int]) -> bool:
+    """Whether `condition` is certain once these symbols are replaced. Adds no guard."""
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
     expression = condition.node.expr.subs(replacements)
@@ -91,15 +96,15 @@ def holds_where(condition: Any, replacements: Mapping[Any, Any]) -> bool:
 
 
 class DynamicSize(NamedTuple):
-    expression: Any
+    expression: Expr
     low: int
     high: int | None
     step: int
 
 
 @uses_private_names
-def dynamic_size(size: Any, least: int) -> DynamicSize | None:
-    """None for a size that is fixed. No symbol counts as less than `least`."""
+def dynamic_size(size: int | torch.SymInt, least: int) -> DynamicSize | None:
+    """The range of a size, or None if it is fixed. No symbol counts as less than `least`."""
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     if not isinstance(size, torch.SymInt) or not (expression := size.node.expr).free_symbols:
@@ -112,14 +117,15 @@ def dynamic_size(size: Any, least: int) -> DynamicSize | None:
     }
     bounds = bound_sympy(expression, ranges)
     high = int(bounds.upper) if bounds.upper < 2**62 else None
-    return DynamicSize(
-        expression, int(max(bounds.lower, 0)), high, abs(int(expression.as_coeff_Mul()[0]))
-    )
+    step = abs(int(expression.as_coeff_Mul()[0]))
+    return DynamicSize(expression, int(max(bounds.lower, 0)), high, step)
 
 
 @uses_private_names
-def export_for_onnx(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
-    """With the settings of torch.onnx.export, which add no guard on a size being 1."""
+def export_for_onnx(
+    model: torch.nn.Module, inputs: tuple[object, ...], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """Exports with the settings of torch.onnx.export, which add no guard on a size being 1."""
     from torch.fx.experimental import _config
 
     with _config.patch(backed_size_oblivious=True):
@@ -133,19 +139,19 @@ def export_for_onnx(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
 
 
 @uses_private_names
-def expression_of(symbolic: Any) -> Any:
+def expression_of(symbolic: torch.SymInt | torch.SymFloat | torch.SymBool) -> Expr:
     return symbolic.node.expr
 
 
-def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compiler.assume_constant_result, without the seconds that its import takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def constant_for_dynamo(function: _T) -> _T:
+    """Does what torch.compiler.assume_constant_result does, without its seconds of imports."""
+    function._dynamo_marked_constant = True
     return function
 
 
 @uses_private_names
-def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
-    """What makes torch.compile run a function at once, with a view of the caller's variables."""
+def at_compile_time() -> Callable[[Callable[[ComptimeContext], None]], None]:
+    """Returns `comptime`, whose argument torch.compile runs with a view of the caller's locals."""
     from torch._dynamo.comptime import comptime
 
     return comptime
@@ -162,15 +168,15 @@ def note_in_graph(text: str) -> None:
 
 
 @uses_private_names
-def compile_time_object(context: Any, name: str) -> Any:
+def compile_time_object(context: ComptimeContext, name: str) -> Any:
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
 @uses_private_names
-def compile_time_example(context: Any, name: str) -> Any:
-    """A variable with fake tensors and plain numbers. Raises if no graph could hold it."""
+def compile_time_example(context: ComptimeContext, name: str) -> Any:
+    """A local's value, with fake tensors and plain numbers. Raises if no graph could hold it."""
 
-    def example(item: Any) -> Any:
+    def example(item: object) -> object:
         return hint(item.node.meta["example_value"]) if isinstance(item, torch.fx.Proxy) else item
 
     return torch.utils._pytree.tree_map(example, context.get_local(name).as_proxy())
@@ -180,24 +186,8 @@ class _Offered(Exception):
     """Dynamo was offered a frame to compile. The argument is its code."""
 
 
-def _report_frame(frame: Any, *_: object) -> NoReturn:
+def _report_frame(frame: DynamoFrameType, *_: object, **__: object) -> NoReturn:
     raise _Offered(frame.f_code)
-
-
-def _first_offered(function: Callable[[], None]) -> CodeType | None:
-    try:
-        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
-    except AttributeError:  # hidden_from_dynamo then uses torch.compiler.disable, which is public.
-        return None
-    outer = set_compiler(_report_frame)
-    try:
-        function()
-    except _Offered as offered:
-        code: CodeType = offered.args[0]
-        return code
-    finally:
-        set_compiler(outer)
-    return None
 
 
 @functools.cache
@@ -207,7 +197,19 @@ def check_hiding() -> None:
     def inner() -> None:
         pass
 
-    if _first_offered(hidden_from_dynamo(inner)) is inner.__code__:
+    try:
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+    except AttributeError:  # hidden_from_dynamo then uses torch.compiler.disable, which is public.
+        return
+    hidden, is_seen = hidden_from_dynamo(inner), False
+    outer = set_compiler(_report_frame)
+    try:
+        hidden()
+    except _Offered as offered:
+        is_seen = offered.args[0] is inner.__code__
+    finally:
+        set_compiler(outer)
+    if is_seen:
         raise Error(
             f"cubin_launcher cannot hide its own code from torch.compile in torch "
             f"{torch.__version__}; upgrade cubin_launcher, or install a torch that it supports"

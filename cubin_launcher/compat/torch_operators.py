@@ -1,7 +1,9 @@
 """Torch's private names for its dispatcher, its custom operators and their storage."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,8 @@ class PythonOperator(NamedTuple):
     """One overload that torch.library.custom_op or triton_op made."""
 
     name: str
-    parameters: list[Any]  # The schema's torch.Arguments.
-    bodies: dict[str | None, Callable[..., Any]]  # By type of device; None is for any other.
+    parameters: list[torch.Argument]
+    bodies: dict[str | None, Callable[..., object]]  # The key is a device type, or None for any.
     # For each dispatch key with a kernel: whether that is the one that custom_op registered.
     is_own: dict[str, bool]
     is_view: bool
@@ -22,8 +24,8 @@ class PythonOperator(NamedTuple):
 
 
 @uses_private_names
-def is_python_operator(function: Any) -> bool:
-    """For torch.ops.<namespace>.<name>, it is enough that one overload is."""
+def is_python_operator(function: object) -> bool:
+    """Whether custom_op or triton_op made this overload, or any overload of this operator."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         return any(is_python_operator(getattr(function, name)) for name in function.overloads())
     return isinstance(function, torch._ops.OpOverload) and bool(
@@ -32,8 +34,9 @@ def is_python_operator(function: Any) -> bool:
 
 
 @uses_private_names
-def python_operator(overload: Any) -> PythonOperator:
+def python_operator(overload: torch._ops.OpOverload) -> PythonOperator:
     definition, schema = torch._library.custom_ops._maybe_get_opdef(overload), overload._schema
+    assert definition is not None  # The caller has asked is_python_operator.
     # The dump says where the schema and each kernel in use were registered.
     dump = torch._C._dispatch_dump(overload.name())
     places = dict(re.findall(r"^(\w+)(?:\[alias\])?: (registered at .*?)(?: :: .*)?$", dump, re.M))
@@ -50,8 +53,11 @@ def python_operator(overload: Any) -> PythonOperator:
 
 @uses_private_names
 def call_without_kernels(
-    function: Any, args: Any, kwargs: Any, answer: Callable[[Any, Any, Any], Any]
-) -> Any:
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    answer: Callable[..., object],
+) -> object:
     """Calls an operator so that `answer(overload, args, kwargs)` takes the place of its kernels.
     Torch still converts the arguments and the result as the schema says."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,7 +76,9 @@ def call_without_kernels(
 
 
 @uses_private_names
-def call_kernel(overload: Any, key: str, args: Any, kwargs: Any) -> Any:
+def call_kernel(
+    overload: torch._ops.OpOverload, key: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     """Runs the kernel of one dispatch key, whatever the tensors are."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return torch.library.get_kernel(overload, key).call_boxed(keys, *args, **kwargs)
@@ -82,9 +90,11 @@ share_storage = private_function(lambda: torch._C._is_alias_of)
 
 
 @uses_private_names
-def on_functionalisation(operator: Any, rule: Callable[..., Any], library: Any) -> None:
-    """`rule(mode, operator, types, args, kwargs)` then says what a functional graph holds for a
-    call. It gets functional tensors, which the next five functions are about."""
+def on_functionalisation(
+    operator: torch._ops.OpOverload, rule: Callable[..., object], library: torch.library.Library
+) -> None:
+    """Makes `rule(mode, operator, types, args, kwargs)` say what a functional graph holds for a
+    call of the operator. The rule gets functional tensors, as the next five functions expect."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=library)
@@ -96,28 +106,28 @@ def are_functional(types: Iterable[type]) -> bool:
 
 
 @uses_private_names
-def base_of(tensor: Any) -> Any:
-    """What torch takes it for a view of, or else itself."""
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which torch takes `tensor` to be a view, or else `tensor` itself."""
     from torch._higher_order_ops.auto_functionalize import get_base
 
     return tensor if (base := get_base(tensor)) is None else base
 
 
 @uses_private_names
-def is_whole_storage(tensor: Any) -> bool:
-    """Whether it is the tensor from which all others of its storage were made."""
+def is_whole_storage(tensor: torch.Tensor) -> bool:
+    """Whether all other tensors of its storage were made from `tensor`."""
     return bool(tensor.is_base_tensor())
 
 
 @uses_private_names
-def storage_below(tensor: Any) -> Any:
-    """That of its present value, which is another one after each write."""
+def storage_below(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The storage of a functional tensor's present value. Each write gives it a new one."""
     return tensor.from_functional().untyped_storage()
 
 
 @uses_private_names
-def storages_of_graph_inputs() -> set[Any]:
-    """Of the graph that is being recorded, as storage_below gives them."""
+def storages_of_graph_inputs() -> set[torch.UntypedStorage]:
+    """The storages of the inputs of the graph being recorded, as storage_below gives them."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode = get_proxy_mode()
@@ -128,8 +138,8 @@ def storages_of_graph_inputs() -> set[Any]:
 
 
 @uses_private_names
-def operator_name(function: Any) -> str:
-    """Such as "aten::add"; empty for what is no operator."""
+def operator_name(function: object) -> str:
+    """An operator's name, such as "aten::add", or "" if `function` is no operator."""
     packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
     return packet._qualified_op_name if isinstance(packet, torch._ops.OpOverloadPacket) else ""
 
@@ -159,7 +169,7 @@ def is_observed() -> bool:
 _keysets_seen: dict[int, bool] = {}
 
 
-def has_only_backend_below_autograd(keyset: Any) -> bool:
+def has_only_backend_below_autograd(keyset: torch.DispatchKeySet) -> bool:
     try:
         if (bits := keyset.raw_repr()) not in _keysets_seen:
             below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()
@@ -169,7 +179,9 @@ def has_only_backend_below_autograd(keyset: Any) -> bool:
     return _keysets_seen[bits]
 
 
-def redispatch_below_autograd(operator: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
+def redispatch_below_autograd(
+    operator: torch._ops.OpOverload, keyset: torch.DispatchKeySet, args: Sequence[object]
+) -> object:
     try:
         with torch._C._AutoDispatchBelowAutograd():
             return operator.redispatch(keyset & torch._C._after_autograd_keyset, *args)
@@ -178,5 +190,5 @@ def redispatch_below_autograd(operator: Any, keyset: Any, args: tuple[Any, ...])
 
 
 @uses_private_names
-def destroy_library(library: Any) -> None:
+def destroy_library(library: torch.library.Library) -> None:
     library._destroy()

@@ -1,8 +1,8 @@
 """The private names of Triton's compiler and JIT that the package uses, for Triton 3.6 to 3.9.
 
-An upgrade also concerns triton_writes.py, which walks its IR; triton_reach.py and
-triton_settings.py, which read jit functions and knobs; and whatever reads an Autotuner's
-attributes: launches/tuning.py, launches/variants.py, tracing/kernel_hooks.py, direct/autotune.py.
+An upgrade also concerns triton_writes.py, which walks its IR; triton_description.py and
+kernels/triton_settings.py, which read jit functions and knobs; and what reads an Autotuner's
+attributes: tuning/, tracing/hooks/kernel_hooks.py and callables/direct_tuning.py.
 """
 
 import ast
@@ -15,41 +15,30 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend, CUDAOptions, get_ptxas
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import cache, driver
-from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import (
-    JITCallable,
-    JITFunction,
-    TensorWrapper,
-    create_function_from_signature,
-)
+from triton.runtime.jit import JITCallable, JITFunction, create_function_from_signature
+from triton.runtime.jit import TensorWrapper as TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import disk_cache
 from ..overrides import override
 from ..pickling import Call, Reduced
 from .triton_description import Description
-
-__all__ = [
-    "Autotuner",
-    "CompiledKernel",
-    "Heuristics",
-    "JITCallable",
-    "JITFunction",
-    "TensorWrapper",
-]
 
 ACTIVE_DRIVER = (type(driver), "active")
 AUTOTUNER_BENCHMARK = (Autotuner, "_bench")
@@ -59,29 +48,23 @@ _read_knob = vars(knobs.env_base)["__get__"]
 
 _DESCRIPTOR_FIELDS = {"base", "shape", "strides", "block_shape", "padding"}
 
-# A tensor descriptor with no TMA unit behind it is passed as its fields, which differ by version.
-_DESCRIPTOR_FLAGS: tuple[Callable[[Any], bool], ...] = (
-    lambda descriptor: descriptor.padding == "nan",
-    lambda descriptor: descriptor.round_f32_to_tf32,
-)
-
 
 def is_descriptor(value: object) -> bool:
-    """Triton's TensorDescriptor or Gluon's, which share no base class."""
+    """Whether `value` is Triton's TensorDescriptor or Gluon's, which share no base class."""
     return _DESCRIPTOR_FIELDS.issubset(getattr(type(value), "__dataclass_fields__", ()))
 
 
-def descriptor_flags(descriptor: Any) -> list[bool]:
-    count = 2 if hasattr(descriptor, "round_f32_to_tf32") else 1
-    return [flag(descriptor) for flag in _DESCRIPTOR_FLAGS[:count]]
+def descriptor_flags(descriptor: TensorDescriptor) -> list[bool]:
+    """The flags that a kernel gets with a descriptor if no TMA unit is used. Releases differ."""
+    rounding = [descriptor.round_f32_to_tf32] if hasattr(descriptor, "round_f32_to_tf32") else []
+    return [descriptor.padding == "nan", *rounding]
 
 
-def tensor_map_element_type(descriptor: Any, layout: dict[str, Any]) -> int:
-    """The CUtensorMapDataType; the compiler numbers three types differently."""
+def tensor_map_element_type(descriptor: TensorDescriptor, layout: Mapping[str, Any]) -> int:
+    """The descriptor's CUtensorMapDataType. Triton's compiler numbers three types differently."""
     if getattr(descriptor, "round_f32_to_tf32", False):
         return 11
-    element_type: int = layout["elem_type"]
-    return {8: 10, 9: 8, 10: 9}.get(element_type, element_type)
+    return {8: 10, 9: 8, 10: 9}.get(layout["elem_type"], layout["elem_type"])
 
 
 def passes_padded_fp4_shape() -> bool:
@@ -90,24 +73,22 @@ def passes_padded_fp4_shape() -> bool:
 
 
 class TargetOnlyDriver:
-    """Kernels ask the active driver for their target, even when they are compiled for another."""
+    """Replaces Triton's active driver, which kernels ask for the target to compile for."""
 
     def __init__(self, capability: int) -> None:
         self._target = GPUTarget("cuda", capability, 32)
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> GPUTarget:
         return self._target
 
 
-@contextlib.contextmanager
-def _targeting(capability: int) -> Iterator[None]:
-    stand_in = TargetOnlyDriver(capability)
-    with override(*ACTIVE_DRIVER).applied(lambda _: stand_in):
-        yield
+def _targeting(capability: int) -> contextlib.AbstractContextManager[None]:
+    target_only = TargetOnlyDriver(capability)
+    return override(*ACTIVE_DRIVER).applied(lambda _: target_only)
 
 
 @functools.cache
-def _backend(capability: int) -> Any:
+def _backend(capability: int) -> CUDABackend:
     return make_backend(GPUTarget("cuda", capability, 32))
 
 
@@ -121,9 +102,9 @@ class Specialization:
     """A kernel as Triton's JIT would compile it for some arguments."""
 
     capability: int
-    types: list[tuple[Any, Any]]  # For each parameter its type and attribute, nested for a tuple.
-    source: Any
-    options: Any
+    types: list[tuple[Any, Any]]  # Each parameter's type and attribute, nested for a tuple.
+    source: ASTSource
+    options: CUDAOptions
 
     def describe(self) -> Description:
         source = self.source
@@ -133,7 +114,7 @@ class Specialization:
         """Tells the kernels of one build apart, to count them. Nothing is stored under it."""
         return self.source.hash(), self.describe().values, repr(self.options)
 
-    def generate_ir(self) -> Any:
+    def generate_ir(self) -> ir.module:
         """Runs Triton's front end. As text, the module includes its source locations."""
         backend, context = _backend(self.capability), _new_context(self.capability)
         functions = backend.get_codegen_implementation(self.options)
@@ -142,17 +123,16 @@ class Specialization:
                 backend.target, self.options, functions, backend.get_module_map(), context
             )
 
-    def compile(self, module: Any, key: str | None) -> Any:
-        """Compiles `module`. Triton's own key has blind spots, so its cache is used only with
-        `key` added to that, and not at all for None."""
+    def compile(self, module: ir.module, key: str | None) -> CompiledKernel:
+        """Compiles `module`. Triton's own key misses some inputs, so `key` is added to it. If
+        `key` is None, Triton's cache is not used at all."""
         source = copy.copy(self.source)
         source.make_ir = lambda *_: module
         target, options = _backend(self.capability).target, vars(self.options)
         environment = compiler_environment() | {"cubin_launcher_key": key or ""}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_targeting(self.capability))
-            if key is None or knobs.compilation.store_binary_only:
-                stack.enter_context(_temporary_cache())
+        is_cached = key is not None and not knobs.compilation.store_binary_only
+        caching = contextlib.nullcontext() if is_cached else _temporary_cache()
+        with _targeting(self.capability), caching:
             return triton.compile(source, target, options, _env_vars=environment)
 
     def override_files(self) -> list[str]:
@@ -167,7 +147,7 @@ class Specialization:
 
 @contextlib.contextmanager
 def _temporary_cache() -> Iterator[None]:
-    """For this thread. It keeps every stage, since the IR tells what a kernel writes."""
+    """Gives this thread an empty cache that keeps the IR too, which tells what a kernel writes."""
     with tempfile.TemporaryDirectory() as folder:
         forced = {
             "TRITON_CACHE_DIR": folder,
@@ -175,7 +155,7 @@ def _temporary_cache() -> Iterator[None]:
             "TRITON_STORE_BINARY_ONLY": False,
         }
 
-        def read(knob: Any, *owner: Any) -> Any:
+        def read(knob: knobs.env_base, *owner: object) -> object:
             return forced[knob.key] if knob.key in forced else _read_knob(knob, *owner)
 
         with override(knobs.env_base, "__get__").applied(read):
@@ -214,17 +194,17 @@ def key_declared_by_hook() -> object:
 
 
 def backend_methods(capability: int) -> list[object]:
-    """Those that make code, which programs replace when the hooks are not enough."""
+    """The backend's methods that make code. Programs patch them when the hooks are not enough."""
     backend = type(_backend(capability))
     names = [name for name in vars(backend) if name.startswith(("make_", "gluon_", "add_stages"))]
     return [getattr(backend, name) for name in names]
 
 
-# By identity, since a kernel hashes by its source. Making a binder takes about a millisecond.
-_binders: dict[tuple[int, int], Any] = {}
+# A binder takes about a millisecond to make. The key has a kernel's id, as it hashes by its source.
+_binders: dict[tuple[int, int], FunctionType] = {}
 
 
-def _binder(kernel: Any, capability: int) -> Any:
+def _binder(kernel: JITFunction, capability: int) -> FunctionType:
     key = (id(kernel), capability)
     if key not in _binders:
         backend = _backend(capability)
@@ -234,9 +214,9 @@ def _binder(kernel: Any, capability: int) -> Any:
 
 
 def specialize(
-    kernel: Any, capability: int, args: list[Any], kwargs: dict[str, Any]
+    kernel: JITFunction, capability: int, args: list[object], kwargs: Mapping[str, object]
 ) -> Specialization:
-    """The first half of JITFunction.run, which itself needs a GPU."""
+    """Does the first half of JITFunction.run, which cannot be called because it needs a GPU."""
     backend = _backend(capability)
     kwargs = dict(kwargs)
     kwargs["debug"] = kwargs.get("debug", kernel.debug) or knobs.runtime.debug
@@ -255,19 +235,19 @@ def specialize(
 
 
 def means_unfit_config(error: BaseException | None) -> bool:
-    """Whether Triton's autotuner would skip a config that fails with this."""
+    """Whether Triton's autotuner would skip a config that fails with `error`."""
     return isinstance(error, (CompileTimeAssertionFailure, OutOfResources, PTXASError))
 
 
-def innermost(kernel: Any) -> Any:
-    """What is left under autotune and heuristics."""
+def innermost(kernel: object) -> Any:
+    """What is under any autotune and heuristics decorators: for a kernel, its JITFunction."""
     while isinstance(kernel, (Autotuner, Heuristics)):
         kernel = kernel.fn
     return kernel
 
 
 def reduce_by_value(kernel: JITCallable) -> Reduced:
-    """For pickling a JITCallable that cannot be imported: without its lock and its caches."""
+    """Pickles a JITCallable that cannot be imported, leaving out its lock and its caches."""
     state = vars(kernel) | {"hash": None, "used_global_vals": {}, "device_caches": None}
     # Triton looks names up from the source, which has more of them than the bytecode.
     scope = kernel.__globals__
@@ -279,16 +259,18 @@ def reduce_by_value(kernel: JITCallable) -> Reduced:
     return object.__new__, (type(kernel),), state | {"_hash_lock": Call(threading.RLock)}
 
 
-def source_key(kernel: Any) -> str:
-    """Keys the winners of tuning. Triton's own key misses what is reached through a module's
-    attribute or a tuple."""
+def source_key(kernel: Autotuner | Heuristics | JITFunction) -> str:
+    """The kernel's part of the key of a stored tuning result. Triton's own key misses what is
+    reached through a module's attribute or a tuple."""
     function = innermost(kernel)
     reached = disk_cache.digest(repr(Description(function).values).encode())
     return f"{triton.__version__}-{function.cache_key}-{reached}"
 
 
-def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Asks a copy, because pruning reads the arguments from the tuner's own state."""
+def pruned_configs(
+    tuner: Autotuner, named: Mapping[str, object], kwargs: Mapping[str, object]
+) -> list[Config]:
+    """The configs left after pruning. A copy prunes, since the arguments are the tuner's state."""
     if len(tuner.configs) == 1:
         return list(tuner.configs)
     private = copy.copy(tuner)
@@ -296,7 +278,7 @@ def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) ->
     return list(private.prune_configs(kwargs))
 
 
-def _new_context(capability: int) -> Any:
+def _new_context(capability: int) -> ir.context:
     context = ir.context()
     ir.load_dialects(context)
     _backend(capability).load_dialects(context)
@@ -304,10 +286,10 @@ def _new_context(capability: int) -> Any:
 
 
 @contextlib.contextmanager
-def parsed_ir(text: str, capability: int) -> Iterator[Any]:
+def parsed_ir(text: str, capability: int) -> Iterator[ir.module]:
     context = _new_context(capability)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.mlir"
         path.write_text(text, encoding="utf-8")
         module = ir.parse_mlir_module(str(path), context)
-    yield module  # Valid only while `context` lives.
+    yield module  # The module is valid only while `context` lives.

@@ -26,7 +26,7 @@ _ABSENT = object()
 
 
 def is_tritons(function: object) -> bool:
-    """Whether its code is in Triton's package, whatever functools.wraps made it claim."""
+    """Whether the function's code is in Triton's package, whatever functools.wraps claims."""
     code = getattr(inspect.unwrap(function, stop=_is_foreign), "__code__", None)  # type: ignore[arg-type]
     return code is not None and code.co_filename.startswith(_TRITON_FOLDER)
 
@@ -75,7 +75,7 @@ class Description:
         self.is_complete = False
         return "object", kind.__qualname__
 
-    def _describe_function(self, function: Any) -> Hashable:
+    def _describe_function(self, function: JITFunction) -> Hashable:
         if id(function) in self._numbers:
             return "function", self._numbers[id(function)]
         self._numbers[id(function)] = len(self._numbers)
@@ -103,7 +103,7 @@ class Description:
         )
 
     def _follow(self, value: object, attributes: list[str]) -> Hashable:
-        """A module counts only for the attribute that is taken from it."""
+        """Describes `value`, or if it is a module, only the attribute that is taken from it."""
         for attribute in attributes:
             if type(value) is not types.ModuleType or "__getattr__" in vars(value):
                 break
@@ -125,7 +125,7 @@ def _is_plain_named_tuple(kind: type) -> bool:
 
 
 def _name_in_triton(value: Any) -> str | None:
-    """Of a function or class of Triton's own, which the version of Triton stands for."""
+    """The full name of one of Triton's own functions or classes, whose code its version fixes."""
     function = value.fn if isinstance(value, JITCallable) and hasattr(value, "fn") else value
     if isinstance(function, types.FunctionType):
         if not is_tritons(function):
@@ -139,7 +139,7 @@ def _name_in_triton(value: Any) -> str | None:
 
 @functools.cache
 def _usual_attributes() -> frozenset[str]:
-    """Of a jit function. Gluon's gain one more when they are first launched."""
+    """The attributes of any jit function, with the one that Gluon's gain at their first launch."""
     return frozenset([*vars(tl.zeros), "ASTSource", "CompiledKernel", "compile", "__wrapped__"])
 
 

@@ -8,7 +8,9 @@ address which it loaded, or was given as a number, may write to any of its tenso
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from triton._C.libtriton import ir
 
 _READS = {
     "tt.load",
@@ -50,8 +52,8 @@ class Writes(NamedTuple):
     writes_by_address: bool | None
 
 
-def find_writes(module: Any, symbol: str, count: int) -> Writes:
-    """Of a kernel with `count` parameters."""
+def find_writes(module: ir.module, symbol: str, count: int) -> Writes:
+    """What the kernel `symbol` of `module` may write. Its CUBIN has `count` parameters."""
     flow = _Flow()
     module.walk(flow.add)
     flow.link_calls()
@@ -65,26 +67,26 @@ def find_writes(module: Any, symbol: str, count: int) -> Writes:
     return Writes([flow.reaches_write([parameter]) for parameter in parameters], False)
 
 
-def _is_pointer(value: Any) -> bool:
-    """Also a block of pointers, or a descriptor."""
+def _is_pointer(value: ir.value) -> bool:
+    """Whether the value is a pointer, a block of pointers or a descriptor."""
     return "!tt." in str(value.get_type())
 
 
 class _Flow:
-    """Values are known by id. Operations come in post-order: a region's before its owner."""
+    """Where each IR value, known by its id, flows. A region's operations come before its owner."""
 
     def __init__(self) -> None:
         self.functions: dict[str, tuple[list[int], list[list[int]]]] = {}
-        self.pointers: set[int] = set()  # Among the arguments of functions.
+        self.pointers: set[int] = set()  # The arguments of functions that are pointers.
         self.addresses: list[int] = []  # Pointers that were made from an integer.
-        self.stores_in_ptx: list[list[int]] = []  # The operands of each.
+        self.stores_in_ptx: list[list[int]] = []  # The operands of each inline PTX that stores.
         self._successors: dict[int, list[int]] = defaultdict(list)
         self._written: set[int] = set()
         self._calls: list[tuple[str, list[int], list[int]]] = []
         self._entry_arguments: dict[int, list[int]] = {}
         self._yields: dict[int, list[list[int]]] = defaultdict(list)
 
-    def add(self, op: Any) -> None:
+    def add(self, op: ir.operation) -> None:
         name = op.get_name()
         operands = [op.get_operand(i).id() for i in range(op.get_num_operands())]
         results = [op.get_result(i).id() for i in range(op.get_num_results())]
@@ -95,9 +97,8 @@ class _Flow:
             self.pointers.update(value.id() for value in arguments if _is_pointer(value))
         if name == "tt.int_to_ptr":
             self.addresses += results
-        if name == "tt.elementwise_inline_asm" and _STORES_IN_PTX.search(
-            op.get_str_attr("asm_string")
-        ):
+        is_ptx = name == "tt.elementwise_inline_asm"
+        if is_ptx and _STORES_IN_PTX.search(op.get_str_attr("asm_string")):
             self.stores_in_ptx.append(operands)
 
         if name in _ENDS_REGION:

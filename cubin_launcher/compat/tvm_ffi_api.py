@@ -7,7 +7,7 @@ import torch
 
 from ..overrides import override
 
-# Its import asks this only to add __cuda_stream__ to streams, which torch 2.11 already has.
+# tvm_ffi asks for a GPU only to add __cuda_stream__ to torch's streams, which 2.11 already has.
 with override(torch.cuda, "is_available").applied(lambda: False):
     import tvm_ffi
 
@@ -30,5 +30,5 @@ def _read_address(tensor: tvm_ffi.Tensor) -> int:
     return int(fields.data + fields.byte_offset)
 
 
-# The address of a tvm_ffi.Tensor's first element. The method is faster, but came with 0.1.13.
+# This gives the address of a tensor's first element. data_ptr is faster, but came with 0.1.13.
 address_of: Callable[[tvm_ffi.Tensor], int] = getattr(tvm_ffi.Tensor, "data_ptr", _read_address)

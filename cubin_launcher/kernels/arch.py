@@ -18,5 +18,5 @@ def parse_arch(arch: object, function: str) -> int:
 
 
 def compiler_target(capability: int) -> str:
-    """As in Triton: a CUBIN is for one architecture anyway, so it may use all of its features."""
+    """The compiler's name for the GPU. As in Triton, a CUBIN may use all of that GPU's features."""
     return f"sm_{capability}a" if capability >= 90 else f"sm_{capability}"

@@ -1,10 +1,9 @@
 """The C++ types of a kernel's parameters, and which dtypes they stand for."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import dtypes
@@ -40,12 +39,12 @@ _VECTOR = re.compile(
 class CType:
     element: str  # The type itself, or what a pointer points to, without qualifiers.
     is_pointer: bool
-    is_const: bool  # Of what a pointer points to.
-    alignment: int  # Likewise.
+    is_const: bool  # This and `alignment` describe what a pointer points to.
+    alignment: int
 
     @property
     def scalar(self) -> dtypes.DType | None:
-        """None for a struct, a vector or void."""
+        """The dtype of `element`, or None if that is a struct, a vector or void."""
         return _SCALARS.get(self.element)
 
     @property
@@ -100,14 +99,12 @@ def parse_declaration(declaration: str) -> tuple[CType, str | None] | None:
         return None
     element = " ".join(base) + "*" * (depth - 1)
     size = 8 if depth > 1 else size_of(element) or 1
-    ctype = CType(
-        element, depth > 0, depth == 1 and "const" in words[:split], min(size & -size, 16)
-    )
-    return ctype, (names[0] if names else None)
+    is_const = depth == 1 and "const" in words[:split]
+    return CType(element, depth > 0, is_const, min(size & -size, 16)), names[0] if names else None
 
 
 @functools.cache
-def _demangler() -> ctypes._NamedFuncPointer:
+def _demangler() -> Callable[..., int | None]:
     function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     function.restype = ctypes.c_void_p
     return function

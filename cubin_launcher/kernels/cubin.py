@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from .. import disk_cache, locks
 from ..pickling import Reduced
@@ -13,7 +13,34 @@ from . import elf
 
 _log = logging.getLogger("cubin_launcher")
 
-_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # An item stores them.
+_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # They are in the key, as items store them.
+
+
+class TritonMetadata(TypedDict, total=False):
+    """The fields of Triton's own metadata that a launch needs, under Triton's names."""
+
+    num_warps: int
+    num_ctas: int
+    shared: int
+    tmem_size: int | None
+    global_scratch_size: int
+    global_scratch_align: int
+    profile_scratch_size: int
+    launch_cooperative_grid: bool
+    launch_pdl: bool
+    tensordesc_meta: list[dict[str, Any]] | None
+
+
+class Details(TritonMetadata, total=False):
+    """What a kernel's compiler reported. Only a Triton kernel has the inherited fields."""
+
+    written: list[bool]  # This and the next are a Triton kernel's compat.triton_writes.Writes.
+    writes_by_address: bool | None
+    types: list[dict[str, Any]]  # Every other kernel has each parameter's CType, as a dict.
+    names: list[str | None]  # It also has each parameter's name, where that is known.
+    log: str  # The rest are NVRTC's alone. This holds its warnings.
+    build_dir: str  # The build directory in which the CUBIN cites copies of its source texts.
+    cited: list[int]  # The positions in Source.texts of those texts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +53,7 @@ class Cubin:
     data: bytes = field(repr=False)
     symbol: str = field(repr=False)
     layout: elf.KernelLayout = field(repr=False)
-    details: dict[str, Any] = field(repr=False)  # What its own compiler reported.
+    details: Details = field(repr=False)
 
     @locks.cached_property
     def digest(self) -> str:
@@ -34,22 +61,19 @@ class Cubin:
 
     def __reduce__(self) -> Reduced:
         """No public name makes a Cubin, so a pickle holds just its public attributes."""
-        return (
-            SimpleNamespace,
-            (),
-            {key: vars(self)[key] for key in ("name", "arch", "data", "path")},
-        )
+        state = {key: vars(self)[key] for key in ("name", "arch", "data", "path")}
+        return SimpleNamespace, (), state
 
 
 class Compiled(NamedTuple):
     data: bytes
     ptx: bytes | None
     symbol: str
-    details: dict[str, Any]
+    details: Details
 
 
 def obtain(name: str, capability: int, key_fields: object, build: Callable[[], Compiled]) -> Cubin:
-    """From the build directory; `build` runs only if it has no whole item for `key_fields`."""
+    """The Cubin in the build directory under `key_fields`. `build` runs only if there is none."""
     if cubin := find(name, capability, key_fields):
         return cubin
     log_compile(name, capability)

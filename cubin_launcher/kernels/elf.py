@@ -18,7 +18,8 @@ _REGISTERS = 0x2F
 _TOOLKIT = 0x37
 _CLUSTER = 0x3D
 _LARGE_PARAMETER = 0x45
-_ENTRY_POINT = 0x10  # In a symbol's st_other.
+_ENTRY_POINT = 0x10  # This bit of a symbol's st_other marks a kernel.
+_SECTIONS_IN_FILE = ("SHT_PROGBITS", "SHT_SYMTAB", "SHT_STRTAB")
 _RESERVED_SHARED_BYTES = 1024  # From sm_90 on, a kernel's section also counts the system's share.
 
 
@@ -33,7 +34,7 @@ class KernelLayout:
 class Contents:
     capability: int
     kernels: dict[str, KernelLayout]
-    is_arch_specific: bool  # As for sm_100a, whose code runs on no later member of the family.
+    is_arch_specific: bool  # Code for sm_100a, for example, runs on no later member of its family.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def _read(elf: ELFFile, data: bytes) -> Contents:
         raise ValueError(f"the file is ELF code for {elf['e_machine']}, not for a GPU")
     # The driver takes no length, so it would read past the end of a file that was cut short.
     ends = [elf["e_phoff"] + elf["e_phnum"] * elf["e_phentsize"]]
-    ends += [s["sh_offset"] + s["sh_size"] for s in elf.iter_sections() if _is_in_file(s.header)]
+    sections = (s for s in elf.iter_sections() if s["sh_type"] in _SECTIONS_IN_FILE)
+    ends += [section["sh_offset"] + section["sh_size"] for section in sections]
     if max(ends) > len(data):
         raise ValueError(f"the CUBIN is cut short: it needs {max(ends)} bytes and has {len(data)}")
 
@@ -71,7 +73,7 @@ def _read(elf: ELFFile, data: bytes) -> Contents:
 
 
 def resources(data: bytes, symbol: str) -> Resources:
-    """Of one kernel of a CUBIN that `read` has accepted."""
+    """What the kernel `symbol` uses, in a CUBIN that `read` has accepted."""
     elf = ELFFile(io.BytesIO(data))
     index = next(i for i, (found, _) in enumerate(_symbols(elf)) if found.name == symbol)
     counts = dict(
@@ -95,19 +97,15 @@ def _capability(elf: ELFFile) -> int:
 
 
 def _is_arch_specific(elf: ELFFile) -> bool:
-    """CUDA 12 sets a flag, and CUDA 13 starts a section with a record."""
+    """CUDA 12 marks such code with a flag, and CUDA 13 with the first record of .nv.compat."""
     flag = 0x800 if elf["e_ident"]["EI_ABIVERSION"] < 8 else 0x8
     section = elf.get_section_by_name(".nv.compat")
     has_record = section is not None and section.data().startswith(b"\x02\x09\x01")
     return has_record or bool(elf["e_flags"] & flag)
 
 
-def _is_in_file(header: dict[str, object]) -> bool:
-    return header["sh_type"] in ("SHT_PROGBITS", "SHT_SYMTAB", "SHT_STRTAB")
-
-
 def _symbols(elf: ELFFile) -> Iterator[tuple[Symbol, int]]:
-    """With the raw st_other, of which pyelftools drops the bit that marks a kernel."""
+    """Each symbol with its raw st_other, of which pyelftools drops the bit that marks a kernel."""
     table = elf.get_section_by_name(".symtab")
     return zip(table.iter_symbols(), table.data()[5 :: table["sh_entsize"]], strict=True)
 
@@ -132,9 +130,5 @@ def _layout(section: bytes) -> KernelLayout:
             parameters.append((ordinal, size))
         elif attribute in (_REQUIRED_BLOCK, _CLUSTER):
             triples[attribute] = struct.unpack("<III", payload)
-    parameters.sort()
-    return KernelLayout(
-        parameter_sizes=tuple(size for _, size in parameters),
-        required_block=triples.get(_REQUIRED_BLOCK),
-        cluster=triples.get(_CLUSTER),
-    )
+    sizes = tuple(size for _, size in sorted(parameters))
+    return KernelLayout(sizes, triples.get(_REQUIRED_BLOCK), triples.get(_CLUSTER))

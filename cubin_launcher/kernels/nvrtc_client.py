@@ -1,4 +1,4 @@
-"""Starting nvrtc_process.py, and reading its reply."""
+"""Starting nvrtc_subprocess.py, and reading its reply."""
 
 import functools
 import marshal
@@ -16,16 +16,16 @@ from .. import limits
 from ..errors import CompileError
 from . import nvrtc_subprocess
 
-# Every program looks for this file. If that is not reported, its headers would not be either.
+# Every program is made to look for this file, to prove that NVRTC's look-ups are being reported.
 _NO_FILE = "/dev/null/cubin_launcher"
 
 
 class Output(NamedTuple):
     cubin: bytes | None
     ptx: bytes | None
-    lowered: list[str]
+    lowered: list[str]  # The mangled name of each expression.
     log: str
-    files: dict[str, bytes | None]  # All that NVRTC looked for. None for one that was absent.
+    files: dict[str, bytes | None]  # Each file that NVRTC looked for, with None if it was absent.
 
 
 @functools.cache
@@ -41,23 +41,22 @@ def run(
     expressions: Sequence[str],
     given_as_text: Sequence[str],
 ) -> Output:
-    """NVRTC searches beside `path`. It only cites that file and those of `given_as_text`.
+    """Compiles `text` as if it were the file `path`, beside which NVRTC then searches. That path
+    and those in `given_as_text` only name texts in memory, so they are not reported as inputs.
 
     Raises ValueError for an included file that is too large or is no regular file.
     """
-    cited = [*headers, *given_as_text]
+    cited = [str(path), str(path.parent), *headers, *given_as_text]
     reply = _ask(
-        {
-            "library": bytes(library()),
-            **_offsets(),
-            "text": f'{text}\n#if __has_include("{_NO_FILE}")\n#endif\n'.encode(),
-            "name": bytes(path),
-            "headers": {name.encode(): header.encode() for name, header in headers.items()},
-            "options": list(map(os.fsencode, options)),
-            "expressions": [expression.encode() for expression in expressions],
-            "only_cited": {*map(os.fsencode, [str(path), str(path.parent), *cited])},
-            "max_bytes": limits.MAX_FILE_BYTES,
-        }
+        library=bytes(library()),
+        **_offsets(),
+        text=f'{text}\n#if __has_include("{_NO_FILE}")\n#endif\n'.encode(),
+        name=bytes(path),
+        headers={name.encode(): header.encode() for name, header in headers.items()},
+        options=list(map(os.fsencode, options)),
+        expressions=[expression.encode() for expression in expressions],
+        only_cited=set(map(os.fsencode, cited)),
+        max_bytes=limits.MAX_FILE_BYTES,
     )
     if refused := reply.get("refused"):
         limits.read_file(Path(os.fsdecode(refused)))  # Raises, with the reason.
@@ -71,7 +70,7 @@ def run(
     return Output(**reply, files=files)
 
 
-def _ask(request: dict[str, Any]) -> dict[str, Any]:
+def _ask(**request: Any) -> dict[str, Any]:
     # In a program that embeds Python, sys.executable is that program.
     python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
     executable = python if python.is_file() else sys.executable
@@ -98,10 +97,10 @@ def _ask(request: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.cache
-def _offsets() -> dict[str, Any]:
-    """Within the loaded library: of nvrtcVersion, and of its pointers to the C library."""
+def _offsets() -> dict[str, object]:
+    """The offsets, within the loaded NVRTC, of nvrtcVersion and of each import's pointer."""
     with library().open("rb") as file:
-        image: Any = ELFFile(file)
+        image = ELFFile(file)
         symbols = list(image.get_section_by_name(".dynsym").iter_symbols())
         imports = image.get_section_by_name(".rela.plt").iter_relocations()
         slots = [(symbols[item["r_info_sym"]].name, item["r_offset"]) for item in imports]

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from cuda import pathfinder
 from cuda.bindings import nvrtc
@@ -17,8 +16,7 @@ from ..errors import CompileError
 from . import elf, nvrtc_client, source_scan
 from .arch import compiler_target
 from .c_types import CType, demangle
-from .cubin import Compiled, Cubin, find, keep, log_compile
-from .file_digests import mark_of_library
+from .cubin import Compiled, Cubin, Details, find, keep, log_compile
 from .nvrtc_includes import IncludeLists
 
 _OWN_HEADERS = Path(__file__).parent / "include"
@@ -71,7 +69,24 @@ class Source:
         return source_scan.parameter_names(self.texts, self.kernel)
 
     def compile(self, capability: int) -> Cubin:
-        return compile_kernel(self, capability)
+        """Raises CompileError with NVRTC's log. Warnings are shown even if NVRTC need not run."""
+        key_fields = {
+            "text": self.text + _PROBE,
+            "path": self.path and str(self.path),
+            "kernel": self.kernel,
+            "options": _options(self, capability),
+            "headers": self.headers,
+            "toolkit": [_toolkit_key(), len(_system_folders())],
+        }
+        cubin, here = _obtain(self, capability, key_fields), str(disk_cache.build_dir())
+        if cubin.details["cited"] and os.access(here, os.W_OK):
+            if cubin.details["build_dir"] != here:  # The directory has moved since the compile.
+                cubin = _obtain(self, capability, [key_fields, here])
+            copies, cited = self.copies(), cubin.details["cited"]
+            disk_cache.write_source_copies({copies[n]: self.texts[n] for n in cited})
+        if log := cubin.details["log"]:
+            warnings.warn(f"NVRTC, compiling {self.kernel}:\n{log}", stacklevel=1)
+        return cubin
 
     def copies(self) -> list[Path]:
         """For each of `texts`, the file that assertions and line information cite."""
@@ -99,27 +114,6 @@ def _value_of(option: str, flags: tuple[str, ...]) -> str | None:
     return next((option.removeprefix(f).lstrip("= ") for f in flags if option.startswith(f)), None)
 
 
-def compile_kernel(source: Source, capability: int) -> Cubin:
-    """Raises CompileError with NVRTC's log. Warnings are shown whether or not NVRTC had to run."""
-    key_fields = {
-        "text": source.text + _PROBE,
-        "path": source.path and str(source.path),
-        "kernel": source.kernel,
-        "options": _options(source, capability),
-        "headers": source.headers,
-        "toolkit": [_toolkit_key(), len(_system_folders())],
-    }
-    cubin, here = _obtain(source, capability, key_fields), str(disk_cache.build_dir())
-    if cubin.details["cited"] and os.access(here, os.W_OK):
-        if cubin.details["build_dir"] != here:  # It cites files from before the directory moved.
-            cubin = _obtain(source, capability, [key_fields, here])
-        copies = source.copies()
-        disk_cache.write_source_copies({copies[n]: source.texts[n] for n in cubin.details["cited"]})
-    if log := cubin.details["log"]:
-        warnings.warn(f"NVRTC, compiling {source.kernel}:\n{log}", stacklevel=2)
-    return cubin
-
-
 def _obtain(source: Source, capability: int, key_fields: object) -> Cubin:
     lists = IncludeLists(source.kernel, key_fields, _system_folders())
     for states in lists.current_states():
@@ -131,7 +125,7 @@ def _obtain(source: Source, capability: int, key_fields: object) -> Cubin:
 
 
 def _build(source: Source, capability: int) -> tuple[Compiled, dict[str, bytes | None]]:
-    """Also returns the files that NVRTC looked for."""
+    """Compiles the kernel, and returns it together with the files that NVRTC looked for."""
     describe = f"decltype(cubin_launcher_probe::describe(&{source.kernel}))"
     expressions = [f"&{source.kernel}", f"&cubin_launcher_probe::signature<{describe}>"]
     output = _run(source, "\n" + _PROBE, capability, expressions)
@@ -153,10 +147,10 @@ def _build(source: Source, capability: int) -> tuple[Compiled, dict[str, bytes |
             "compile it elsewhere and give cl.load_kernel its signature"
         )
     names = source.parameter_names
-    if len(names) != len(types):  # A macro or a parameter pack.
+    if len(names) != len(types):  # The parameters come from a macro or a parameter pack.
         names = [None] * len(types)
     made = output.cubin + (output.ptx or b"")
-    details = {
+    details: Details = {
         "types": list(map(asdict, types)),
         "names": names,
         "log": output.log,
@@ -225,7 +219,8 @@ def _run(
 
 
 def _spelling(copy: Path) -> str:
-    """NVRTC writes a path into line information unescaped, where ptxas cannot parse some."""
+    """The path that NVRTC should cite for a copy. It is written into line information unescaped,
+    so the build directory is left out if ptxas could not parse its name."""
     is_plain = str(copy).isprintable() and not re.search(r'["\\]', str(copy))
     return str(copy if is_plain else Path(*copy.parts[-3:]))
 
@@ -245,12 +240,13 @@ def version() -> tuple[int, int]:
 @functools.cache
 def _system_folders() -> tuple[Path, ...]:
     found = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
-    if not (found[0] and Path(found[0], "crt").is_dir()):  # Only then: it may be another version.
+    # nvcc's headers may be of another version, so they are used only if cudart's lack crt/.
+    if not (found[0] and Path(found[0], "crt").is_dir()):
         found.append(pathfinder.find_nvidia_header_directory("nvcc"))
     return (*dict.fromkeys(Path(folder) for folder in found if folder), _OWN_HEADERS)
 
 
 @functools.cache
-def _toolkit_key() -> list[Any]:
+def _toolkit_key() -> list[object]:
     builtins = nvrtc_client.library().parent.glob("libnvrtc-builtins.so.{}.{}".format(*version()))
-    return [version(), *map(mark_of_library, [nvrtc_client.library(), *builtins])]
+    return [version(), *map(disk_cache.library_fingerprint, [nvrtc_client.library(), *builtins])]

@@ -1,8 +1,8 @@
 """Keys that cover the files which a compile looked for, though only the compile can tell which.
 
-Each list of paths that compiling a source gave is stored. A look-up takes the state of those
-paths today, and asks for a CUBIN under that. If there is one, compiling again would look for the
-same files and find the same.
+Each compile stores the list of paths that it looked for. A later look-up reads the present state
+of those paths, and asks for a CUBIN with that state in its key. If there is one, compiling again
+would look for the same files and find the same contents.
 """
 
 import os
@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import disk_cache
-from .file_digests import digest_of_file
 from .nvrtc_subprocess import is_absent
 
 _MAX_LISTS = 16
@@ -21,8 +20,8 @@ States = dict[str, tuple[str, str] | None]
 
 
 class IncludeLists:
-    """Those of one source. A path in one of `system_folders` is stored with the folder's number,
-    so that a build directory also serves an environment that is installed elsewhere."""
+    """The lists of one source. A path in one of `system_folders` is stored with the folder's
+    number, so that a build directory also serves an environment that is installed elsewhere."""
 
     def __init__(self, label: str, key_fields: object, system_folders: Sequence[Path]) -> None:
         self._item = disk_cache.Item("sources", label, key_fields)
@@ -32,12 +31,12 @@ class IncludeLists:
         yield {}  # A source that looks for no file needs no list.
         for names in self._stored():
             try:
-                yield self._states({name: self._digest(self._path(name)) for name in names})
+                yield self._states({name: self._present_digest(name) for name in names})
             except (OSError, ValueError):  # Compiling will report it, if it still needs the file.
                 continue
 
     def add(self, files: Mapping[str, bytes | None]) -> States:
-        """Takes what a compile found. If two processes race, a list is lost, and made again."""
+        """Stores the list of `files`, and returns their states. A list lost in a race is remade."""
         digests = {
             self._name(path): None if data is None else disk_cache.digest(data)
             for path, data in files.items()
@@ -59,9 +58,9 @@ class IncludeLists:
                 states[name] = digest, first.setdefault(_identity(self._path(name)), name)
         return states
 
-    @staticmethod
-    def _digest(path: str) -> str | None:
-        return None if is_absent(os.fsencode(path)) else digest_of_file(path)
+    def _present_digest(self, name: str) -> str | None:
+        path = self._path(name)
+        return None if is_absent(os.fsencode(path)) else disk_cache.digest_of_file(path)
 
     def _name(self, path: str) -> str:
         for mark, folder in self._folders.items():

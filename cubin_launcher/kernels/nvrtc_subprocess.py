@@ -34,7 +34,7 @@ _PATH_ARGUMENTS = {
 _WORKING_MARK = b"/."
 
 _WORD = ctypes.c_void_p
-# Each of them takes at most three integers or pointers, and those are passed in registers.
+# Each replaced function takes at most three integers or pointers, all passed in registers.
 _FUNCTION = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, use_errno=True)
 _READ_AND_WRITE = 3
 
@@ -43,7 +43,7 @@ _libc.fmemopen.restype = _libc.strdup.restype = _WORD
 
 
 def is_absent(path: bytes) -> bool:
-    """As far as an #include is concerned."""
+    """Whether an #include would find no file at `path`."""
     return os.path.isdir(path) or not os.access(path, os.R_OK)
 
 
@@ -54,19 +54,19 @@ class _Files:
         self.contents: dict[bytes, bytes | None] = {}
         self._request, self._reply = request, reply
         self._written: set[bytes] = set()
-        self._held: list[object] = []  # What C has pointers to.
+        self._held: list[object] = []  # This keeps alive what NVRTC has pointers to.
         try:
             self._working = os.getcwdb()
-        except FileNotFoundError:  # It was deleted.
+        except FileNotFoundError:  # The working directory was deleted.
             self._working = b"/proc/self/cwd"
 
     def watch(self, library: ctypes.CDLL) -> None:
-        version: Any = ctypes.cast(library.nvrtcVersion, _WORD).value
+        version = ctypes.cast(library.nvrtcVersion, _WORD).value
         base, page = version - self._request["version_offset"], os.sysconf("SC_PAGE_SIZE")
         for name, offset in self._request["import_offsets"]:
             slot = _WORD.from_address(base + offset)
             if name in _PATH_ARGUMENTS:
-                replacement = _FUNCTION(self._around(name, slot.value))
+                replacement = _FUNCTION(self._watching(name, slot.value or 0))
             elif name == "getcwd":
                 replacement = _FUNCTION(self._tell_working_directory)
             else:
@@ -87,13 +87,13 @@ class _Files:
         ctypes.memmove(buffer, marked, len(marked))
         return buffer
 
-    def _around(self, name: str, address: Any) -> Callable[..., int | None]:
+    def _watching(self, name: str, address: int) -> Callable[..., int | None]:
         original = _FUNCTION(address)
 
-        def replacement(*arguments: Any) -> int | None:
+        def replacement(*arguments: int) -> int | None:
             path = ctypes.string_at(arguments[_PATH_ARGUMENTS[name]])
             path = path.removeprefix(_WORKING_MARK + self._working.rstrip(b"/") + b"/")
-            if _opens_to_write(name, arguments[1]):  # A report that an option asks for.
+            if _opens_to_write(name, arguments[1]):  # Some options make NVRTC write a report.
                 self._written.add(path)
                 self.contents.pop(path, None)
             elif path not in self._written and not ("stat" in name and self._is_no_input(path)):
@@ -105,13 +105,13 @@ class _Files:
         return replacement
 
     def _is_no_input(self, path: bytes) -> bool:
-        """NVRTC also asks for the status of its folders, and of texts that it has in memory."""
+        """Whether `path` is a folder or a text in memory, whose status NVRTC also asks for."""
         is_built_in = path in (b"__nv_nvrtc_builtin_header.h", b"__nv_name_map")
         is_folder = path in (b".", self._working, _WORKING_MARK + self._working)
         return is_built_in or is_folder or path in self._request["only_cited"]
 
     def _stream_of(self, data: bytes) -> int | None:
-        """Without a byte order mark, which NVRTC rejects in a header."""
+        """A FILE* over `data`, without any byte order mark, which NVRTC rejects in a header."""
         self._held.append(data := data.removeprefix(codecs.BOM_UTF8))
         return _libc.fmemopen(data, ctypes.c_size_t(len(data)), b"r")
 
@@ -136,13 +136,13 @@ def _opens_to_write(function: str, mode: int | None) -> bool:
     return function.startswith("open") and (mode or 0) & os.O_ACCMODE != os.O_RDONLY
 
 
-def _compile(nvrtc: ctypes.CDLL, request: dict[str, Any]) -> dict[str, Any]:
+def _compile(nvrtc: ctypes.CDLL, request: dict[str, Any]) -> dict[str, object]:
     def check(status: int) -> None:
         if status:
             nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
             sys.exit(nvrtc.nvrtcGetErrorString(status).decode())
 
-    def strings(items: list[bytes]) -> Any:
+    def strings(items: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
         return (ctypes.c_char_p * len(items))(*items)
 
     def fetch(product: str) -> bytes:
@@ -158,16 +158,9 @@ def _compile(nvrtc: ctypes.CDLL, request: dict[str, Any]) -> dict[str, Any]:
         return (name.value or b"").decode()
 
     program, headers, options = _WORD(), request["headers"], request["options"]
-    check(
-        nvrtc.nvrtcCreateProgram(
-            ctypes.byref(program),
-            request["text"],
-            request["name"],
-            len(headers),
-            strings([*headers.values()]),
-            strings([*headers]),
-        )
-    )
+    source = request["text"], request["name"]
+    includes = len(headers), strings([*headers.values()]), strings([*headers])
+    check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), *source, *includes))
     for expression in request["expressions"]:
         check(nvrtc.nvrtcAddNameExpression(program, expression))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
@@ -188,7 +181,7 @@ def _main() -> None:
             marshal.dump(message, file)
         os._exit(0)
 
-    def stop(failure: Any) -> NoReturn:
+    def stop(failure: sys.UnraisableHookArgs) -> NoReturn:
         print(repr(failure.exc_value), file=sys.stderr, flush=True)
         os._exit(1)
 

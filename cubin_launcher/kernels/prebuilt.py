@@ -1,9 +1,8 @@
 """A CUBIN or PTX made elsewhere, with a signature that its parameter table must bear out."""
 
-import dataclasses
 import functools
 import importlib.metadata
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from .. import disk_cache
@@ -11,7 +10,6 @@ from ..errors import CompileError
 from . import c_types, elf, source_scan
 from .arch import compiler_target
 from .cubin import Compiled, Cubin, obtain
-from .file_digests import mark_of_library
 
 
 class Prebuilt:
@@ -34,20 +32,16 @@ class Prebuilt:
             )
 
     def compile(self, capability: int) -> Cubin:
+        key_fields: list[object] = [disk_cache.digest(self._image)]
         if self._contents is None:
-            key_fields = [
-                disk_cache.digest(self._image),
-                compiler_target(capability),
-                _linker_version(),
-            ]
+            key_fields += [compiler_target(capability), _linker_version()]
             build = functools.partial(self._assemble, capability)
         else:
             self._check_runs_on(self._contents, capability)
-            key_fields = [disk_cache.digest(self._image)]
             build = functools.partial(self._package, self._image, None)
         types = [asdict(ctype) for ctype, _ in self._declarations]
         cubin = obtain(self._name, capability, [key_fields, types], build)
-        return dataclasses.replace(cubin, details={**cubin.details, "names": self.parameter_names})
+        return replace(cubin, details={**cubin.details, "names": self.parameter_names})
 
     def _check_runs_on(self, contents: elf.Contents, capability: int) -> None:
         built_for, suffix = contents.capability, "a" * contents.is_arch_specific
@@ -63,22 +57,21 @@ class Prebuilt:
         return Compiled(data, ptx, self._check(elf.read(data)), {"types": types})
 
     def _assemble(self, capability: int) -> Compiled:
-        """Not left to the driver, which refuses PTX from any toolkit newer than itself."""
+        """Assembles the PTX here, because the driver refuses PTX from a newer toolkit."""
         from cuda.core import Linker, LinkerOptions, ObjectCode
 
         ptx = self._image.decode("utf-8-sig", errors="replace").rstrip("\0").encode()
         # The linker's own cache would initialise the driver.
         options = LinkerOptions(arch=compiler_target(capability), no_cache=True)
         try:
-            linked = Linker(ObjectCode.from_ptx(ptx, name=self._name), options=options).link(
-                "cubin"
-            )
+            code = ObjectCode.from_ptx(ptx, name=self._name)
+            linked = Linker(code, options=options).link("cubin")
         except Exception as error:  # cuda.core's errors have no common base.
             raise CompileError(f"cannot assemble the PTX of {self._name}:\n{error}") from error
         return self._package(bytes(linked.code), ptx)
 
     def _check(self, contents: elf.Contents) -> str:
-        """Returns the kernel's symbol."""
+        """Returns the kernel's symbol. Raises ValueError if the name or signature does not fit."""
         readable = {symbol: c_types.demangle(symbol) for symbol in contents.kernels}
         symbols = [
             symbol
@@ -131,4 +124,8 @@ def _linker_version() -> list[object]:
             f"package's cu12 or cu13 extra:\n{error}"
         ) from error
     library = Path(pathfinder.load_nvidia_dynamic_lib("nvJitLink").abs_path)
-    return [version, mark_of_library(library), importlib.metadata.version("cuda-core")]
+    return [
+        version,
+        disk_cache.library_fingerprint(library),
+        importlib.metadata.version("cuda-core"),
+    ]

@@ -42,7 +42,7 @@ def split_list(code: str, start: int = 0) -> tuple[list[str], int]:
 
 
 def parameter_names(texts: Iterable[str], kernel: str) -> list[str | None]:
-    """Empty unless the text shows them beyond doubt; None for a parameter with no name."""
+    """The kernel's parameter names, with None for an unnamed one, or [] if they are in doubt."""
     plain_name = kernel.partition("<")[0].rpartition("::")[2].strip()
     spellings = {
         tuple(map(_declared_name, items))

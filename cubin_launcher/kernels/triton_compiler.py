@@ -10,31 +10,18 @@ import inspect
 import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
-from .. import disk_cache, limits
+from .. import disk_cache, limits, locks
 from ..compat import triton_api
 from ..compat.triton_writes import Writes, find_writes
 from ..errors import CompileError
 from . import elf
-from .cubin import Compiled, Cubin, find, keep, log_compile, obtain
+from .cubin import Compiled, Cubin, Details, TritonMetadata, find, keep, log_compile, obtain
 from .triton_settings import Settings, current_settings
 
-# Global scratch and profiling scratch, which Triton appends to every kernel.
-HIDDEN_PARAMETERS = 2
-
-_LAUNCH_METADATA = (
-    "num_warps",
-    "num_ctas",
-    "shared",
-    "tmem_size",
-    "global_scratch_size",
-    "global_scratch_align",
-    "profile_scratch_size",
-    "launch_cooperative_grid",
-    "launch_pdl",
-    "tensordesc_meta",
-)
+# Triton appends two parameters to every kernel: its global scratch and its profiling scratch.
+_HIDDEN_PARAMETERS = 2
 
 _T = TypeVar("_T")
 _ir_digests: dict[Hashable, str] = {}
@@ -54,18 +41,14 @@ def compile_kernel(name: str, specialization: triton_api.Specialization) -> Cubi
     if settings.allows_reuse:
         return obtain(name, capability, key, lambda: _build(front_end, settings, key))
 
-    # As in Triton, even such a kernel is compiled only once in a process.
+    # As in Triton, even a kernel that allows no reuse is compiled only once in a process.
     identity = (key, *map(id, settings.hooks))
     if (known := _compiled_here.get(identity)) is None:
         log_compile(name, capability)
-        known = _build(front_end, settings, key), settings.hooks  # Held, so that no id recurs.
+        known = _build(front_end, settings, key), settings.hooks  # Holding them keeps ids unique.
         _remember(_compiled_here, identity, known)
     compiled = known[0]
-    contents = [
-        disk_cache.digest(compiled.data),
-        disk_cache.digest(compiled.ptx or b""),
-        compiled.details,
-    ]
+    contents = [*map(disk_cache.digest, [compiled.data, compiled.ptx or b""]), compiled.details]
     return find(name, capability, contents) or keep(name, capability, contents, compiled)
 
 
@@ -74,27 +57,25 @@ class _FrontEnd:
 
     def __init__(self, name: str, specialization: triton_api.Specialization) -> None:
         self.name, self.specialization = name, specialization
-        self._module = None
 
-    def module(self) -> Any:
-        if self._module is None:
-            with _reporting(self.name):
-                self._module = self.specialization.generate_ir()
-        return self._module
+    @locks.cached_property
+    def module(self) -> triton_api.ir.module:
+        with _reporting(self.name):
+            return self.specialization.generate_ir()
 
     def digest(self, settings: Settings) -> str:
         description = self.specialization.describe()
         if not description.is_complete:
-            return disk_cache.digest(str(self.module()).encode())
+            return disk_cache.digest(str(self.module).encode())
         identity = (description.values, *description.places, settings.key)
         if (digest := _ir_digests.get(identity)) is None:
-            digest = disk_cache.digest(str(self.module()).encode())
+            digest = disk_cache.digest(str(self.module).encode())
             _remember(_ir_digests, identity, digest)
         return digest
 
 
 def _build(front_end: _FrontEnd, settings: Settings, key: str) -> Compiled:
-    name, specialization, module = front_end.name, front_end.specialization, front_end.module()
+    name, specialization, module = front_end.name, front_end.specialization, front_end.module
     # A file that was replaced for a while has other time stamps, even if it has its contents back.
     stamps = settings.file_stamps()
     with _reporting(name):
@@ -103,7 +84,7 @@ def _build(front_end: _FrontEnd, settings: Settings, key: str) -> Compiled:
         raise CompileError(
             f"one of Triton's settings or files changed while {name} was compiled; call it again"
         )
-    details = {field: getattr(kernel.metadata, field, None) for field in _LAUNCH_METADATA}
+    metadata = {key: getattr(kernel.metadata, key, None) for key in TritonMetadata.__annotations__}
     try:
         layout = elf.read(kernel.kernel).kernels[kernel.name]
     except ValueError as error:  # Triton's own cache has no checksums.
@@ -111,13 +92,13 @@ def _build(front_end: _FrontEnd, settings: Settings, key: str) -> Compiled:
             f"Triton gave no whole CUBIN for {name}: {error}; delete Triton's cache, which is "
             "$TRITON_CACHE_DIR or ~/.triton/cache"
         ) from error
-    count = len(layout.parameter_sizes) - HIDDEN_PARAMETERS
+    count = len(layout.parameter_sizes) - _HIDDEN_PARAMETERS
     writes = Writes([True] * count, writes_by_address=True)
     if not settings.replaces_code:
         text = kernel.asm.get("ttir") or kernel.asm["ttgir"]
         with triton_api.parsed_ir(text, specialization.capability) as parsed:
             writes = find_writes(parsed, kernel.name, count)
-    details |= writes._asdict()
+    details = cast(Details, metadata | writes._asdict())
     return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
 
 
@@ -137,10 +118,10 @@ def _remember(memory: dict[Hashable, _T], key: Hashable, value: _T) -> None:
 
 @functools.cache
 def _own_key() -> str:
-    """An entry holds what triton_writes.py found, so a change to that must reach warm caches."""
+    """The digest of triton_writes.py. Items hold what it found, so it is part of their key."""
     return disk_cache.digest(Path(inspect.getfile(find_writes)).read_bytes())
 
 
 def _log_of(error: BaseException) -> str:
-    """An error inside a called function is the cause of the one at the call."""
+    """The messages of `error` and its causes, which Triton chains along the kernel's calls."""
     return f"{error}\n{_log_of(error.__cause__)}" if error.__cause__ else str(error)

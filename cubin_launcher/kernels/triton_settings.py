@@ -3,19 +3,17 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from triton import knobs
 
 from .. import disk_cache
 from ..compat import triton_api
 from ..compat.triton_description import is_tritons
-from .file_digests import digest_of_file
 
-# Every other knob of these groups is in the key, so that one which a later Triton adds is too.
+# A knob of these groups is in the key unless it is listed below, so that a new one is covered.
 _KNOB_GROUPS = ("compilation", "language", "nvidia")
 _KNOBS_OUTSIDE_THE_KEY = {
-    # They change no code.
+    # These change no code.
     "always_compile",
     "front_end_debugging",
     "libcuda_path",
@@ -30,9 +28,9 @@ _PLUGIN_VARIABLES = ("TRITON_PLUGIN_PATHS", "LLVM_PASS_PLUGIN_PATH")
 @dataclass(frozen=True)
 class Settings:
     key: str
-    # Python that takes part in compiling. No key can tell what it does.
+    # The Python functions that take part in compiling. No key can tell what they do.
     hooks: tuple[object, ...]
-    # Whether a CUBIN from an earlier process may stand in for compiling.
+    # Whether a CUBIN from an earlier process may be used instead of compiling.
     allows_reuse: bool
     # Whether a file takes the place of a later stage, so that the IR says nothing of the CUBIN.
     replaces_code: bool
@@ -48,7 +46,7 @@ def current_settings(specialization: triton_api.Specialization) -> Settings:
     libraries = sorted(options.pop("extern_libs"))
     overrides = list(map(str, specialization.override_files()))
     plugins = [path for name in _PLUGIN_VARIABLES for path in os.getenv(name, "").split(":")]
-    # Such as the argument of --options-file.
+    # An option of ptxas may name a file, as --options-file does.
     named_in_options = re.split(r"[ =,]", options.get("ptx_options") or "")
     files = [
         triton_api.assembler(capability),
@@ -64,7 +62,7 @@ def current_settings(specialization: triton_api.Specialization) -> Settings:
         _knob_values(),
         [name for name, _ in libraries],
         [os.path.basename(path) for path in overrides],
-        [digest_of_file(str(path)) for path in files],
+        [disk_cache.digest_of_file(str(path)) for path in files],
         triton_api.key_declared_by_hook(),
     ]
     hooks += [patch for patch in triton_api.backend_methods(capability) if not is_tritons(patch)]
@@ -78,7 +76,7 @@ def current_settings(specialization: triton_api.Specialization) -> Settings:
     )
 
 
-def _knob_values() -> list[tuple[str, Any]]:
+def _knob_values() -> list[tuple[str, object]]:
     values = []
     for group in (getattr(knobs, name) for name in _KNOB_GROUPS):
         for name, knob in vars(type(group)).items():
