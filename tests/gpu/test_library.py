@@ -181,7 +181,7 @@ def test_hiding_the_gpu_changes_nothing_and_the_record_carries_the_tuning(tmp_pa
 def test_stand_in_gives_the_config_lists_of_the_real_gpu(tmp_path, run_python):
     script = """
         import json, warnings, corpus, cubin_launcher as cl
-        from cubin_launcher.library import records
+        from cubin_launcher.library.build import recorded_configs as records
         from libraries import library_of
 
         case = corpus.FULL["chunk_delta_rule"]

@@ -181,7 +181,7 @@ def test_first_launch_inside_a_capture_replays_after_collection(as_operator):
 
 def test_ranks_share_one_cold_build_directory(tmp_path):
     (tmp_path / "rank.py").write_text(
-        "import os, torch, kernels, cubin_launcher as cl\n"
+        "import os, torch, sample_kernels, cubin_launcher as cl\n"
         "rank = int(os.environ['LOCAL_RANK'])\n"
         "x = torch.ones(1000, device=rank % torch.cuda.device_count())\n"
         "y = cl.jit(sample_kernels.scaled)(x, float(rank))\n"

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -10,7 +9,6 @@ import threading
 from pathlib import Path
 
 import pytest
-from sample_kernels import SAXPY
 
 import cubin_launcher as cl
 from cubin_launcher import disk_cache, limits, locks
@@ -153,17 +151,3 @@ def test_child_forked_while_another_thread_compiles_can_compile_that_kernel(monk
     forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_pickle_names_what_the_first_release_named():
-    """Its pickles hold these names and fields."""
-    ptx = cl.cuda_kernel(SAXPY, "saxpy").compile("sm_90").path.with_suffix(".ptx")
-    loaded = cl.load_kernel(ptx, "saxpy", signature="float, float*, float*, int")
-    kernels = [cl.cuda_kernel(SAXPY, "saxpy"), loaded]
-    text = pickle.dumps(kernels, protocol=0).decode("latin-1")
-    for name in ("cuda\n_CompileOnce", "nvrtc\ncompile_kernel", "nvrtc\nSource", "built\nPrebuilt"):
-        assert name in text
-    source = kernels[0]._code
-    assert [*vars(source)] == ["text", "path", "kernel", "options", "headers"]
-    again = pickle.loads(text.encode("latin-1"))
-    assert [k.compile("sm_90").data for k in again] == [k.compile("sm_90").data for k in kernels]

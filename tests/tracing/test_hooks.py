@@ -13,7 +13,7 @@ import pytest
 from fake_driver.tensors import empty
 
 import cubin_launcher as cl
-from cubin_launcher.compat import torch_api, torch_compiler
+from cubin_launcher.compat import torch_compiler
 from cubin_launcher.shim import loader
 from cubin_launcher.tracing import self_test
 from cubin_launcher.tracing.hooks import kernel_hooks, python_hooks, shortcuts, torch_hooks
