@@ -8,7 +8,7 @@ import triton.language as tl
 
 @triton.jit
 def as_float32(x: tl.tensor) -> tl.tensor:
-    """Through an instruction that hides where the value came from, and that ptxas then drops.
+    """Converts through a move that hides where the value came from, and that ptxas then drops.
 
     LLVM would otherwise merge this conversion with the next, or do the next operation in a 16-bit
     type. It even takes float16 for wide enough to hold a bfloat16.
@@ -20,8 +20,8 @@ def as_float32(x: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _truncation(source: tl.dtype, target: tl.dtype) -> tuple[str, str, tl.dtype]:
-    """The PTX, its constraints and its result's type. A value saturates in that type, and is then
-    cut down to `target`, so it wraps around. To LLVM, a value out of range would be undefined."""
+    """Returns a conversion's PTX, constraints and result type. A value saturates in that type and
+    then wraps around in `target`. To LLVM, a value out of range would be undefined."""
     is_long = target.primitive_bitwidth == 64 or target.is_uint8()  # Torch takes uint8 via int64.
     is_signed = target.is_int_signed() or target.is_uint8()
     bits = 64 if is_long else 32

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from ..symbolic.expr import Number
 from ..symbolic.numbers import peek
 from .casts import cast
-from .indexing import Axis, merged_axes, offsets
+from .indexing import Axis, innermost_first, merged_axes, offsets
 
-TRITON_TYPES = {torch.bool: tl.int1} | {
-    getattr(torch, name): getattr(tl, name)
-    for name in (
-        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "bfloat16", "float32", "float64"),
-    )
-}
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+TRITON_TYPES = {torch.bool: tl.int1}
+TRITON_TYPES |= {getattr(torch, name): getattr(tl, name) for name in _INTEGERS + _FLOATS}
 
-# Triton's default for this differs between releases, and a fused multiply-add has other bits.
+# Triton's default for this differs between releases, and a fused multiply-add rounds differently.
 OPTIONS = {"enable_fp_fusion": False}
 
 _TILE = 2048
@@ -64,7 +61,7 @@ def divide(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _is_division(function: Any) -> bool:
+def _is_division(function: object) -> bool:
     return function is divide
 
 
@@ -79,7 +76,7 @@ def _tile_offsets(
 def combine(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types.
     x, y, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
 ):
-    """FUNCTION of two operands, where None stands for the scalar."""
+    """Applies FUNCTION to two operands. An operand that is None stands for the scalar."""
     scalar = cast(real, COMPUTE) if IS_REAL else cast(integer, COMPUTE)
     if _is_division(FUNCTION):
         scalar = cast(cast(scalar, COMMON), COMPUTE)  # Only a dividend is rounded to the dtype.
@@ -140,7 +137,7 @@ def _copy_tile(  # type: ignore[no-untyped-def]
     tl.store(out + _tile_offsets(row, column, row_sizes, out_strides), cast(x, COMMON), mask)
 
 
-# Not as two tuples: Triton 3.6 loses a stride of 1 that is in a tuple inside a tuple.
+# Each copy is not one tuple, because Triton 3.6 loses a stride of 1 in a tuple inside a tuple.
 # fmt: off
 @triton.jit(do_not_specialize=["tiles"])
 def two_copies(  # type: ignore[no-untyped-def]
@@ -149,7 +146,7 @@ def two_copies(  # type: ignore[no-untyped-def]
     out2, a2, rows2, columns2, row_sizes2, out_strides2, a_strides2,
     COMMON: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """The first has `tiles` blocks, and the second the rest."""
+    """Makes the first copy in the first `tiles` blocks, and the second copy in the rest."""
     tile = tl.program_id(0)
     if tile < tiles:
         _copy_tile(tile, out, a, rows, columns, row_sizes, out_strides, a_strides,
@@ -161,22 +158,20 @@ def two_copies(  # type: ignore[no-untyped-def]
 
 
 def apply(
-    function: Any,
-    out: Any,
-    a: Any = None,
-    b: Any = None,
+    function: triton.JITFunction,
+    out: torch.Tensor,
+    a: torch.Tensor | None = None,
+    b: torch.Tensor | None = None,
     *,
-    scalar: Any = 0,
-    alpha: Any = 1,
-    dtype: Any,
+    scalar: Number = 0,
+    alpha: Number = 1,
+    dtype: torch.dtype,
 ) -> None:
-    """out = function(a, b, alpha) in `dtype`. `a` and `b` have out's shape, or are the scalar."""
+    """Computes out = function(a, b, alpha) in `dtype`, on one shape. None stands for `scalar`."""
     if out.numel() == 0:
         return
     tensors = [out if x is None else x for x in (out, a, b)]
-    # Any order of the axes is right; this call's strides only pick a fast one.
-    dims = sorted(range(out.ndim), key=lambda dim: (abs(peek(out.stride(dim))), -dim))
-    inner, *outer = merged_axes(tensors, dims)
+    inner, *outer = merged_axes(tensors, innermost_first(out, range(out.ndim)))
     tile_columns = min(triton.next_power_of_2(inner.size), _TILE) if outer else _TILE
     if (across := _fastest_input_axis(inner, outer)) is not None:
         outer.insert(0, outer.pop(across))
@@ -211,15 +206,15 @@ def apply(
     )
 
 
-def _as_parameter(number: Any, dtype: Any) -> Any:
-    """The kernel's integers are signed, and torch also takes those from 2^63 to 2^64."""
+def _as_parameter(number: Number, dtype: torch.dtype) -> Number:
+    """Converts an integer from 2^63 to 2^64, which torch takes but the kernel's int64 cannot."""
     if isinstance(number, float) or not 2**63 <= number < 2**64:
         return number
     return float(number) if dtype.is_floating_point else number - 2**64
 
 
 def _fastest_input_axis(inner: Axis, outer: list[Axis]) -> int | None:
-    """The outer axis along which an input is contiguous, if it is not along the inner one."""
+    """Finds an outer axis along which an input is contiguous, if its inner axis is strided."""
     for tensor in (1, 2):
         if abs(peek(inner.strides[tensor])) > 1:
             for index, axis in enumerate(outer):

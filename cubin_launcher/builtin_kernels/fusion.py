@@ -10,7 +10,7 @@ from typing import Any
 
 from ..compat import torch_api
 from ..lowering.sites import Candidate, Site
-from ..lowering.triton_call import TritonCall, bind_arguments
+from ..lowering.triton_call import TritonCall
 from ..plan.views import Storage
 from ..symbolic.numbers import always_equal, cdiv, peek
 from .elementwise import OPTIONS, TRITON_TYPES, elementwise_step, first, two_copies
@@ -24,22 +24,20 @@ _ARITHMETIC = (*_NUMBERS, "FUNCTION", "IS_REAL", "COMMON", "COMPUTE")
 
 
 def fused(sites: Sequence[Site], results: Collection[Storage], *, pairs: bool) -> list[Site]:
-    """With `pairs`, two copies can share a launch, at the price of more kinds of CUBIN."""
+    """Fuses built-in steps. With `pairs` two copies can share a launch, which needs more CUBINs."""
     uses = Counter([*results, *(storage for site in sites for storage in site.storages())])
     made = list(sites)
     for index, site in enumerate(sites):
-        if (step := _arguments_of(site, elementwise_step)) is None:
+        if (call := _only_call(site)) is None or call.kernel is not elementwise_step:
             continue
-        before = made[index - 1] if index else Site([])
+        step, before = call.bound(), _only_call(made[index - 1]) if index else None
         if _clears_one_run(step):
             cleared = step["out"], step["columns"] * step["out"].dtype.itemsize
-            made[index] = _site(replace(_call_of(site), clears=cleared))
-        elif (total := _arguments_of(before, sum_step)) and _finishes(step, total, uses):
-            made[index - 1 : index + 1] = _site(), _site(_finished(_call_of(before), total, step))
-        elif (
-            pairs and (other := _arguments_of(before, elementwise_step)) and _can_pair(other, step)
-        ):
-            made[index - 1 : index + 1] = _site(), _site(_paired(other, step))
+            made[index] = _site(replace(call, clears=cleared))
+        elif before and before.kernel is sum_step and _finishes(step, before.bound(), uses):
+            made[index - 1 : index + 1] = _site(), _site(_finished(before, step))
+        elif pairs and before and before.kernel is call.kernel and _can_pair(before.bound(), step):
+            made[index - 1 : index + 1] = _site(), _site(_paired(before.bound(), step))
     return made
 
 
@@ -47,16 +45,9 @@ def _site(*calls: TritonCall) -> Site:
     return Site([Candidate(calls)])
 
 
-def _call_of(site: Site) -> Any:
+def _only_call(site: Site) -> TritonCall | None:
     calls = [call for candidate in site.candidates for call in candidate.calls]
-    return calls[0] if len(calls) == 1 else None
-
-
-def _arguments_of(site: Site, kernel: Any) -> Arguments | None:
-    call = _call_of(site)
-    if getattr(call, "kernel", None) is not kernel:
-        return None
-    return bind_arguments(kernel, call.args, call.kwargs)
+    return calls[0] if len(calls) == 1 and isinstance(calls[0], TritonCall) else None
 
 
 def _is_one_run(step: Arguments, strides: str) -> bool:
@@ -90,25 +81,23 @@ def _finishes(step: Arguments, total: Arguments, uses: Counter[Storage]) -> bool
     )
 
 
-def _finished(call: TritonCall, total: Arguments, step: Arguments) -> TritonCall:
-    taken = {name: step[name] for name in ("out", *_ARITHMETIC)}
+def _finished(call: TritonCall, step: Arguments) -> TritonCall:
+    total, taken = call.bound(), {name: step[name] for name in ("out", *_ARITHMETIC)}
     stored = TRITON_TYPES[torch_api.DTYPES[total["out"].dtype]]
     return replace(call, args=(), kwargs=call.kwargs | total | taken | {"STORED": stored})
 
 
+def _copies_an_argument(step: Arguments) -> bool:
+    """Whether it copies an argument to a buffer. No such copy writes or frees another's source."""
+    reads_argument = step["a"] is not None and step["a"].storage.argument is not None
+    return step["FUNCTION"] is first and reads_argument and step["out"].storage.argument is None
+
+
 def _can_pair(one: Arguments, other: Arguments) -> bool:
-    """Sources that are arguments cannot be the other's target, nor be freed between the two."""
-    return (
-        all(
-            step["FUNCTION"] is first
-            and step["a"] is not None
-            and step["a"].storage.argument is not None
-            and step["out"].storage.argument is None
-            for step in (one, other)
-        )
-        and one["out"].storage is not other["out"].storage
-        and all(peek(one[name]) == peek(other[name]) for name in ("COMMON", "ROWS"))
-    )
+    if not (_copies_an_argument(one) and _copies_an_argument(other)):
+        return False
+    is_apart = one["out"].storage is not other["out"].storage
+    return is_apart and all(peek(one[name]) == peek(other[name]) for name in ("COMMON", "ROWS"))
 
 
 def _paired(one: Arguments, other: Arguments) -> TritonCall:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from ..symbolic.numbers import Int, always_equal, larger
+from ..symbolic.numbers import Int, always_equal, larger, peek
 
 
 class Axis(NamedTuple):
@@ -16,8 +17,14 @@ class Axis(NamedTuple):
     strides: tuple[Int, ...]  # One for each tensor.
 
 
-def merged_axes(tensors: Sequence[Any], dims: Sequence[int]) -> list[Axis]:
-    """`dims`, innermost first, as the fewest axes that hold in every call; at least one."""
+def innermost_first(tensor: torch.Tensor, dims: Iterable[int]) -> list[int]:
+    """Sorts `dims` by this call's strides. Any order is right, so this records no guard."""
+    strides = {dim: tensor.stride(dim) for dim in dims}
+    return sorted(strides, key=lambda dim: (abs(peek(strides[dim])), -dim))
+
+
+def merged_axes(tensors: Sequence[torch.Tensor], dims: Sequence[int]) -> list[Axis]:
+    """Merges `dims`, innermost first, into the fewest axes (at least one) that suit every call."""
     axes: list[Axis] = []
     padded = 1  # The last axis's size as in torch's strides, where 0 counts as 1.
     for dim in dims:
@@ -38,7 +45,7 @@ def merged_axes(tensors: Sequence[Any], dims: Sequence[int]) -> list[Axis]:
 
 @triton.jit
 def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Of the elements at a flat `index` over axes that are given innermost first."""
+    """Returns the offsets of the elements at a flat `index`. The innermost axis comes first."""
     result = tl.zeros_like(index)
     for axis in tl.static_range(len(sizes) - 1):
         result += index % sizes[axis] * strides[axis]

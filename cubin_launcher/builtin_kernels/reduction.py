@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..symbolic.numbers import Int, peek
 from .casts import cast
 from .elementwise import OPTIONS, TRITON_TYPES, combine
-from .indexing import merged_axes, offsets
+from .indexing import innermost_first, merged_axes, offsets
 
 _TILE = 4096
 _KEPT_WHEN_INNERMOST = 128
@@ -65,54 +65,43 @@ def sum_step(  # type: ignore[no-untyped-def]  # Triton reads annotations as arg
     if SCALED:
         result *= scale.to(ACCUMULATOR)
     if FUNCTION is not None:
-        result = cast(result, STORED)
+        sums = cast(result, STORED)
         result = combine(
-            result,
-            None,
-            real,
-            integer,
-            real_alpha,
-            integer_alpha,
-            FUNCTION,
-            IS_REAL,
-            COMMON,
-            COMPUTE,
+            sums, None, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
         )
     tl.store(out + part * kept + position, cast(result, out.dtype.element_ty), position < kept)
 
 
-def sum_into(out: Any, x: Any, dims: Sequence[int], scale: Any = None) -> None:
-    """Contiguous `out` becomes the sum of `x` over `dims`, in out's dtype, times `scale`."""
+def sum_into(out: Tensor, x: Tensor, dims: Sequence[int], scale: float | None = None) -> None:
+    """Writes to contiguous `out` the sum of `x` over `dims`, in out's dtype, times `scale`."""
     if out.numel() != 0:
-        _pass(out, x, dims, scale, out.dtype, may_split=True)
+        _pass(out, x, dims, scale, is_first=True)
 
 
-def _pass(
-    out: Any, x: Any, dims: Sequence[int], scale: Any, dtype: Any, *, may_split: bool
-) -> None:
+def _pass(out: Tensor, x: Tensor, dims: Sequence[int], scale: float | None, is_first: bool) -> None:
+    dtype = out.dtype if is_first else x.dtype  # The second pass adds up partial sums as they are.
     kept_axes = merged_axes([x], [dim for dim in reversed(range(x.ndim)) if dim not in dims])
-    summed_axes = merged_axes([x], sorted(dims, key=lambda d: (abs(peek(x.stride(d))), -d)))
+    summed_axes = merged_axes([x], innermost_first(x, dims))
     kept, summed = (math.prod(axis.size for axis in axes) for axes in (kept_axes, summed_axes))
     least_kept = 1
     if peek(kept_axes[0].strides[0]) == 1:
-        # As wide as still fills the GPU, so that each thread sums its own columns.
+        # Take the widest tile that still fills the GPU, so that each thread sums its own columns.
         wide = triton.next_power_of_2(kept) // _BLOCKS_TO_FILL_A_GPU
         least_kept = min(max(wide, _KEPT_WHEN_INNERMOST), _TILE // 2)
     tile_kept = min(_fitting_tile(kept), max(_TILE // _fitting_tile(summed), least_kept))
     tile_summed = _TILE // tile_kept
     blocks = triton.cdiv(kept, tile_kept)
-    parts = min(
-        triton.cdiv(_BLOCKS_TO_FILL_A_GPU, blocks), summed // (tile_summed * _TILES_WORTH_A_BLOCK)
-    )
-    is_split = may_split and parts > 1
+    parts_to_fill = triton.cdiv(_BLOCKS_TO_FILL_A_GPU, blocks)
+    parts = min(parts_to_fill, summed // (tile_summed * _TILES_WORTH_A_BLOCK))
+    is_split = is_first and parts > 1
 
     accumulator = torch.int64
     if dtype.is_floating_point:
         accumulator = torch.float64 if dtype == torch.float64 else torch.float32
-    partial = out.new_empty((parts, kept), dtype=accumulator) if is_split else None
+    target = out.new_empty((parts, kept), dtype=accumulator) if is_split else out
     is_scaled = scale is not None and not is_split
     sum_step[(blocks, parts if is_split else 1)](
-        partial if is_split else out,
+        target,
         x,
         scale if is_scaled else 0.0,
         kept,
@@ -130,7 +119,7 @@ def _pass(
         **OPTIONS,
     )
     if is_split:
-        _pass(out, partial, [0], scale, accumulator, may_split=False)
+        _pass(out, target, [0], scale, is_first=False)
 
 
 def _fitting_tile(size: Int) -> Int:

@@ -1,10 +1,10 @@
-"""A request's flat arguments as the Python values that they came from, made symbolic."""
+"""Rebuilding a call's Python arguments from a request, with symbolic sizes and numbers."""
 
 from collections.abc import Callable
 from typing import Any
 
 from .. import dtypes
-from ..plan.plan import BytesArgument, Input
+from ..plan.plan import BytesArgument
 from ..plan.views import Storage, View, dense_strides
 from ..shim import objects
 from ..shim.arguments import READ_ONLY, FlatArgument, plain_value
@@ -13,21 +13,22 @@ from ..symbolic import expr
 from ..symbolic.numbers import Int, number, peek
 from ..symbolic.scope import Guard, Scope
 
+_MakeTensor = Callable[[View, int], object]  # The integer holds the argument's flags.
+
 
 class Binding:
-    """Made inside `scope`. With no `make_tensor`, as in a direct launch, a tensor is a bare View
-    and bytes are read from each call."""
+    """The symbolic arguments of a request. Make it while `scope` is entered. With no `make_tensor`,
+    as in a direct launch, a tensor is a bare View and bytes are read from each call."""
 
     def __init__(
-        self, request: Request, scope: Scope, make_tensor: Callable[[View, int], Any] | None = None
+        self, request: Request, scope: Scope, make_tensor: _MakeTensor | None = None
     ) -> None:
         self._request, self._scope, self._make_tensor = request, scope, make_tensor
-        self._tensors: dict[int, Any] = {}
+        self._tensors: dict[int, object] = {}
         self._position = 0
         self.storages: dict[Storage, int] = {}
-        self.inputs: tuple[Input, ...] = tuple(
-            argument.as_input(keep_bytes=make_tensor is not None) for argument in request.arguments
-        )
+        keep_bytes = make_tensor is not None
+        self.inputs = tuple(each.as_input(keep_bytes=keep_bytes) for each in request.arguments)
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         while self._position < len(request.arguments):
@@ -53,21 +54,19 @@ class Binding:
             return BytesArgument(index, len(argument.payload))
         return plain_value(argument)
 
-    def _tensor(self, index: int, argument: FlatArgument) -> Any:
+    def _tensor(self, index: int, argument: FlatArgument) -> object:
         info = argument.tensor
         dtype, dims = dtypes.BY_PACKED[info.dtype], range(len(info.shape))
-        label, alignment = (
-            self._request.labels[index],
-            dtype.itemsize if self._request.declared else 1,
-        )
+        label, declared = self._request.labels[index], self._request.declared
+        alignment = dtype.itemsize if declared else 1
         storage = Storage(label, index, bool(argument.tag & READ_ONLY), alignment)
         self.storages[storage] = index
         if self._make_tensor is None:
             shape = tuple(number(expr.size(index, dim, at_least=0)) for dim in dims)
             strides = tuple(number(expr.stride(index, dim)) for dim in dims)
             return View(storage, dtype, shape, strides)
-        if self._request.declared:
-            shape = tuple(number(size) or 0 for size in self._request.declared[index])
+        if declared:
+            shape = tuple(number(size) or 0 for size in declared[index])
             strides = dense_strides(shape)
         else:
             shape = tuple(self._size(index, dim, info.shape[dim]) for dim in dims)
@@ -81,7 +80,7 @@ class Binding:
         return number(size) if example else 0
 
     def _strides(self, index: int, shape: tuple[Int, ...]) -> tuple[Int, ...]:
-        """A stride that is the row-major one in the example is guarded to stay so, and replaced."""
+        """Each stride that is row-major in this call gets a guard, and becomes a size product."""
         strides, dense = [], 1
         for dim in reversed(range(len(shape))):
             stride = number(expr.stride(index, dim))

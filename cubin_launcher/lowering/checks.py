@@ -1,9 +1,8 @@
 """Checks of a launch that CUDA and Triton kernels share. Their comparisons become guards."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from ..plan.plan import Launch, Pointer, value_expr
+from ..plan.plan import Clearing, Launch, Pointer, value_expr
 from ..plan.views import NULL, View
 from ..shim.arguments import quoted
 from ..shim.devices import SHARED_MEMORY, Device
@@ -13,14 +12,14 @@ from ..symbolic.numbers import Int, number, peek
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
-def type_name(value: Any) -> str:
-    """What the user passed, of which `value` may be the symbolic form."""
+def type_name(value: object) -> str:
+    """Names the type that the user passed, even if `value` is its symbolic form."""
     names = {"View": "a tensor", "BytesArgument": "bytes", "NoneType": "None"}
     return names.get(value.__class__.__name__, value.__class__.__name__)
 
 
-def read_dimensions(function: str, what: str, value: Any) -> tuple[Int, Int, Int]:
-    """A grid, block or cluster, padded to three axes."""
+def read_dimensions(function: str, what: str, value: object) -> tuple[Int, Int, Int]:
+    """Checks a grid, block or cluster, and returns it padded to three axes."""
     sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     for size in sizes:
         if not isinstance(size, int):
@@ -59,8 +58,12 @@ def pointer_to(view: View, subject: str, *, written: bool) -> Pointer | Expr:
     return Pointer(view.storage, value_expr(view.byte_offset), written)
 
 
+def clearing_of(view: View, count: Int) -> Clearing:
+    return Clearing(Pointer(view.storage, value_expr(view.byte_offset), True), value_expr(count))
+
+
 def check_grids(launches: Sequence[Launch]) -> None:
-    """As the runtime does in each call; a library's build asks it of whole ranges."""
+    """Repeats the runtime's check of each grid, so that a build can apply it to whole ranges."""
     for launch in launches:
         for axis, size, limit in zip("xyz", map(number, launch.grid), _MAX_GRID, strict=True):
             if not 0 <= size <= limit:

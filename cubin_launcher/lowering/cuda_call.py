@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..kernels.c_types import CType
 from ..kernels.cubin import Cubin
@@ -30,8 +29,8 @@ class CudaDefinition:
 @dataclass(frozen=True)
 class CudaCall:
     kernel: CudaDefinition
-    config: Any  # What was written between the brackets.
-    args: Sequence[Any]
+    config: object  # What was written between the brackets.
+    args: Sequence[object]
 
     is_built_in = False
 
@@ -39,10 +38,10 @@ class CudaCall:
     def name(self) -> str:
         return self.kernel.name
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[object]:
         return kernel_arguments.leaves([self.config, *self.args])
 
-    def constexprs(self) -> dict[str, Any]:
+    def constexprs(self) -> dict[str, object]:
         return {}
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
@@ -50,8 +49,8 @@ class CudaCall:
 
     def lower(self, device: Device, loose: Loose) -> Launch:
         name, cubin = self.kernel.name, self.kernel.compile(device.capability)
-        grid, block, shared_bytes = self._read_config()
-        self._check_block(block, cubin)
+        grid, block, shared_bytes = _read_config(name, self.config)
+        _check_block(block, cubin)
         self._check_cluster(grid, cubin, device)
 
         types = [CType(**fields) for fields in cubin.details["types"]]
@@ -82,41 +81,6 @@ class CudaCall:
             cooperative=self.kernel.cooperative,
         )
 
-    def _read_config(self) -> tuple[tuple[Int, ...], tuple[Int, ...], Int]:
-        name, config = self.kernel.name, self.config
-        if not isinstance(config, tuple) or len(config) not in (2, 3):
-            count = len(config) if isinstance(config, tuple) else 1
-            raise TypeError(
-                f"{name}(): the brackets must hold 2 or 3 items, got {count}; write "
-                f"{name}[grid, block] or {name}[grid, block, shared_bytes]"
-            )
-        grid, block, shared_bytes, *_ = *config, 0
-        if not isinstance(shared_bytes, int):
-            raise TypeError(f"{name}(): shared_bytes must be an int, got {type_name(shared_bytes)}")
-        if not 0 <= shared_bytes < 2**63:
-            raise ValueError(
-                f"{name}(): shared_bytes must be from 0 to the limit, got {peek(shared_bytes)}"
-            )
-        return (
-            read_dimensions(name, "grid", grid),
-            read_dimensions(name, "block", block),
-            shared_bytes,
-        )
-
-    def _check_block(self, block: tuple[Int, ...], cubin: Cubin) -> None:
-        for axis, size, limit in zip("xyz", block, _MAX_BLOCK, strict=True):
-            if not 1 <= size <= limit:
-                raise ValueError(
-                    f"{cubin.name}(): block axis {axis} must be from 1 to {limit}, got "
-                    f"{peek(size)}; the order is [grid, block]"
-                )
-        required = cubin.layout.required_block
-        if required is not None and block != required:
-            raise ValueError(
-                f"{cubin.name}(): the block must be {required}, which the kernel was compiled for, "
-                f"got {tuple(map(peek, block))}"
-            )
-
     def _check_cluster(self, grid: tuple[Int, ...], cubin: Cubin, device: Device) -> None:
         chosen, built_in = self.kernel.cluster, cubin.layout.cluster
         if chosen and built_in and chosen != built_in:
@@ -134,13 +98,8 @@ class CudaCall:
                 )
 
     def _strided_positions(self, types: list[CType], names: list[str | None]) -> set[int]:
-        pointers: dict[str | int | None, int] = {
-            key: position
-            for position, ctype in enumerate(types)
-            if ctype.is_pointer
-            for key in (names[position], position)
-            if key is not None
-        }
+        positions = [position for position, ctype in enumerate(types) if ctype.is_pointer]
+        pointers = {key: at for at in positions for key in (names[at], at) if key is not None}
         if unknown := [key for key in self.kernel.strided if key not in pointers]:
             raise ValueError(
                 f"{self.kernel.name}(): 'strided' must list pointer parameters, by name or "
@@ -149,7 +108,37 @@ class CudaCall:
         return {pointers[key] for key in self.kernel.strided}
 
 
-def _pointer(subject: str, ctype: CType, value: Any, strided_remedy: str | None) -> Parameter:
+def _read_config(name: str, config: object) -> tuple[tuple[Int, ...], tuple[Int, ...], Int]:
+    if not isinstance(config, tuple) or len(config) not in (2, 3):
+        count = len(config) if isinstance(config, tuple) else 1
+        raise TypeError(
+            f"{name}(): the brackets must hold 2 or 3 items, got {count}; write "
+            f"{name}[grid, block] or {name}[grid, block, shared_bytes]"
+        )
+    grid, block, shared, *_ = *config, 0
+    if not isinstance(shared, int):
+        raise TypeError(f"{name}(): shared_bytes must be an int, got {type_name(shared)}")
+    if not 0 <= shared < 2**63:
+        raise ValueError(f"{name}(): shared_bytes must be from 0 to the limit, got {peek(shared)}")
+    return read_dimensions(name, "grid", grid), read_dimensions(name, "block", block), shared
+
+
+def _check_block(block: tuple[Int, ...], cubin: Cubin) -> None:
+    for axis, size, limit in zip("xyz", block, _MAX_BLOCK, strict=True):
+        if not 1 <= size <= limit:
+            raise ValueError(
+                f"{cubin.name}(): block axis {axis} must be from 1 to {limit}, got "
+                f"{peek(size)}; the order is [grid, block]"
+            )
+    required = cubin.layout.required_block
+    if required is not None and block != required:
+        raise ValueError(
+            f"{cubin.name}(): the block must be {required}, which the kernel was compiled for, "
+            f"got {tuple(map(peek, block))}"
+        )
+
+
+def _pointer(subject: str, ctype: CType, value: object, strided_remedy: str | None) -> Parameter:
     if value is None:
         return const(0)
     if not isinstance(value, View):
@@ -177,26 +166,24 @@ def _pointer(subject: str, ctype: CType, value: Any, strided_remedy: str | None)
     return pointer_to(value, subject, written=not ctype.is_const)
 
 
-def _by_value(subject: str, ctype: CType, size: int, value: Any) -> Parameter:
+def _by_value(subject: str, ctype: CType, size: int, value: object) -> Parameter:
     dtype = ctype.scalar
     if dtype is None or dtype.name.startswith("float8"):
         return _bytes(subject, ctype, size, value)
     is_float = "float" in dtype.name
-    if not isinstance(value, (int, float) if is_float else int):
-        remedy = "convert it with int()" if isinstance(value, float) else "check the order"
-        raise TypeError(
-            f"{subject} must be {'a number' if is_float else 'an integer'} for {ctype}, got "
-            f"{type_name(value)}; {remedy}"
-        )
-    if is_float:
+    if is_float and isinstance(value, (int, float)):
         wide = to_float(value)
         return value_expr(wide if dtype.bits == 64 else apply(f"{dtype.name}_bits", wide))
+    if not isinstance(value, int):
+        wanted = "a number" if is_float else "an integer"
+        remedy = "convert it with int()" if isinstance(value, float) else "check the order"
+        raise TypeError(f"{subject} must be {wanted} for {ctype}, got {type_name(value)}; {remedy}")
     bits = 1 if dtype.name == "bool" else dtype.bits
     check_range(subject, value, str(ctype), bits, signed=dtype.name.startswith("int"))
     return value_expr(value)
 
 
-def _bytes(subject: str, ctype: CType, size: int, value: Any) -> Parameter:
+def _bytes(subject: str, ctype: CType, size: int, value: object) -> Parameter:
     if not isinstance(value, (bytes, BytesArgument)):
         raise TypeError(
             f"{subject} must be {size} bytes for {ctype}, got {type_name(value)}; pass bytes, or a "

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from triton import Config
 
+from ..compat.triton_api import Autotuner
 from ..kernels.cubin import Cubin
 from ..plan.plan import Launch
 from ..plan.views import NULL, Storage, View
 from ..shim.devices import Device
 from ..symbolic.numbers import Int
 
-# Says of a number whether compiled code must do without knowing if it is 1 or a multiple of 16.
+# Tells whether a number is loose: the compiled code may not assume it is 1 or a multiple of 16.
 Loose = Callable[[Int], bool]
 
 
 def like_triton(value: Int) -> bool:
-    """The Loose that gives the code which Triton's JIT would run."""
+    """Calls no number loose, which gives the code that Triton's JIT would run."""
     return False
 
 
@@ -29,17 +30,17 @@ class KernelCall(Protocol):
     def is_built_in(self) -> bool:
         """Whether the kernel is this package's own, standing in for one of torch's."""
 
-    def leaves(self) -> list[Any]:
-        """Every value of the launch: its dimensions, and its arguments with containers opened."""
+    def leaves(self) -> list[object]:
+        """Returns the launch's dimensions and arguments, with containers opened."""
 
-    def constexprs(self) -> dict[str, Any]:
-        """The arguments that are built into the code, by how a message would name them."""
+    def constexprs(self) -> dict[str, object]:
+        """Returns the arguments that are built into the code, under their names in messages."""
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
-        """A key for the CUBIN that `lower` needs, and what compiles it. Records its conditions."""
+        """Records the CUBIN's conditions, and returns its key and a function that compiles it."""
 
     def lower(self, device: Device, loose: Loose) -> Launch:
-        """Compiles for the active scope's call, whose guards then say which calls that suits."""
+        """Returns the launch for the active scope's call, and records its conditions there."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Candidate:
     """What one autotune config launches: whatever its pre_hook does, then the kernel."""
 
     calls: Sequence[KernelCall]
-    config: Any = None
+    config: Config | None = None
 
     def lower(self, device: Device, loose: Loose = like_triton) -> tuple[Launch, ...]:
         return tuple(call.lower(device, loose) for call in self.calls)
@@ -56,9 +57,9 @@ class Candidate:
 @dataclass(frozen=True)
 class Site:
     candidates: Sequence[Candidate]
-    tuner: Any = None
-    key: tuple[Any, ...] = ()  # Triton's autotune key, still symbolic.
-    named_arguments: dict[str, Any] = field(default_factory=dict)  # For the tuner's hooks.
+    tuner: Autotuner | None = None
+    key: tuple[object, ...] = ()  # Triton's autotune key, still symbolic.
+    named_arguments: dict[str, object] = field(default_factory=dict)  # For the tuner's hooks.
 
     def candidate_of(self, config: Config) -> Candidate:
         return next(candidate for candidate in self.candidates if candidate.config == config)

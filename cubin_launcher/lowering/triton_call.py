@@ -6,32 +6,24 @@ becomes the variant's conditions, so that every call runs the code that Triton's
 
 import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton.language as tl
 
 from ..compat import torch_api, triton_api
-from ..compat.triton_api import TensorWrapper
+from ..compat.triton_api import JITFunction, TensorWrapper
 from ..errors import CompileError
 from ..kernels import triton_compiler
 from ..kernels.cubin import Cubin
-from ..plan.plan import (
-    Clearing,
-    Launch,
-    Parameter,
-    Pointer,
-    Scratch,
-    TensorMap,
-    value_expr,
-    value_exprs,
-)
+from ..plan.plan import Launch, Parameter, Pointer, Scratch, TensorMap, value_expr, value_exprs
 from ..plan.views import View
 from ..shim.devices import Device
 from ..symbolic.expr import BUFFER_ALIGNMENT, Expr, const
 from ..symbolic.numbers import Int, always_equal, apply, peek, pin, to_float
-from .checks import check_range, pointer_to, read_dimensions, type_name
+from .checks import check_range, clearing_of, pointer_to, read_dimensions, type_name
 from .sites import Loose
 from .triton_containers import kernel_arguments
 
@@ -42,39 +34,39 @@ _NARROWING = {"fp16": "float16_bits", "bf16": "float32_bits", "fp32": "float32_b
 
 @dataclass(frozen=True)
 class _Example:
-    """As much of a tensor as Triton looks at."""
+    """The parts of a tensor that Triton's binder looks at."""
 
-    dtype: Any
+    dtype: torch.dtype
     address: int
 
     def data_ptr(self) -> int:
         return self.address
 
 
-def _example_of(value: Any) -> Any:
+def _example_of(value: object) -> object:
     if isinstance(value, View):
         return _Example(torch_api.DTYPES[value.dtype], peek(value.address()))
     return peek(value)
 
 
-def _fixed_example(value: Any) -> Any:
+def _pinned_example(value: object) -> Any:
     return kernel_arguments.map(lambda leaf: _example_of(pin(leaf)), value)
 
 
 def _split_on(*conditions: bool) -> None:
-    """Nothing to do: evaluating the conditions has made them the variant's."""
+    """Does nothing. Evaluating its arguments has recorded them as the variant's conditions."""
 
 
 def _specializing_example(
     value: Any, loose: Loose, *, annotation: str = "", folds: bool = True, aligns: bool = True
 ) -> Any:
-    """What to show Triton's binder. Whatever it would read from that becomes a condition; of a
-    loose value it is shown one with nothing to read."""
+    """Returns the value to show Triton's binder, and records as conditions what it specialises on.
+    A loose value is replaced by one that gives the binder nothing to specialise on."""
     if isinstance(value, tuple):  # Triton ignores do_not_specialize inside a tuple.
         items = [_specializing_example(item, loose) for item in value]
         return getattr(value, "_make", tuple)(items)
     if isinstance(value, tl.constexpr):
-        return _fixed_example(value)
+        return _pinned_example(value)
     if triton_api.is_descriptor(value):
         kernel_arguments.map(pin, value.block_shape)
     elif isinstance(view := getattr(value, "base", value), View):
@@ -92,8 +84,10 @@ def _specializing_example(
     return kernel_arguments.map(_example_of, value)
 
 
-def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By parameter, with defaults and without the compiler's options: what a grid callable gets."""
+def bind_arguments(
+    kernel: JITFunction, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Returns what a grid callable gets: each parameter's value, and no compiler options."""
     named = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
     try:
         bound = kernel.signature.bind(*args, **named)
@@ -104,17 +98,13 @@ def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, 
     return dict(bound.arguments)
 
 
-def _clearing(view: View, count: Int) -> Clearing:
-    return Clearing(Pointer(view.storage, value_expr(view.byte_offset), True), value_expr(count))
-
-
 @dataclass(frozen=True)
 class TritonCall:
-    kernel: Any
-    grid: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    clears: tuple[View, Int] | None = None  # Where all it does is to zero so many bytes from there.
+    kernel: JITFunction
+    grid: object
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    clears: tuple[View, Int] | None = None  # The start and byte count, if it only zeroes memory.
 
     @property
     def name(self) -> str:
@@ -124,7 +114,10 @@ class TritonCall:
     def is_built_in(self) -> bool:
         return str(self.kernel.__module__).startswith("cubin_launcher.")
 
-    def leaves(self) -> list[Any]:
+    def bound(self) -> dict[str, Any]:
+        return bind_arguments(self.kernel, self.args, self.kwargs)
+
+    def leaves(self) -> list[object]:
         return kernel_arguments.leaves([self.grid, *self.args, *self.kwargs.values()])
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
@@ -132,24 +125,20 @@ class TritonCall:
         build = triton_compiler.compile_kernel
         return specialization.cache_key(), lambda: build(self.name, specialization)
 
-    def constexprs(self) -> dict[str, Any]:
-        bound = bind_arguments(self.kernel, self.args, self.kwargs)
-        return {
-            f"the constexpr {parameter.name} of {self.name}": bound[parameter.name]
-            for parameter in self.kernel.params
-            if parameter.is_constexpr
-        }
+    def constexprs(self) -> dict[str, object]:
+        bound = self.bound()
+        names = (parameter.name for parameter in self.kernel.params if parameter.is_constexpr)
+        return {f"the constexpr {name} of {self.name}": bound[name] for name in names}
 
     def lower(self, device: Device, loose: Loose) -> Launch:
         name = self.name
         x, y, z = read_dimensions(name, "grid", self.grid)
-        bound = bind_arguments(self.kernel, self.args, self.kwargs)
         specialization = self._specialize(device, loose)
         cubin = triton_compiler.compile_kernel(name, specialization)
         details = cubin.details
         _check_supported(cubin)
 
-        packer = _Packer(cubin)
+        packer, bound = _Packer(cubin), self.bound()
         for parameter, (kind, _) in zip(self.kernel.params, specialization.types, strict=False):
             packer.add(f"{name}(): '{parameter.name}'", bound[parameter.name], kind)
         scratch = Scratch() if details["global_scratch_size"] else const(0)
@@ -172,15 +161,15 @@ class TritonCall:
             spread=clustered,
             cooperative=details["launch_cooperative_grid"],
             dependent=details["launch_pdl"],
-            clears=self.clears and _clearing(*self.clears),
+            clears=self.clears and clearing_of(*self.clears),
         )
 
-    def _check_kind(self, parameter: Any, value: Any) -> None:
-        subject = f"{self.name}(): '{parameter.name}'"
+    def _check_kind(self, name: str, value: object, is_constexpr: bool) -> None:
+        subject = f"{self.name}(): '{name}'"
         if isinstance(value, tuple):
             for item in value:
-                self._check_kind(parameter, item)
-        elif parameter.is_constexpr:
+                self._check_kind(name, item, is_constexpr)
+        elif is_constexpr:
             if isinstance(value, View):
                 raise TypeError(f"{subject} is a constexpr, got a tensor; check the order")
         elif isinstance(value, int):
@@ -197,9 +186,9 @@ class TritonCall:
             )
 
     def _specialize(self, device: Device, loose: Loose) -> triton_api.Specialization:
-        bound = bind_arguments(self.kernel, self.args, self.kwargs)
+        bound = self.bound()
         for parameter in self.kernel.params:
-            self._check_kind(parameter, bound[parameter.name])
+            self._check_kind(parameter.name, bound[parameter.name], parameter.is_constexpr)
         # A keyword that is no parameter is an option of the compiler, and so part of the code.
         names = triton_api.option_names(device.capability)
         if unknown := set(self.kwargs) - names - set(self.kernel.arg_names):
@@ -207,12 +196,12 @@ class TritonCall:
                 f"{self.name}(): keywords must be parameters or options of Triton, got "
                 f"{sorted(unknown)}; the parameters are {self.kernel.arg_names}"
             )
-        kwargs = {key: _fixed_example(value) for key, value in self.kwargs.items() if key in names}
+        kwargs = {key: _pinned_example(value) for key, value in self.kwargs.items() if key in names}
         args = []
         for parameter in self.kernel.params:
             value, folds = bound[parameter.name], not parameter.do_not_specialize
             if parameter.is_constexpr:
-                example = _fixed_example(value)
+                example = _pinned_example(value)
             else:
                 aligns = folds and not parameter.do_not_specialize_on_alignment
                 example = _specializing_example(
@@ -258,7 +247,7 @@ class _Packer:
     def _next_is_written(self) -> bool:
         return all(self._written[len(self.parameters) :][:1])
 
-    def add(self, subject: str, value: Any, kind: Any) -> None:
+    def add(self, subject: str, value: Any, kind: str | tuple[Any, ...]) -> None:
         if isinstance(kind, tuple):
             for item, item_kind in zip(value, kind, strict=True):
                 self.add(subject, item, item_kind)
@@ -273,7 +262,7 @@ class _Packer:
         else:
             self._add_integer(subject, value, kind)
 
-    def _add_pointer(self, subject: str, value: Any, kind: str) -> None:
+    def _add_pointer(self, subject: str, value: object, kind: str) -> None:
         view = value.base if isinstance(value, TensorWrapper) else value
         if view is None:
             return self._append(const(0), 8)
@@ -281,7 +270,7 @@ class _Packer:
             raise TypeError(f"{subject} must be a tensor for {kind}, got {type_name(value)}")
         return self._append(pointer_to(view, subject, written=self._next_is_written()), 8)
 
-    def _add_float(self, subject: str, value: Any, kind: str) -> None:
+    def _add_float(self, subject: str, value: object, kind: str) -> None:
         if not isinstance(value, (int, float)):
             raise TypeError(f"{subject} must be a number for {kind}, got {type_name(value)}")
         value = to_float(value)
@@ -291,11 +280,11 @@ class _Packer:
                 "parameter with tl.float32"
             )
         if kind != "fp64":
-            value = apply(_NARROWING[kind], value)
-        # Triton truncates to bf16; it does not round.
-        self._append(value_expr(value >> 16 if kind == "bf16" else value), int(kind[2:]) // 8)
+            bits = apply(_NARROWING[kind], value)
+            value = bits >> 16 if kind == "bf16" else bits  # Triton truncates; it does not round.
+        self._append(value_expr(value), int(kind[2:]) // 8)
 
-    def _add_integer(self, subject: str, value: Int, kind: str) -> None:
+    def _add_integer(self, subject: str, value: object, kind: str) -> None:
         if not isinstance(value, int):
             raise TypeError(
                 f"{subject} must be an integer for {kind}, got {type_name(value)}; convert it or "

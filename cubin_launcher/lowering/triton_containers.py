@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def _reinterpreted(base: object, dtype: tl.dtype) -> TensorWrapper:
-    """Without its __init__, which would ask `base` for data and a device that it may not have."""
+    """Makes a TensorWrapper without __init__, which asks `base` for data that it may not have."""
     vars(made := object.__new__(TensorWrapper)).update(base=base, dtype=dtype)
     return made
 

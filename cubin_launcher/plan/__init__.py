@@ -1,1 +1,1 @@
-"""The Plan: plain data that says what a family of calls does. Its JSON, and its text."""
+"""The Plan, which is plain data that says what a family of calls does, with its JSON and text."""

@@ -6,15 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import dtypes
-from ..symbolic.expr import (
-    COMPARISONS,
-    FLOAT_RESULTS,
-    OPERATIONS,
-    Expr,
-    const,
-    float_from_bits,
-    node,
-)
+from ..symbolic import expr
+from ..symbolic.expr import COMPARISONS, FLOAT_RESULTS, OPERATIONS, Expr, const, float_from_bits
 from ..symbolic.scope import Guard
 from .plan import Copy, Input, Layout, ResultNode, ResultTensor
 from .views import Storage
@@ -24,7 +17,7 @@ _TAKE_FLOATS = FLOAT_RESULTS - {"float"} | {"trunc", "floor", "ceil", "round", "
 
 @dataclass(frozen=True, eq=False)
 class DecodedPlan:
-    """A plan from the outside. Its launches stay in `text` and `images`, for the runtime."""
+    """What an adapter needs of a plan. The launches stay in `text` and `images` for the runtime."""
 
     inputs: tuple[Input, ...]
     guards: tuple[Guard, ...]
@@ -36,12 +29,12 @@ class DecodedPlan:
     images: Mapping[str, bytes]
 
     def first_sharing(self, position: int) -> int:
-        """The position of the first output that has the same storage as this one."""
+        """Returns the position of the first output that has the same storage as this one."""
         return [output.storage for output in self.outputs].index(self.outputs[position].storage)
 
 
 def decode(text: str, images: Mapping[str, bytes]) -> DecodedPlan:
-    """`images` has at least the plan's CUBINs, by digest."""
+    """Reads a plan's JSON. `images` maps digests to CUBINs, and has at least the plan's own."""
     fields = json.loads(text)
     inputs = tuple(
         Input(**item | {"data": None if item["data"] is None else bytes.fromhex(item["data"])})
@@ -89,10 +82,9 @@ class _Program:
             elif op == "const":
                 self._slots[slot] = const(*rest)
             else:
-                is_float = op in FLOAT_RESULTS or (
-                    op == "scalar" and inputs[rest[0]].kind == "float"
-                )
-                self._slots[slot] = node(op, operands, tuple(rest[count:]), is_float=is_float)
+                reads_float = op == "scalar" and inputs[rest[0]].kind == "float"
+                is_float = reads_float or op in FLOAT_RESULTS
+                self._slots[slot] = expr.node(op, operands, tuple(rest[count:]), is_float=is_float)
 
     def expr(self, slot: int, *, is_float: bool = False) -> Expr:
         """A constant is stored as its bits, so only its use tells whether it is a float."""

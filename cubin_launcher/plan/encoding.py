@@ -6,42 +6,30 @@ import json
 from collections import ChainMap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..kernels.cubin import Cubin
 from ..symbolic.expr import Expr, Values, bits_of, const, postorder
 from ..symbolic.scope import Guard
-from .plan import (
-    BytesArgument,
-    Clearing,
-    Input,
-    Launch,
-    Layout,
-    Parameter,
-    Plan,
-    Pointer,
-    ResultNode,
-    Scratch,
-    TensorMap,
-    Variant,
-)
+from . import plan as parts
+from .plan import Input, Launch, Layout, Plan, ResultNode, Variant
 
 FORMAT = 1
 
 
 class _EncodedVariant(NamedTuple):
-    variant: Variant  # Held, so that no other object can take its id.
+    variant: Variant  # It is held so that no other object can take its id.
     first_slot: int
     slot_count: int
     text: str
 
 
 class _Text(str):
-    """JSON that keeps alive the constants and types that it knows by number, as the plan does."""
+    """A plan's JSON. It names constants and types by number, so it must keep them alive."""
 
     numbered: tuple[tuple[Input, ...], tuple[ResultNode, ...]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
 
@@ -49,17 +37,15 @@ class Memo:
     """What stays the same when a plan is encoded again because it has gained a variant."""
 
     def __init__(self) -> None:
-        self.kernels: dict[Path, tuple[int, Cubin]] = {}  # Each with its number.
-        self.variants: dict[int, _EncodedVariant] = {}  # By id.
+        self.kernels: dict[Path, tuple[int, Cubin]] = {}  # Each CUBIN, with its index.
+        self.variants: dict[int, _EncodedVariant] = {}  # The key is the variant's id.
 
 
 def encode(
     plan: Plan, fixed: Values | None = None, memo: Memo | None = None
 ) -> tuple[str, dict[str, bytes]]:
-    """The JSON, and the CUBINs by digest. With `fixed`, each expression becomes its value there.
-
-    A `memo` belongs to one plan.
-    """
+    """Returns the plan's JSON, and its CUBINs by digest. With `fixed`, each expression is replaced
+    by its value in that call. A `memo` must be used for one plan only."""
     memo = memo or Memo()
     text = _Text(_Encoder(plan, fixed, memo).text())
     text.numbered = plan.inputs, plan.result
@@ -72,7 +58,7 @@ def _as_json(value: object) -> str:
 
 class _Program:
     def __init__(self, fixed: Values | None, base: _Program | None = None, first: int = 0) -> None:
-        self.instructions: list[list[Any]] = []
+        self.instructions: list[list[object]] = []
         self._fixed, self._first = fixed, first
         self._slots: ChainMap[Expr, int] = base._slots.new_child() if base else ChainMap()
 
@@ -94,12 +80,9 @@ class _Program:
             if guard.op != "defined":
                 self.instructions.append([guard.op, *operands, guard.outcome])
 
-    def layout(self, layout: Layout) -> dict[str, Any]:
-        return {
-            "dtype": layout.dtype.packed,
-            "shape": self.slots(layout.shape),
-            "strides": self.slots(layout.strides),
-        }
+    def layout(self, layout: Layout) -> dict[str, object]:
+        shape, strides = self.slots(layout.shape), self.slots(layout.strides)
+        return {"dtype": layout.dtype.packed, "shape": shape, "strides": strides}
 
 
 class _Encoder:
@@ -112,11 +95,11 @@ class _Encoder:
 
     def text(self) -> str:
         document = self._all_but_steps()
-        steps = self._steps()  # Later: their slots follow those of the finished program.
+        steps = self._steps()  # The steps' slots follow those of the plan's finished program.
         document["kernels"] = [_kernel(cubin) for _, cubin in self._memo.kernels.values()]
         return f'{_as_json(document).removesuffix("}")},"steps":[{",".join(steps)}]}}'
 
-    def _all_but_steps(self) -> dict[str, Any]:
+    def _all_but_steps(self) -> dict[str, object]:
         plan, program = self._plan, self._program
         program.require(plan.guards)
         return {
@@ -158,7 +141,7 @@ class _Encoder:
             "program": program.instructions,
         }
 
-    def _result_node(self, node: ResultNode) -> dict[str, Any]:
+    def _result_node(self, node: ResultNode) -> dict[str, object]:
         value = self._program.slot(node.value) if isinstance(node.value, Expr) else node.value
         return {"kind": node.kind, "tag": node.tag, "value": value, "data": node.data.hex()}
 
@@ -171,8 +154,7 @@ class _Encoder:
         return steps
 
     def _variant(self, variant: Variant, first_slot: int) -> _EncodedVariant:
-        known = self._memo.variants.get(id(variant))
-        if known is not None and known.first_slot == first_slot:
+        if (known := self._memo.variants.get(id(variant))) and known.first_slot == first_slot:
             return known
         program = _Program(self._fixed, self._program, first_slot)
         program.require(variant.conditions)
@@ -182,7 +164,7 @@ class _Encoder:
         self._memo.variants[id(variant)] = encoded
         return encoded
 
-    def _launch(self, launch: Launch, program: _Program) -> dict[str, Any]:
+    def _launch(self, launch: Launch, program: _Program) -> dict[str, object]:
         kernels = self._memo.kernels
         return {
             "kernel": kernels.setdefault(launch.cubin.path, (len(kernels), launch.cubin))[0],
@@ -198,20 +180,18 @@ class _Encoder:
             "clears": launch.clears and self._clearing(launch.clears, program),
         }
 
-    def _clearing(self, clearing: Clearing, program: _Program) -> dict[str, Any]:
+    def _clearing(self, clearing: parts.Clearing, program: _Program) -> dict[str, object]:
         return {**self._parameter(clearing.start, program), "bytes": program.slot(clearing.bytes)}
 
-    def _parameter(self, parameter: Parameter, program: _Program) -> dict[str, Any]:
+    def _parameter(self, parameter: parts.Parameter, program: _Program) -> dict[str, object]:
         match parameter:
             case Expr():
                 return {"source": "slot", "slot": program.slot(parameter)}
-            case Pointer():
-                return {
-                    "source": "pointer",
-                    "storage": self._storages[parameter.storage],
-                    "byte_offset": program.slot(parameter.byte_offset),
-                }
-            case TensorMap():
+            case parts.Pointer():
+                storage = self._storages[parameter.storage]
+                offset = program.slot(parameter.byte_offset)
+                return {"source": "pointer", "storage": storage, "byte_offset": offset}
+            case parts.TensorMap():
                 return {
                     **self._parameter(parameter.base, program),
                     "source": "tensor_map",
@@ -223,19 +203,19 @@ class _Encoder:
                     "swizzle": parameter.swizzle,
                     "fill_nan": parameter.fill_nan,
                 }
-            case Scratch():
+            case parts.Scratch():
                 return {"source": "scratch"}
-            case BytesArgument():
+            case parts.BytesArgument():
                 return {"source": "argument", "argument": parameter.argument}
             case bytes():
                 return {"source": "literal", "data": parameter.hex()}
 
 
-def _input(item: Input) -> dict[str, Any]:
+def _input(item: Input) -> dict[str, object]:
     return {**item._asdict(), "data": None if item.data is None else item.data.hex()}
 
 
-def _kernel(cubin: Cubin) -> dict[str, Any]:
+def _kernel(cubin: Cubin) -> dict[str, object]:
     return {
         "sha256": cubin.digest,
         "name": cubin.name,

@@ -30,8 +30,8 @@ def place(
     results: Mapping[Storage, View],
     eager_peak: Collection[Storage],
 ) -> Memory:
-    """`steps` has the storages that each step uses, `results` the layout in which to allocate each
-    buffer of the result, and `eager_peak` buffers that eager holds at one moment."""
+    """Places the buffers. `steps` has the storages that each step uses, `results` the layout of
+    each buffer of the result, and `eager_peak` the buffers that eager holds at its peak."""
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}
     for index, storages in enumerate(steps):
@@ -51,11 +51,9 @@ def place(
     offset = 0
     for region in _share(temporaries, first, last):
         for storage in region.members:
-            size = value_expr(storage.bytes)
+            size, start = value_expr(storage.bytes), value_expr(offset)
             layout = Layout(BYTE, (size,), (const(1),))
-            buffers.append(
-                Buffer(storage, layout, size, first[storage], last[storage], value_expr(offset))
-            )
+            buffers.append(Buffer(storage, layout, size, first[storage], last[storage], start))
         offset += region.bytes
     budget = sum(_rounded(storage) for storage in eager_peak if storage not in results)
     budget -= sum(_rounded(storage) for storage in results if storage not in eager_peak)
@@ -65,10 +63,10 @@ def place(
 def _share(
     temporaries: list[Storage], first: Mapping[Storage, int], last: Mapping[Storage, int]
 ) -> list[_Region]:
-    """The example's sizes pick the regions; each is as large as its largest member in any call."""
+    """Groups temporaries by the traced call's sizes. In any call a region fits all its members."""
     regions: list[_Region] = []
-    freed_after: dict[int, list[int]] = defaultdict(list)  # By step.
-    free: dict[Expr, list[int]] = defaultdict(list)  # Heaps, by size.
+    freed_after: dict[int, list[int]] = defaultdict(list)  # The regions that each step frees.
+    free: dict[Expr, list[int]] = defaultdict(list)  # For each size, a heap of free regions.
     step = 0
     for storage in temporaries:
         for index in (i for done in range(step, first[storage]) for i in freed_after.pop(done, ())):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..dtypes import DType
 from ..kernels.cubin import Cubin
-from ..symbolic.expr import BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT, Expr, const
+from ..symbolic.expr import BUFFER_ALIGNMENT, MIN_BUFFER_ALIGNMENT, Expr, Number, const
 from ..symbolic.numbers import Int, expr_of
 from ..symbolic.scope import ALIGNED_BUFFERS, Guard, refuse
 from .views import Storage, View
@@ -25,8 +25,8 @@ class Input(NamedTuple):
     rank: int = 0
 
 
-def value_expr(value: Int) -> Expr:
-    """For a number that a launch or a result depends on."""
+def value_expr(value: Number) -> Expr:
+    """Returns the expression of a number that a launch or a result uses. Refuses an address."""
     expr = expr_of(value)
     if expr.is_address or "buffer_address" in expr.sources:
         raise refuse(
@@ -60,7 +60,7 @@ class Pointer:
 @dataclass(frozen=True)
 class TensorMap:
     base: Pointer
-    shape: tuple[Expr, ...]  # Innermost first.
+    shape: tuple[Expr, ...]  # The innermost dimension comes first.
     byte_strides: tuple[Expr, ...]
     box: tuple[int, ...]
     element_type: int
@@ -87,7 +87,7 @@ Parameter = Expr | Pointer | TensorMap | Scratch | BytesArgument | bytes
 
 @dataclass(frozen=True)
 class Clearing:
-    """All that a launch does, so that the runtime may ask the driver for it instead."""
+    """A run of bytes that a launch only zeroes. The runtime may have the driver do it instead."""
 
     start: Pointer
     bytes: Expr
@@ -116,17 +116,17 @@ class Launch:
 class Variant:
     conditions: tuple[Guard, ...]
     launches: tuple[Launch, ...]
-    note: str = ""  # For explain(): the autotune config.
+    note: str = ""  # The autotune config, as explain() shows it.
 
 
 @dataclass(frozen=True)
 class Buffer:
     storage: Storage
     layout: Layout
-    bytes: Expr  # Evaluated so that a size beyond 64 bits is refused.
+    bytes: Expr  # It is evaluated so that a size beyond 64 bits is refused.
     first_step: int | None
     last_step: int | None
-    workspace_offset: Expr | None  # None for part of the result.
+    workspace_offset: Expr | None  # None if the buffer is part of the result.
 
 
 @dataclass(frozen=True)
@@ -137,10 +137,10 @@ class Memory:
 
 
 class Copy(NamedTuple):
-    """Of a result, made only so that a caller who owns the buffers gets a dense one."""
+    """The steps that copy a result tensor only because a dense plan needs it dense."""
 
     steps: tuple[int, ...]
-    reshapes: int | None  # The argument that it equals but for its shape, if there is one.
+    reshapes: int | None  # The argument from which the copy differs only in shape, if any.
 
 
 @dataclass(frozen=True)
@@ -148,14 +148,14 @@ class ResultTensor:
     storage: Storage
     layout: Layout
     byte_offset: Expr
-    whole: bool
-    covers: bool  # It has each element of its storage once.
+    whole: bool  # The tensor is the argument or buffer itself, so no view is needed.
+    covers: bool  # The tensor has each element of its storage once.
     detached: bool  # A view of an argument that autograd would not follow back to it.
     copy: Copy | None = None
 
 
 class ResultNode(NamedTuple):
-    """The result in prefix order. `value` is an expression for a number, an index for a tensor."""
+    """One part of a result, in prefix order. `value` is a number's Expr, or a tensor's index."""
 
     kind: str
     tag: int = 0
@@ -165,12 +165,12 @@ class ResultNode(NamedTuple):
 
 @dataclass
 class Plan:
-    """Steps gain variants as calls need them; nothing else changes."""
+    """What a family of calls does. Steps gain variants as calls need them; nothing else changes."""
 
     name: str
     capability: int
     inputs: tuple[Input, ...]
-    labels: tuple[str, ...]  # Of the inputs.
+    labels: tuple[str, ...]  # How messages name each input.
     arguments: Mapping[Storage, int]
     guards: Mapping[Guard, str]  # Each with the line that caused it.
     steps: list[list[Variant]]
@@ -183,9 +183,9 @@ class Plan:
         return (launch for step in self.steps for v in step for launch in v.launches)
 
     def outputs(self) -> list[ResultTensor]:
-        """One for each place in the result that has a tensor."""
-        numbers: list[Any] = [node.value for node in self.result if node.kind == "tensor"]
-        return [self.result_tensors[number] for number in numbers]
+        """Returns the result's tensors in order. A tensor that is returned twice appears twice."""
+        indices = (node.value for node in self.result if node.kind == "tensor")
+        return [self.result_tensors[index] for index in indices if isinstance(index, int)]
 
     def buffer_alignment(self) -> int:
         conditions = (variant.conditions for step in self.steps for variant in step)
@@ -198,7 +198,7 @@ class Plan:
 
 
 def expressions_in(part: object) -> Iterator[Expr]:
-    """Every expression in a part of a plan, or in a tuple of parts."""
+    """Yields every expression in a part of a plan, or in a tuple of parts."""
     if isinstance(part, Expr):
         yield part
     elif isinstance(part, tuple):

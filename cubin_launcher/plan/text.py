@@ -6,24 +6,16 @@ from ..symbolic.expr import Expr, float_from_bits
 from ..symbolic.scope import Guard
 from .plan import BytesArgument, Input, Launch, Layout, Parameter, Plan, Pointer, Scratch, TensorMap
 
-_INFIX = {
-    "or": ("|", 1),
-    "xor": ("^", 2),
-    "and": ("&", 3),
-    "lshift": ("<<", 4),
-    "rshift": (">>", 4),
-    "add": ("+", 5),
-    "sub": ("-", 5),
-    "fadd": ("+", 5),
-    "fsub": ("-", 5),
-    "mul": ("*", 6),
-    "floordiv": ("//", 6),
-    "mod": ("%", 6),
-    "fmul": ("*", 6),
-    "fdiv": ("/", 6),
-    "pow": ("**", 7),
-    "fpow": ("**", 7),
+_BY_PRECEDENCE = {
+    1: {"or": "|"},
+    2: {"xor": "^"},
+    3: {"and": "&"},
+    4: {"lshift": "<<", "rshift": ">>"},
+    5: {"add": "+", "sub": "-", "fadd": "+", "fsub": "-"},
+    6: {"mul": "*", "floordiv": "//", "mod": "%", "fmul": "*", "fdiv": "/"},
+    7: {"pow": "**", "fpow": "**"},
 }
+_INFIX = {op: (sign, level) for level, ops in _BY_PRECEDENCE.items() for op, sign in ops.items()}
 _RELATIONS = {"eq": ("!=", "=="), "lt": (">=", "<"), "le": (">", "<=")}
 _MAX_DEPTH = 8
 
@@ -43,11 +35,9 @@ class Printer:
         sign, strength = _INFIX[item.op]
         left, right = item.operands
         is_product = item.op == right.op == "mul"
-        text = (
-            f"{self.expr(left, strength + (sign == '**'), depth + 1)} {sign} "
-            f"{self.expr(right, strength + (not is_product), depth + 1)}"
-        )
-        return f"({text})" if strength < binding else text
+        first = self.expr(left, strength + (sign == "**"), depth + 1)
+        second = self.expr(right, strength + (not is_product), depth + 1)
+        return f"({first} {sign} {second})" if strength < binding else f"{first} {sign} {second}"
 
     def _leaf(self, item: Expr) -> str:
         if item.is_constant:
@@ -104,13 +94,9 @@ def _comparisons(guards: Iterable[Guard]) -> list[Guard]:
 
 def describe_plan(plan: Plan, describe_input: Callable[[Input], str]) -> list[str]:
     show = Printer(plan.labels)
-    inputs = [
-        f"{label}: {describe_input(item)}"
-        for label, item in zip(plan.labels, plan.inputs, strict=True)
-        if label
-    ]
+    inputs = zip(plan.labels, plan.inputs, strict=True)
     sections = {
-        "arguments": inputs,
+        "arguments": [f"{label}: {describe_input(item)}" for label, item in inputs if label],
         "guards": [f"{show.guard(g)}  # {plan.guards[g]}" for g in _comparisons(plan.guards)],
         "buffers": [
             f"{buffer.storage.label}: {show.layout(buffer.layout)}, "
@@ -120,7 +106,7 @@ def describe_plan(plan: Plan, describe_input: Callable[[Input], str]) -> list[st
     }
     for number, variants in enumerate(plan.steps, 1):
         if variants and not any(variant.launches for variant in variants):
-            continue  # It was merged into the next one.
+            continue  # This step was fused into the next step.
         lines = sections[f"step {number}"] = []
         for variant in variants:
             conditions = " and ".join(map(show.guard, _comparisons(variant.conditions)))
@@ -131,13 +117,8 @@ def describe_plan(plan: Plan, describe_input: Callable[[Input], str]) -> list[st
         f"{show.layout(t.layout)}, {'' if t.whole else 'a view of '}{t.storage.label}"
         for t in plan.result_tensors
     ]
+    text = []
+    for title, body in sections.items():
+        text += [f"{title}:", *(f"  {line}" for line in body)] if body else []
     written = ", ".join(plan.labels[index] for index in plan.written_inputs())
-    return [
-        *(
-            line
-            for title, body in sections.items()
-            if body
-            for line in (f"{title}:", *(f"  {line}" for line in body))
-        ),
-        f"writes: {written or 'no input'}",
-    ]
+    return [*text, f"writes: {written or 'no input'}"]

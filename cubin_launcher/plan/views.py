@@ -16,9 +16,9 @@ class Storage:
     label: str
     argument: int | None = None
     read_only: bool = False
-    alignment: int = 1  # Of an argument, where something has already checked it.
-    serial: int = 0  # Of a buffer.
-    bytes: Int = 0  # Likewise.
+    alignment: int = 1  # An argument's alignment, if a library's signature has checked it.
+    serial: int = 0  # A buffer's number within its trace.
+    bytes: Int = 0  # A buffer's size.
 
     def address(self) -> Int:
         if self is NULL:
@@ -54,7 +54,7 @@ class View:
         return self.storage.address() + self.byte_offset
 
     def is_contiguous(self, order: Sequence[int] | None = None) -> bool:
-        """`order` lists the dimensions from the outermost. Sizes of 1 may have any stride."""
+        """Whether the view is dense in `order`, outermost first. A size of 1 allows any stride."""
         expected = 1
         for dim in reversed(range(self.rank) if order is None else order):
             # The stride comes first, so that a dense tensor puts no guard on its sizes.

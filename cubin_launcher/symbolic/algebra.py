@@ -7,18 +7,16 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
-from .expr import FLOAT_RESULTS, INT_MAX, INT_MIN, Expr, compute, const, node
+from .expr import FLOAT_RESULTS, INT_MAX, INT_MIN, Expr, Literals, compute, const, node
 from .spans import ANY_FLOAT, Span, estimate
 
 _MAX_FACTORS = 16
-# Stands for the infinite bound of an integer that may overflow.
-_HUGE = 2**512
+_HUGE = 2**512  # Stands for the infinite bound of an integer that may overflow.
 
 
-def build(op: str, *operands: Expr, literals: tuple[Any, ...] = ()) -> Expr:
-    """Raises Fault if constants alone already fault."""
+def build(op: str, *operands: Expr, literals: Literals = ()) -> Expr:
+    """Returns `op` of the operands, simplified. Raises Fault if it faults on constants."""
     if all(operand.is_constant for operand in operands):
         return const(compute(op, [operand.constant for operand in operands], literals))
     if op in FLOAT_RESULTS:
@@ -36,9 +34,8 @@ def _integer_node(op: str, *operands: Expr) -> Expr:
 
 
 def _span(item: Expr) -> Span:
-    if item.is_float:
-        return ANY_FLOAT
-    return Span.between(max(item.low, -_HUGE), min(item.high, _HUGE))  # type: ignore[arg-type]
+    low, high = max(item.low, -_HUGE), min(item.high, _HUGE)
+    return ANY_FLOAT if item.is_float else Span.between(low, high)
 
 
 def _is(value: int, item: Expr) -> bool:
@@ -58,10 +55,8 @@ def _add(a: Expr, b: Expr) -> Expr | None:
 
 
 def _unsmeared(item: Expr) -> Expr | None:
-    """`n`, if `item` is `n` after `n |= n >> 1` up to `n |= n >> 32`: triton.next_power_of_2.
-
-    Recognised rather than hooked, because it is often imported by name, or copied.
-    """
+    """Returns `n` if `item` is the result of `n |= n >> 1` up to `n |= n >> 32`. That is how
+    triton.next_power_of_2 works, which a hook would miss where it is imported by name or copied."""
     for shift in (32, 16, 8, 4, 2, 1):
         if item.op != "or":
             return None
@@ -102,7 +97,7 @@ def _product(coefficient: int, factors: list[Expr]) -> Expr | None:
         return const(coefficient)
     ordered = sorted(factors, key=lambda factor: factor.order)
     ordered += [const(coefficient)] * (coefficient != 1)
-    # From the right, so that the products of a tensor's inner sizes are shared.
+    # Multiply from the right, so that the products of a tensor's inner sizes are shared.
     return functools.reduce(lambda rest, first: _integer_node("mul", first, rest), ordered[::-1])
 
 
@@ -119,15 +114,13 @@ def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
 
 
 def _mod(a: Expr, b: Expr) -> Expr | None:
-    if _is(0, a) or _exact_quotient(a, b):
+    is_positive = b.is_constant and b.constant > 0
+    if _is(0, a) or _exact_quotient(a, b) or (is_positive and a.multiple % b.constant == 0):
         return const(0)
-    if b.is_constant and b.constant > 0:
-        if a.multiple % b.constant == 0:
-            return const(0)
-        if a.op == "add":
-            for term, rest in (a.operands, a.operands[::-1]):
-                if term.multiple % b.constant == 0:
-                    return build("mod", rest, b)
+    if is_positive and a.op == "add":
+        for term, rest in (a.operands, a.operands[::-1]):
+            if term.multiple % b.constant == 0:
+                return build("mod", rest, b)
     return None
 
 

@@ -28,17 +28,17 @@ MATH_FUNCTIONS = (
 FLOAT_RESULTS = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs", "math"}
 
 Number = int | float
-# By name, what to do for each operation in place of OPERATIONS.
-Operations = Mapping[str, Callable[..., Any]]
+Literals = tuple[int | str, ...]  # Plain data in an expression, such as an argument's position.
+Operations = Mapping[str, Callable[..., Any]]  # A replacement for the table OPERATIONS.
 
 
 class Fault(ArithmeticError):
-    """The runtime stops here, and treats the call as one that the plan does not serve."""
+    """An expression has no value, or none that fits 64 bits. The plan does not serve the call."""
 
 
 class Expr:
-    """`operands` are expressions and `literals` plain data. An integer lies within `low` and
-    `high` and is a multiple of `multiple` in every call."""
+    """An operation or a leaf, made by `node`. In every call, an integer expression lies between
+    `low` and `high` and is a multiple of `multiple`."""
 
     __slots__ = (
         *("__weakref__", "depth", "high", "is_float", "literals", "low"),
@@ -52,8 +52,8 @@ class Expr:
     high: Number
     multiple: int
     depth: int
-    sources: frozenset[str]  # The kinds of leaf below it.
-    order: tuple[Any, ...]  # Sorts the same way in every process.
+    sources: frozenset[str]  # The `op` of each leaf and constant in the expression.
+    order: Literals  # A sort key that is the same in every process.
 
     @property
     def is_constant(self) -> bool:
@@ -69,14 +69,14 @@ class Expr:
         return bool(self.sources & {"address", "buffer_address"}) and self.high - self.low > 2**16
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakValueDictionary()
 _interning = locks.new_lock()
 
 
 def node(
     op: str,
     operands: tuple[Expr, ...] = (),
-    literals: tuple[Any, ...] = (),
+    literals: Literals = (),
     *,
     is_float: bool = False,
     bounds: tuple[Number, Number] = (-math.inf, math.inf),
@@ -126,7 +126,7 @@ def address(argument: int, alignment: int = 1) -> Expr:
 
 
 def buffer_address(serial: int) -> Expr:
-    """Unknown when a call is resolved, so it must simplify away, as in `address % 16`."""
+    """Buffers are allocated after guards are checked, so this must simplify away, as in `% 16`."""
     return node("buffer_address", (), (serial,), bounds=(1, INT_MAX), multiple=BUFFER_ALIGNMENT)
 
 
@@ -135,7 +135,7 @@ def fact(name: str) -> Expr:
 
 
 def bits_of(value: Number) -> int:
-    """The eight bytes that the runtime holds, as a signed integer."""
+    """Returns the eight bytes in which the runtime holds `value`, as a signed integer."""
     if isinstance(value, float):
         return int(struct.unpack("<q", struct.pack("<d", value))[0])
     return value - 2**64 if value > INT_MAX else value
@@ -146,7 +146,7 @@ def float_from_bits(bits: int) -> float:
 
 
 def _narrow_bits(value: float, mantissa_bits: int) -> int:
-    """A 16-bit float, rounded once, to nearest even."""
+    """Returns the bits of `value` as a 16-bit float. It is rounded once, to nearest even."""
     exponent_bits = 15 - mantissa_bits
     min_exponent = 2 - 2 ** (exponent_bits - 1)
     infinity = (2**exponent_bits - 1) << mantissa_bits
@@ -158,23 +158,20 @@ def _narrow_bits(value: float, mantissa_bits: int) -> int:
     return sign | min(((exponent - min_exponent) << mantissa_bits) + units, infinity)
 
 
-def _within(limit: int, function: Callable[[int, int], int]) -> Callable[[int, int], int]:
-    def limited(a: int, b: int) -> int:
-        if not 0 <= b <= limit:
-            raise Fault
-        return function(a, b)
-
-    return limited
+def _exponent(value: int) -> int:
+    if not 0 <= value <= 63:
+        raise Fault
+    return value
 
 
 def _exact_float(value: int) -> float:
-    """Python compares and divides larger integers more exactly than their doubles would."""
+    """Faults above 2^53, where Python compares and divides integers more exactly than doubles."""
     if abs(value) > 2**53:
         raise Fault
     return float(value)
 
 
-def _finite(value: Any) -> float:
+def _finite(value: float | complex) -> float:
     if isinstance(value, complex) or not math.isfinite(value):
         raise Fault
     return float(value)
@@ -191,9 +188,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "lshift": _within(63, operator.lshift),
+    "lshift": lambda a, b: a << _exponent(b),
     "rshift": operator.rshift,
-    "pow": _within(63, operator.pow),
+    "pow": lambda a, b: a ** _exponent(b),
     "bit_length": int.bit_length,
     "next_power_of_2": lambda n: 1 << (n - 1).bit_length() if n > 0 else 0,
     "float": _exact_float,
@@ -215,7 +212,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "bfloat16_bits": lambda x: _narrow_bits(x, 7),
 }
 
-COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+COMPARISONS: dict[str, Callable[[Number, Number], bool]] = {
     "eq": operator.eq,
     "lt": operator.lt,
     "feq": operator.eq,
@@ -224,7 +221,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def compute(op: str, values: list[Number], literals: tuple[Any, ...] = ()) -> Number:
+def compute(op: str, values: Sequence[Number], literals: Literals = ()) -> Number:
     try:
         result: Number = OPERATIONS[op](*values, *literals)
     except (ArithmeticError, ValueError) as error:
@@ -236,8 +233,8 @@ def compute(op: str, values: list[Number], literals: tuple[Any, ...] = ()) -> Nu
 
 
 def postorder(root: Expr, done: Container[Expr]) -> Iterator[Expr]:
-    """Operands first. The caller adds each to `done`. Not recursive: loops make deep chains."""
-    pending = [root]
+    """Yields each part of `root` after its operands. The caller must add each part to `done`."""
+    pending = [root]  # A wrapper's loops make chains that are too deep for recursion.
     while pending:
         top = pending[-1]
         if top in done:
@@ -249,12 +246,12 @@ def postorder(root: Expr, done: Container[Expr]) -> Iterator[Expr]:
 
 
 def leaves_of(*roots: Expr) -> list[Expr]:
-    """What the expressions read from a call."""
+    """Returns the leaves that the expressions read from a call. Constants are left out."""
     return [item for item in nodes_of(*roots) if not (item.operands or item.is_constant)]
 
 
 def nodes_of(*roots: Expr) -> list[Expr]:
-    """Each once, operands first."""
+    """Returns every part of the expressions once, each after its operands."""
     seen: dict[Expr, None] = {}
     for root in roots:
         for item in postorder(root, seen):
@@ -263,9 +260,9 @@ def nodes_of(*roots: Expr) -> list[Expr]:
 
 
 class Values:
-    """The one evaluator in Python: the values of expressions in one call.
+    """Evaluates expressions for one call. This is the only evaluator in Python.
 
-    `read` gives those of the leaves. With `operations`, the numbers may be of another kind, such
+    `read` evaluates a leaf. With `operations`, the numbers may be of another kind, such
     as torch's or TensorRT's symbolic sizes, and nothing is checked for overflow.
     """
 
@@ -276,12 +273,12 @@ class Values:
     def __getitem__(self, root: Expr) -> Any:
         known = self._known
         for item in postorder(root, known):
-            if not item.operands:
+            operands = [known[operand] for operand in item.operands]
+            if not operands:
                 known[item] = item.constant if item.is_constant else self._read(item)
             elif self._operations is None:
-                known[item] = compute(item.op, [known[o] for o in item.operands], item.literals)
+                known[item] = compute(item.op, operands, item.literals)
             else:
-                operands = (known[operand] for operand in item.operands)
                 known[item] = self._operations[item.op](*operands, *item.literals)
         return known[root]
 
@@ -290,7 +287,7 @@ class Values:
 
 
 def read_argument(arguments: Sequence[Any], leaf: Expr) -> Any:
-    """A size, a stride or a number of a call, whose tensors have torch's `shape` and `stride`."""
+    """Reads a size, a stride or a number from arguments whose tensors behave as torch's do."""
     index, *dim = leaf.literals
     if leaf.op == "scalar":
         return arguments[index]

@@ -1,6 +1,6 @@
-"""The shapes of an overload's results as formulas that hold in all of its plans.
+"""Formulas: the form in which a manifest stores the shapes of an overload's results.
 
-A graph of an engine is built before any size is known, so it cannot ask a plan. A formula is an
+An engine builds its graph before any size is known, so it cannot ask a plan. A formula is an
 integer, ["size", parameter, axis], ["scalar", parameter], or [operation, formula, formula].
 """
 
@@ -17,8 +17,8 @@ ALLOWED = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
 
 
 def formula_of(item: Expr) -> Formula | None:
-    """None if it takes more than ALLOWED, sizes and integer parameters, or is very long."""
-    found: dict[Expr, tuple[Any, int]] = {}  # Each with its length, which sharing can double.
+    """Returns `item` as a formula, or None if it is too long or needs what formulas lack."""
+    found: dict[Expr, tuple[Formula, int]] = {}  # With lengths, since a shared part is repeated.
     for part in nodes_of(item):
         operands = [found[operand] for operand in part.operands]
         length = 1 + sum(count for _, count in operands)
@@ -28,8 +28,7 @@ def formula_of(item: Expr) -> Formula | None:
             found[part] = [part.op, *(formula for formula, _ in operands), *part.literals], length
         else:
             return None
-    formula: Formula = found[item][0]
-    return formula
+    return found[item][0]
 
 
 def _expression(formula: Formula) -> Expr:

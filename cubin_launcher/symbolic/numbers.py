@@ -8,27 +8,19 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from .. import limits
 from ..containers import sequences
+from . import expr as expressions
 from .algebra import build
-from .expr import (
-    COMPARISONS,
-    INT_MAX,
-    INT_MIN,
-    MIN_BUFFER_ALIGNMENT,
-    OPERATIONS,
-    Expr,
-    Fault,
-    bits_of,
-    const,
-)
+from .expr import INT_MAX, INT_MIN, Expr, Fault, Literals, Number, bits_of, const
 from .scope import ALIGNED_BUFFERS, Guard, Scope, active_scope, refuse
 
 # A plain or a symbolic integer. To everything but this module the two are alike.
 Int: TypeAlias = int
+_T = TypeVar("_T")
 
 # Operations that can raise. They are evaluated in every call, even if their result is unused.
 _PARTIAL = {"lshift", "rshift", "pow", "trunc", "floor", "ceil", "round", "fdiv", "fpow", "math"}
@@ -43,10 +35,10 @@ class Symbolic:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """What isinstance consults after the real type."""
+        """Lets the number pass `isinstance(n, int)`, which looks here after the real type."""
         return self._plain_type
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if not hasattr(self._plain_type, name):
             raise AttributeError(f"'{self._plain_type.__name__}' object has no attribute '{name}'")
         return getattr(pin(self), name)
@@ -69,23 +61,31 @@ class Symbolic:
     def __int__(self) -> int:
         return int(pin(self))
 
-    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+    def __array__(self, dtype: object = None, copy: object = None) -> object:
         import numpy
 
         return numpy.asarray(pin(self), dtype=dtype)  # type: ignore[call-overload]
 
     # NumPy gives a Python number the dtype of the other operand, and `__array__` would be 64 bits.
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: object, method: str, *args: object, **kwargs: object
+    ) -> object:
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
-    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., _T],
+        types: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> _T:
         args, kwargs = sequences.map_call(pin, args, kwargs)
         return function(*args, **kwargs)
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
         return self._plain_type, (pin(self),)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Symbolic:
         return self
 
 
@@ -105,13 +105,10 @@ class SymInt(Symbolic):
     def __abs__(self) -> Int:
         return apply("max", self, -self)
 
-    def __round__(self, digits: Any = None) -> Int:
+    def __round__(self, digits: int | None = None) -> SymInt:
         return self if digits is None else round(pin(self), digits)
 
-    def __trunc__(self) -> Int:
-        return self
-
-    __floor__ = __ceil__ = __trunc__
+    __trunc__ = __floor__ = __ceil__ = Symbolic.__pos__
 
     def bit_length(self) -> Int:
         return apply("bit_length", self)
@@ -121,13 +118,13 @@ class SymFloat(Symbolic):
     __slots__ = ()
     _plain_type = float
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> float:
         return apply("fneg", self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> float:
         return apply("fabs", self)
 
-    def __round__(self, digits: Any = None) -> Any:
+    def __round__(self, digits: int | None = None) -> Number:
         return apply("round", self) if digits is None else round(pin(self), digits)
 
     def __trunc__(self) -> Int:
@@ -147,15 +144,15 @@ def _current_scope() -> Scope:
 
 
 def number(expr: Expr) -> Any:
-    """The number that `expr` stands for in the active scope; a plain one where it is fixed."""
+    """Returns `expr` as a symbolic number of the active scope, or a plain one if it is fixed."""
     scope = _current_scope()
     if expr.is_constant or expr in scope.pinned:
         return expr.constant if expr.is_constant else scope.pinned[expr]
     return (SymFloat if expr.is_float else SymInt)(expr, scope)
 
 
-def settle(value: Any) -> Any:
-    """A plain number in place of one that is pinned, or left over from an earlier trace."""
+def settle(value: _T) -> _T:
+    """Returns `value`, as a plain number if it is pinned or left over from an earlier trace."""
     if not isinstance(value, Symbolic):
         return value
     scope = active_scope()
@@ -166,19 +163,19 @@ def settle(value: Any) -> Any:
     return scope.pinned.get(value._expr, value)
 
 
-def expr_of(value: Any) -> Expr:
+def expr_of(value: Number | Symbolic) -> Expr:
     value = settle(value)
     return value._expr if isinstance(value, Symbolic) else const(value)
 
 
-def peek(value: Any) -> Any:
-    """The value in this call, with no guard: for messages, and for choices that cannot be wrong."""
+def peek(value: _T) -> _T:
+    """Returns this call's value with no guard, for messages and choices that cannot be wrong."""
     value = settle(value)
     return _current_scope().values[value._expr] if isinstance(value, Symbolic) else value
 
 
-def pin(value: Any) -> Any:
-    """The value in this call, guarded to be the same in every call."""
+def pin(value: _T) -> _T:
+    """Returns this call's value, and records a guard that every call has the same value."""
     value = settle(value)
     if not isinstance(value, Symbolic):
         return value
@@ -201,9 +198,12 @@ def pin(value: Any) -> Any:
 
 
 def apply(
-    op: str, *operands: Any, literals: tuple[Any, ...] = (), exact: Callable[..., Any] | None = None
+    op: str,
+    *operands: Number | Symbolic,
+    literals: Literals = (),
+    exact: Callable[..., object] | None = None,
 ) -> Any:
-    """Where the runtime could not follow, the operands are pinned and `exact` gives the answer."""
+    """Applies `op`. If the runtime would fault, pins the operands and calls `exact` on them."""
     operands = tuple(map(settle, operands))
     if any(isinstance(operand, Symbolic) for operand in operands):
         scope = _current_scope()
@@ -222,20 +222,20 @@ def apply(
                     "compute it without a loop, or pass it as an argument",
                 )
             if op in ("mod", "and") and "buffer_address" in exprs[0].sources - result.sources:
-                if peek(operands[1]) > MIN_BUFFER_ALIGNMENT:
+                if scope.values[exprs[1]] > expressions.MIN_BUFFER_ALIGNMENT:
                     scope.assume(ALIGNED_BUFFERS)
             elif op in _PARTIAL and not (op == "rshift" and exprs[1].low >= 0):
                 scope.assume(Guard("defined", result, result, True))
             return number(result)
-    return (exact or OPERATIONS[op])(*map(pin, operands), *literals)
+    return (exact or expressions.OPERATIONS[op])(*map(pin, operands), *literals)
 
 
 def _fits(expr: Expr) -> bool:
     return expr.is_float or (expr.low <= INT_MAX and expr.high >= INT_MIN)
 
 
-def always_equal(a: Int, b: Int) -> bool:
-    """True if that is plain from their form. Records no guard, so False means "not known"."""
+def always_equal(a: Number, b: Number) -> bool:
+    """Whether both have the same expression. Records no guard, so False means "not known"."""
     return expr_of(a) is expr_of(b)
 
 
@@ -251,21 +251,21 @@ def larger(a: Int, b: Int) -> Int:
     return apply("max", a, b)
 
 
-def to_float(value: Any) -> Any:
+def to_float(value: Number | Symbolic) -> float:
     return value if isinstance(value, float) else apply("float", value, exact=float)
 
 
-def _as_floats(a: Any, b: Any) -> tuple[Any, Any] | None:
-    """None if an integer is too large for a double to stand for it."""
+def _as_floats(a: Number | Symbolic, b: Number | Symbolic) -> tuple[float, float] | None:
+    """Converts both to floats, or returns None if a double might not hold an integer exactly."""
     if any(isinstance(value, int) and abs(peek(value)) > 2**53 for value in (a, b)):
         return None
     return to_float(a), to_float(b)
 
 
-def _compare(op: str, a: Any, b: Any) -> bool:
-    """`op` is "eq", "lt" or "le"."""
+def _compare(op: str, a: Number | Symbolic, b: Number | Symbolic) -> bool:
+    """Compares by "eq", "lt" or "le", and records a guard unless the bounds already decide."""
     a, b = settle(a), settle(b)
-    plain_op: Callable[[Any, Any], bool] = getattr(operator, op)
+    plain_op: Callable[[object, object], bool] = getattr(operator, op)
     if not (isinstance(a, Symbolic) or isinstance(b, Symbolic)):
         return plain_op(a, b)
     if isinstance(a, float) or isinstance(b, float):
@@ -296,13 +296,13 @@ def _compare(op: str, a: Any, b: Any) -> bool:
 
 def _guard(op: str, left: Expr, right: Expr) -> bool:
     scope = _current_scope()
-    outcome = COMPARISONS[op](scope.values[left], scope.values[right])
+    outcome = expressions.COMPARISONS[op](scope.values[left], scope.values[right])
     scope.assume(Guard(op, left, right, outcome))
     return outcome
 
 
-def _part_of_unsigned(name: str, a: Int, b: Int) -> Int:
-    """The usual ways to split a 64-bit seed, which the runtime can follow on its bit pattern."""
+def _part_of_unsigned(name: str, a: Int, b: Int) -> Int | None:
+    """Splits an unsigned 64-bit seed by `&`, `%` or `>>` on its bits. None for anything else."""
     is_unsigned = expr_of(a).op == "scalar" and not _fits(expr_of(a))
     if not (is_unsigned and expr_of(b).is_constant and 0 < b <= INT_MAX):
         return None
@@ -313,11 +313,11 @@ def _part_of_unsigned(name: str, a: Int, b: Int) -> Int:
     return None
 
 
-def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
+def _arithmetic(name: str) -> Callable[[Number, Number], object]:
     exact = getattr(operator, f"__{name}__")
     float_op = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
 
-    def compute(a: Any, b: Any) -> Any:
+    def compute(a: Any, b: Any) -> object:
         on_floats = isinstance(a, float) or isinstance(b, float) or name == "truediv"
         if not on_floats and not (name == "pow" and b < 0):
             if name in ("floordiv", "mod") and b == 0:
@@ -330,8 +330,8 @@ def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
     return compute
 
 
-def _method(name: str, function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
-    def method(self: Symbolic, other: Any, modulus: Any = None) -> Any:
+def _method(name: str, function: Callable[..., object], *, reflected: bool = False) -> object:
+    def method(self: Any, other: Any, modulus: int | None = None) -> object:
         if modulus is not None:
             return pow(pin(self), pin(other), pin(modulus))
         if not isinstance(other, numbers.Number):
@@ -339,7 +339,8 @@ def _method(name: str, function: Callable[[Any, Any], Any], *, reflected: bool =
         a, b = (other, self) if reflected else (self, other)
         if isinstance(other, (int, float)):
             return function(a, b)
-        return getattr(operator, f"__{name}__", divmod)(pin(a), pin(b))  # Fraction, NumPy, complex.
+        exact: Callable[..., object] = getattr(operator, f"__{name}__", divmod)
+        return exact(pin(a), pin(b))  # The other is a Fraction, a NumPy scalar or a complex number.
 
     return method
 
@@ -351,7 +352,7 @@ def _define_operators() -> None:
     for name, function in binary.items():
         setattr(Symbolic, f"__{name}__", _method(name, function))
         setattr(Symbolic, f"__r{name}__", _method(name, function, reflected=True))
-    comparisons: dict[str, Callable[[Any, Any], bool]] = {
+    comparisons: dict[str, Callable[[Number, Number], bool]] = {
         "eq": lambda a, b: _compare("eq", a, b),
         "ne": lambda a, b: not _compare("eq", a, b),
         "lt": lambda a, b: _compare("lt", a, b),

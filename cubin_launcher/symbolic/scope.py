@@ -1,20 +1,22 @@
-"""The assumptions made while one call is run symbolically."""
+"""Guards, and the scopes that collect them while one call is run symbolically."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .. import limits
 from ..errors import TraceError
 from ..user_code import refusal, user_line
-from .expr import BUFFER_ALIGNMENT, COMPARISONS, Expr, Fault, Number, Values, const
+from .expr import BUFFER_ALIGNMENT, COMPARISONS, Expr, Fault, Values, const
+
+_S = TypeVar("_S", bound="Scope | None")
 
 
 class Guard(NamedTuple):
-    """A comparison and its outcome; or, with op "defined", that `left` evaluates at all."""
+    """A comparison and its outcome. With the op "defined", it says that `left` does not fault."""
 
     op: str
     left: Expr
@@ -32,8 +34,8 @@ class Guard(NamedTuple):
         return self._replace(outcome=not self.outcome)
 
 
-# Always holds. It marks a plan that counts on more than MIN_BUFFER_ALIGNMENT, which the runtime
-# then demands of each buffer.
+# This guard always holds. It marks a plan that counts on more than MIN_BUFFER_ALIGNMENT, so that
+# the runtime demands BUFFER_ALIGNMENT of each buffer.
 ALIGNED_BUFFERS = Guard("defined", const(BUFFER_ALIGNMENT), const(BUFFER_ALIGNMENT), True)
 
 
@@ -48,8 +50,8 @@ class Scope:
         self.values = values
         self.parent = parent
         self.guards: dict[Guard, str] = {}  # In order, each with the line that caused it.
-        self.pinned: dict[Expr, Number] = dict(parent.pinned) if parent else {}
-        self.pins: set[Guard] = set()  # The guards that fix a value which nothing compared.
+        self.pinned: dict[Expr, Any] = dict(parent.pinned) if parent else {}
+        self.pins: set[Guard] = set()  # The guards that come from `pin`, not from a comparison.
         self.refusal: TraceError | None = None
 
     def assume(self, guard: Guard) -> None:
@@ -68,10 +70,8 @@ class Scope:
             )
         self.guards[guard] = user_line()
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[Scope]:
-        with _activated(self):
-            yield self
+    def entered(self) -> contextlib.AbstractContextManager[Scope]:
+        return _activated(self)
 
 
 _thread = threading.local()
@@ -82,10 +82,10 @@ def active_scope() -> Scope | None:
 
 
 @contextlib.contextmanager
-def _activated(scope: Scope | None) -> Iterator[None]:
+def _activated(scope: _S) -> Iterator[_S]:
     outer, _thread.scope = active_scope(), scope
     try:
-        yield
+        yield scope
     finally:
         _thread.scope = outer
 
@@ -95,7 +95,7 @@ def outside_any_scope() -> contextlib.AbstractContextManager[None]:
 
 
 def refuse(what: str, way_out: str) -> TraceError:
-    """The error to raise. It is remembered, so that a wrapper's `except` cannot hide it."""
+    """Returns the error to raise. The scope keeps it, so a wrapper's `except` cannot hide it."""
     error = refusal(what, way_out)
     if (scope := active_scope()) and scope.refusal is None:
         scope.refusal = error

@@ -8,51 +8,40 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .expr import (
-    INT_MAX,
-    INT_MIN,
-    Expr,
-    Number,
-    Values,
-    bits_of,
-    const,
-    float_from_bits,
-    leaves_of,
-    nodes_of,
-)
+from . import expr
+from .expr import INT_MAX, INT_MIN, Expr, Number, Values, const, leaves_of, nodes_of
 from .scope import Guard, all_hold
 from .spans import Span, span_of
 
-# A value for each leaf.
-Point = Mapping[Expr, Number]
-_Box = dict[Expr, Span]
+Point = Mapping[Expr, Number]  # One call, as a value for each leaf.
+_Box = dict[Expr, Span]  # A set of calls, as a range for each leaf.
 
 _SMALL_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 _RELATIONS = {"eq": {0}, "feq": {0}, "lt": {-1}, "flt": {-1}, "fle": {-1, 0}}
 
 
 class GaveUp(Exception):
-    pass
+    """A search looked at `max_boxes` boxes and still had no answer."""
 
 
 @dataclass
 class Space:
-    """The calls that something must serve: a range for each leaf, and a typical call."""
+    """The calls that must be served: a range for each leaf, and a typical call."""
 
     ranges: Mapping[Expr, Span]
     typical: Point
     # The guards that `cover` could neither meet nor rule out. Calls that meet one may be left out.
     undecided: list[Guard] = field(default_factory=list)
-    max_boxes: int = 20_000  # For each question.
+    max_boxes: int = 20_000  # Each search gives up after this many boxes.
 
     def fixing(self, values: Point) -> Space:
-        ranges = {**self.ranges, **{leaf: Span.between(n, n) for leaf, n in values.items()}}  # type: ignore[arg-type]
+        ranges = {**self.ranges, **{leaf: Span.between(n, n) for leaf, n in values.items()}}
         return replace(self, ranges=ranges, typical={**self.typical, **values}, undecided=[])
 
     def values_along(
         self, leaf: Expr, item: Expr, given: Iterable[Guard], start: Point, samples: int
     ) -> set[Number]:
-        """Some of the values that `item` takes in calls that meet `given`, as one leaf varies."""
+        """Samples the values that `item` takes in calls that meet `given`, as one leaf varies."""
         span, guards = self.ranges[leaf], [guard for guard in given if leaf in _leaves(guard)]
         whole = range(span.low, span.high + 1, span.step or 1)
         stride = (span.high - span.low) // whole.step // samples + 1
@@ -83,12 +72,12 @@ class Space:
                 region[guard] = None
 
     def find(self, guards: Iterable[Guard]) -> Point | None:
-        """A call that meets them, or None if there is none. Raises GaveUp."""
+        """Returns a call that meets the guards, or None if no call does. May raise GaveUp."""
         found = _Search(self, list(guards)).run()
         return None if found is None else {**self.typical, **found}
 
     def may_meet(self, guards: Iterable[Guard]) -> bool:
-        """False only if no call does."""
+        """Returns False only if the search proves that no call meets the guards."""
         try:
             return self.find(guards) is not None
         except GaveUp:
@@ -97,7 +86,7 @@ class Space:
     def _meeting(self, guard: Guard, region: Iterable[Guard], point: Point) -> Point | None:
         guards = _connected(guard, region)
         try:
-            # Without the remainders first: they multiply the work, and seldom decide.
+            # Try without the remainders first, since they multiply the work and seldom decide.
             plain = [g for g in guards if not _has_remainder(g)]
             if len(plain) < len(guards) and _Search(self, plain).run() is None:
                 return None
@@ -109,7 +98,8 @@ class Space:
 
 
 def _opposite(guard: Guard) -> Guard | None:
-    """For "defined", where Python raises. An overflow is left for the call itself to refuse."""
+    """Returns a guard that holds where this one fails, if one is known. For "defined", that is
+    where Python raises; an overflow is left for the call itself to refuse."""
     if guard.op != "defined":
         return guard.negated()
     item = guard.left
@@ -133,7 +123,7 @@ def _leaves(guard: Guard) -> frozenset[Expr]:
 
 
 def _connected(first: Guard, others: Iterable[Guard]) -> list[Guard]:
-    """`first`, and the guards that share a leaf with it, directly or through others."""
+    """Returns `first` and the guards that share a leaf with it, directly or through others."""
     leaves, chosen, rest = _leaves(first), [first], {guard: _leaves(guard) for guard in others}
     while touching := [guard for guard, own in rest.items() if own & leaves]:
         for guard in touching:
@@ -144,7 +134,7 @@ def _connected(first: Guard, others: Iterable[Guard]) -> list[Guard]:
 
 @dataclass
 class _Limits:
-    """All that the guards say of one integer expression and constants."""
+    """What is known of one integer expression from the guards that compare it with constants."""
 
     low: int = INT_MIN
     high: int = INT_MAX
@@ -206,8 +196,7 @@ class _Search:
             if not pending:
                 return None
             box = pending.pop()
-            open_questions = self._narrow(box)
-            if open_questions is None:
+            if (open_questions := self._narrow(box)) is None:
                 continue
             point = {leaf: _nearest(span, self._space.typical[leaf]) for leaf, span in box.items()}
             if self._holds_at(point):
@@ -219,15 +208,14 @@ class _Search:
         # The limits come first, since they stand for many guards at once.
         if self._narrow({leaf: Span(n, n, 0) for leaf, n in point.items()}) is None:
             return False
-        values = Values(point.__getitem__)
-        return all_hold(self._guards, values)
+        return all_hold(self._guards, Values(point.__getitem__))
 
     def _narrow(self, box: _Box) -> list[Expr] | None:
-        """The expressions whose guards hold in only part of the box. None if one holds nowhere."""
+        """Shrinks the box in place, and returns the expressions whose guards hold in only part of
+        it. Returns None if some guard holds nowhere in it."""
         spans: dict[Expr, Span] = {}
         open_questions = []
         for item in self._nodes:
-            span: Span | None
             if item.operands:
                 span = span_of(item, [spans[operand] for operand in item.operands])
             else:
@@ -249,7 +237,7 @@ class _Search:
         return open_questions
 
     def _split(self, box: _Box, questions: list[Expr], point: Point) -> list[_Box]:
-        """The parts, with the one that holds `point` last."""
+        """Splits the box by a leaf's remainder, or else into halves with that of `point` last."""
         for question in questions:
             for leaf, period in _periods(question).items():
                 if parts := _by_remainder(box[leaf], period):
@@ -277,7 +265,7 @@ def _nearest(span: Span, wanted: Number) -> Number:
 
 
 def _periods(root: Expr) -> dict[Expr, int]:
-    """For each leaf, the modulus by which it decides the remainders in `root`."""
+    """Returns, for each leaf, the period with which the remainders in `root` repeat."""
     needed = {root: 1}
     for item in reversed(nodes_of(root)):
         period = needed.get(item, 1)
@@ -305,14 +293,14 @@ def _by_remainder(span: Span, period: int) -> list[Span]:
 
 
 def _rank(value: Number) -> int:
-    """An integer itself; for a float, its place among all floats."""
+    """Returns an integer as it is, and for a float its place in the order of all floats."""
     if isinstance(value, int):
         return value
-    return bits_of(abs(value)) * (-1 if value < 0 else 1)
+    return expr.bits_of(abs(value)) * (-1 if value < 0 else 1)
 
 
 def _width(span: Span) -> float:
-    """Relative, since sizes meet in products."""
+    """Returns the width relative to the values, because sizes are mostly multiplied."""
     low, high = _rank(span.low), _rank(span.high)
     return (high - low) / (max(low, -high, 0) + 1)
 
@@ -326,6 +314,7 @@ def _halves(span: Span) -> list[Span]:
     else:
         middle = (low + high) // 2
     if isinstance(span.low, float):
-        below, above = (math.copysign(float_from_bits(abs(n)), n) for n in (middle, middle + 1))
+        ranks = middle, middle + 1
+        below, above = (math.copysign(expr.float_from_bits(abs(n)), n) for n in ranks)
         return [Span(span.low, below), Span(above, span.high)]
     return [half for half in (span.within(low, middle), span.within(middle + 1, high)) if half]

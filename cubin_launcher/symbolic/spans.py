@@ -1,4 +1,4 @@
-"""What an expression can be when each of its leaves has a range: never less than the truth."""
+"""Bounding an expression whose leaves have ranges. A span may be too wide, but never too narrow."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .expr import FLOAT_RESULTS, INT_MAX, INT_MIN, OPERATIONS, Expr, Fault, compute
+from .expr import (
+    FLOAT_RESULTS,
+    INT_MAX,
+    INT_MIN,
+    OPERATIONS,
+    Expr,
+    Fault,
+    Literals,
+    Number,
+    compute,
+)
 
 _MAX_LISTED = 64
 
@@ -22,12 +32,12 @@ _LOWEST_OPERAND = {"sqrt": 0.0, **dict.fromkeys(("log", "log2", "log10"), math.u
 
 
 class Span(NamedTuple):
-    """Numbers from `low` to `high`. Integers go in steps, which are 0 for a single one."""
+    """The numbers from `low` to `high`. Integers are `step` apart, and a single one has step 0."""
 
     low: Any
     high: Any
     step: int = 1
-    only: tuple[Any, ...] = ()  # If not empty, it is one of these.
+    only: tuple[Number, ...] = ()  # If this is not empty, the span has no other values.
 
     @classmethod
     def of(cls, values: Iterable[Any]) -> Span | None:
@@ -39,31 +49,31 @@ class Span(NamedTuple):
         return cls(low, high, step, tuple(ordered))
 
     @classmethod
-    def between(cls, low: int, high: int, step: int = 1) -> Span:
+    def between(cls, low: Number, high: Number, step: int = 1) -> Span:
         return cls(low, high, step if high > low else 0)
 
     @property
     def is_single(self) -> bool:
         return bool(self.low == self.high)
 
-    def listed(self) -> Sequence[Any] | None:
-        """Every value, if they are few."""
+    def listed(self) -> Sequence[Number]:
+        """Returns every value, or nothing if there are too many to try one by one."""
         if self.only or self.is_single:
             return self.only or (self.low,)
         if isinstance(self.low, float) or self.high - self.low >= _MAX_LISTED * self.step:
-            return None
+            return ()
         return range(self.low, self.high + 1, self.step)
 
     def has(self, value: int) -> bool:
         if self.only or self.is_single:
-            return value in (self.only or (self.low,))
+            return value in self.listed()
         return bool(self.low <= value <= self.high and (value - self.low) % self.step == 0)
 
     def within(self, low: int, high: int) -> Span | None:
         if low <= self.low and self.high <= high:
             return self
         if self.only or self.is_single:
-            return Span.of(value for value in self.only or (self.low,) if low <= value <= high)
+            return Span.of(value for value in self.listed() if low <= value <= high)
         first = max(low + (self.low - low) % self.step, self.low)
         last = min(high - (high - self.low) % self.step, self.high)
         return Span.between(first, last, self.step) if first <= last else None
@@ -74,11 +84,11 @@ ANY_FLOAT = Span(-math.inf, math.inf)
 
 
 def span_of(item: Expr, operands: Sequence[Span]) -> Span | None:
-    """Of an operation's results. None if it faults on all of them."""
+    """Returns the span of `item` given those of its operands, or None if it always faults."""
     op = item.literals[0] if item.op == "math" else item.op
     is_rough = op not in _MONOTONIC and op != "mod"
     if is_rough or all(span.only or span.is_single for span in operands):
-        lists = [span.listed() or () for span in operands]
+        lists = [span.listed() for span in operands]
         if 0 < math.prod(map(len, lists)) <= _MAX_LISTED:
             return _exactly(item, lists)
     span = estimate(item.op, operands, item.literals) or (ANY_FLOAT if item.is_float else ANY_INT)
@@ -87,21 +97,19 @@ def span_of(item: Expr, operands: Sequence[Span]) -> Span | None:
     return span if item.is_float else span.within(INT_MIN, INT_MAX)
 
 
-def _exactly(item: Expr, lists: Sequence[Sequence[Any]]) -> Span | None:
+def _exactly(item: Expr, lists: Sequence[Sequence[Number]]) -> Span | None:
     results = []
     for values in itertools.product(*lists):
         try:
-            results.append(compute(item.op, list(values), item.literals))
+            results.append(compute(item.op, values, item.literals))
         except Fault:
             continue
     return ANY_FLOAT if any(result != result for result in results) else Span.of(results)
 
 
-def estimate(
-    operation: str, operands: Sequence[Span], literals: tuple[Any, ...] = ()
-) -> Span | None:
-    """Bounds on an operation's results, which may lie beyond 64 bits. None if nothing is known."""
-    a, b, op = operands[0], operands[-1], literals[0] if operation == "math" else operation
+def estimate(operation: str, operands: Sequence[Span], literals: Literals = ()) -> Span | None:
+    """Returns bounds on an operation's results, even beyond 64 bits, or None if none are known."""
+    a, b, op = operands[0], operands[-1], str(literals[0]) if operation == "math" else operation
     if op == "float32_bits":
         return Span.between(0, 2**32 - 1)
     if op == "and" and b.low >= 0:

@@ -1,1 +1,1 @@
-"""Choosing the variant of each step: which autotune config, and trying configs safely."""
+"""Choosing each step's variant, which may take trials of autotune configs on safe memory."""

@@ -1,6 +1,7 @@
 """Finding the allocation around an address. A kernel may use all of it, not only its view."""
 
 import bisect
+import operator
 from typing import Any
 
 import torch
@@ -13,29 +14,26 @@ class Untunable(Exception):
 
 
 def torch_segments(ordinal: int) -> list[dict[str, Any]]:
-    """The memory that torch's own allocator has from the driver, and the blocks made of it."""
+    """Returns the segments that torch's own allocator has from the driver, with their blocks."""
     if torch.cuda.get_allocator_backend() != "native":
         return []
     return [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == ordinal]
 
 
 class Allocations:
-    """Those that are alive now, as ranges of addresses."""
+    """The allocations that are alive now on one GPU, as ranges of addresses."""
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
         blocks = (block for segment in torch_segments(ordinal) for block in segment["blocks"])
-        self._blocks = sorted(
-            (block["address"], block["size"], block["state"] == "active_allocated")
-            for block in blocks
-        )
+        self._blocks = sorted(map(operator.itemgetter("address", "size", "state"), blocks))
 
     def around(self, address: int) -> range | None:
-        """The driver knows only the large segments that torch divides, so torch is asked first."""
+        """Returns the allocation at `address`. Asks torch first: the driver sees only segments."""
         if index := bisect.bisect(self._blocks, address, key=lambda block: block[0]):
-            start, size, is_alive = self._blocks[index - 1]
+            start, size, state = self._blocks[index - 1]
             if address < start + size:
-                return range(start, start + size) if is_alive else None
+                return range(start, start + size) if state == "active_allocated" else None
         if not 0 < address < 2**63:
             return None
         if (found := native().ffi.describe_allocation(address, self._ordinal)) is None:
@@ -46,6 +44,6 @@ class Allocations:
         return range(start, start + size)
 
     def covering(self, span: range) -> range:
-        """`span`, widened to whole allocations at both ends."""
+        """Returns `span`, widened to whole allocations at both ends."""
         first, last = (self.around(address) or span for address in (span[0], span[-1]))
         return range(first.start, last.stop)

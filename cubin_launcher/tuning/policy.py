@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from triton import Config
@@ -24,41 +24,43 @@ from .trial_memory import Region, repeatable
 
 _T = TypeVar("_T")
 _Option = TypeVar("_Option")
+# A function that makes a trial's launches, and the arguments that the tuner's hooks should see.
+_Trial = tuple[Callable[[], object], Mapping[str, object]]
 _thread = threading.local()
 _log = logging.getLogger("cubin_launcher")
 
-# By autotuner, then by GPU model and autotune key. Shared by all functions that launch the kernel.
-_winners: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+# Each autotuner's winners by GPU model and autotune key, shared by all functions that launch it.
+_winners: weakref.WeakKeyDictionary[Autotuner, dict[Hashable, Config]] = weakref.WeakKeyDictionary()
 
 
-def tuning_key(tuner: Any, named: Mapping[str, Any]) -> tuple[Any, ...]:
-    """As Triton forms it: the `key` arguments, then the dtype of every argument that has one."""
+def tuning_key(tuner: Autotuner, named: Mapping[str, object]) -> tuple[object, ...]:
+    """Returns Triton's autotune key: the `key` arguments, then every dtype among the arguments."""
     arguments = {name: value for name, value in named.items() if name in tuner.arg_names}
     values = [arguments[name] for name in tuner.keys if name in arguments]
     return (*values, *(str(value.dtype) for value in arguments.values() if hasattr(value, "dtype")))
 
 
-def known_winner(tuner: Any, device: Device, key: tuple[Any, ...]) -> Any:
-    """Triton's own choice, if eager calls have made one, so that both give the same bits."""
-    if key in tuner.cache:
+def known_winner(tuner: Autotuner, device: Device, key: tuple[object, ...]) -> Config | None:
+    """Returns the config that has already won for this key, or None."""
+    if key in tuner.cache:  # Triton's own choice comes first, so that eager gives the same bits.
         return tuner.cache[key]
     winners = _winners.setdefault(tuner, {})
     if (device.name, key) not in winners and tuner.cache_results:
-        stored = _record(tuner, device, key).read()
+        stored = _item(tuner, device, key).read()
         if stored is not None:
             winners[device.name, key] = tuner.configs[stored.metadata["config"]]
     return winners.get((device.name, key))
 
 
-def remember(tuner: Any, device: Device, key: tuple[Any, ...], config: Any) -> None:
+def remember(tuner: Autotuner, device: Device, key: tuple[object, ...], config: Config) -> None:
     _log.info("tuned %s for key %s: %s", tuner.base_fn.__name__, key, config)
     _winners.setdefault(tuner, {})[device.name, key] = config
     if tuner.cache_results and config in tuner.configs:
         metadata = {"config": tuner.configs.index(config), "key": repr(key), "text": str(config)}
-        _record(tuner, device, key).write(disk_cache.Stored(metadata, {}))
+        _item(tuner, device, key).write(disk_cache.Stored(metadata, {}))
 
 
-def _record(tuner: Any, device: Device, key: tuple[Any, ...]) -> disk_cache.Item:
+def _item(tuner: Autotuner, device: Device, key: tuple[object, ...]) -> disk_cache.Item:
     fields = [triton_api.source_key(tuner), list(map(str, tuner.configs)), device.name, repr(key)]
     return disk_cache.Item("tuning", tuner.base_fn.__name__, fields)
 
@@ -73,7 +75,7 @@ def choose(
     use_if_fit: Callable[[Config], _T],
     tune: Callable[[], Config] | None,
 ) -> tuple[Config | None, _T]:
-    """The one policy: a known winner; else the fastest config; else the first that fits.
+    """Uses a known winner, or else the fastest config, or else the first config that fits.
 
     `tune` is None where nothing can be run. Returns the config, and what using it gave. The config
     is None if the choice is only for now, because a later call may still be able to tune.
@@ -95,7 +97,7 @@ def choose(
 
 
 def first_that_fits(options: Iterable[_Option], use: Callable[[_Option], _T]) -> tuple[_Option, _T]:
-    """With what `use` gave for it. If none fits the GPU, raises the error of the first."""
+    """Returns the first option that fits the GPU with its `use`, or raises the first error."""
     errors = []
     for option in options:
         outcome = attempt(functools.partial(use, option))
@@ -106,12 +108,12 @@ def first_that_fits(options: Iterable[_Option], use: Callable[[_Option], _T]) ->
 
 
 def expect_later_tuning() -> None:
-    """For the rest of this thread, whose plans only tell shapes: real calls will still tune."""
+    """Stops this thread's warnings. Its plans only tell shapes, and real calls will still tune."""
     _thread.is_quiet = True
 
 
-def _warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) -> None:
-    """Without an `obstacle`, the reason is that nothing can be run here."""
+def _warn_untuned(tuner: Autotuner, config: Config, obstacle: Exception | None) -> None:
+    """Warns that a config was taken untuned. With no `obstacle`, nothing could be run here."""
     if getattr(_thread, "is_quiet", False):
         return
     why, remedy = "with no GPU, inside a compiler or during a graph capture", "on real tensors"
@@ -127,7 +129,7 @@ def _warn_untuned(tuner: Any, config: Any, obstacle: Exception | None = None) ->
 
 
 def attempt(action: Callable[[], _T]) -> _T | Exception:
-    """The error in place of the result, if it says that a config does not fit this GPU."""
+    """Returns the action's result, or its error if that says a config does not fit this GPU."""
     try:
         return action()
     except CompileError as error:
@@ -138,30 +140,23 @@ def attempt(action: Callable[[], _T]) -> _T | Exception:
         return error
 
 
-def has_hooks(tuner: Any) -> bool:
-    """Whether the user gave it a pre_hook or a post_hook, which may write any of its arguments."""
+def has_hooks(tuner: Autotuner) -> bool:
+    """Whether the user gave the tuner a pre_hook or a post_hook, which may write any argument."""
     return bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
 
 
-def declared_writes(tuner: Any, named: Mapping[str, Any]) -> list[Any]:
-    """The leaves of the arguments that `restore_value` and `reset_to_zero` name."""
-    return kernel_arguments.leaves(
-        [named.get(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
-    )
+def declared_writes(tuner: Autotuner, named: Mapping[str, object]) -> list[object]:
+    """Returns the leaves of the arguments that `restore_value` and `reset_to_zero` name."""
+    names = (*tuner.reset_to_zero, *tuner.restore_value)
+    return kernel_arguments.leaves([named.get(name) for name in names])
 
 
-def fastest(
-    tuner: Any,
-    trials: Sequence[tuple[Callable[[], Any], dict[str, Any]]],
-    regions: Sequence[Region],
-) -> int:
-    """Each trial is a launch, with the arguments that the tuner's hooks should see.
+def fastest(tuner: Autotuner, trials: Sequence[_Trial], regions: Sequence[Region]) -> int:
+    """Times the trials and returns the index of the fastest. What a trial writes to `regions` is
+    undone, which does all that `restore_value` asks for."""
+    benchmark = copy.copy(tuner).do_bench  # Reading do_bench would cache it in the user's tuner.
 
-    What a launch writes to `regions` is undone, which does all that `restore_value` asks for.
-    """
-    benchmark = copy.copy(tuner).do_bench  # Reading it stores it in the tuner.
-
-    def time(launch: Callable[[], Any], named: dict[str, Any]) -> float:
+    def time(launch: Callable[[], object], named: Mapping[str, object]) -> float:
         def between_hooks() -> None:
             if tuner.user_defined_pre_hook:
                 tuner.pre_hook(named)

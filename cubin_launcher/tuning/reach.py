@@ -18,12 +18,12 @@ from .allocations import Allocations, Untunable
 from .trial_memory import TrialMemory
 
 _WORD = 8
-_ADDRESSES = range(2**33, 2**57)  # Where the driver maps memory.
+_ADDRESSES = range(2**33, 2**57)  # The driver maps memory in this range.
 _MAX_TABLE_BYTES = 2**20  # Larger memory is taken for data, unless its dtype is that of addresses.
 
 
 def span_of(tensor: TensorInfo) -> range:
-    """The addresses from its lowest byte to its highest."""
+    """Returns the addresses from the tensor's lowest byte to its highest."""
     if 0 in tensor.shape:
         return range(0)
     itemsize = dtypes.BY_PACKED[tensor.dtype].itemsize
@@ -45,8 +45,7 @@ class Reach:
         self._given: set[TensorInfo] = set()
         self._written: set[TensorInfo] = set()
         self._numbers: set[int] = set()
-        self._writes_by_address = self._may_write_by_address = False
-        self._is_in_place = False
+        self._writes_by_address = self._may_write_by_address = self._is_in_place = False
 
     def add_launches(self, launches: Iterable[Launch], request: Request, values: Values) -> None:
         for launch in launches:
@@ -71,14 +70,14 @@ class Reach:
             self._written |= {tensor} if written else set()
 
     def add_declared_write(self, tensor: TensorInfo) -> None:
-        """For a tensor that the autotuner restores or zeroes. Called after `add_launches`."""
+        """Adds a tensor that the autotuner restores or zeroes. Call it after `add_launches`."""
         # A kernel that does not write through the tensor's own pointer would miss a copy of it.
         is_indirect = tensor not in self._written or self._may_write_by_address
         self._is_in_place |= bool(span_of(tensor)) and is_indirect
         self.add_tensor(tensor, written=True)
 
     def trial_memory(self) -> TrialMemory:
-        """Raises Untunable if trials could write memory that would not be put back."""
+        """Returns the memory for trials. Raises Untunable if their writes could not be undone."""
         allocations = Allocations(self._ordinal)
         elsewhere = list(self._found_by_offset(allocations))
         if self._may_write_by_address:
@@ -96,12 +95,11 @@ class Reach:
         return torch_api.bytes_at(start, stop - start, self._ordinal).view(torch.int64)
 
     def _found_by_address(self, allocations: Allocations) -> set[range]:
-        """As a conservative garbage collector does: any word may be an address."""
+        """Follows every word that could be an address, as a conservative garbage collector does."""
 
         def addresses_in(span: range) -> list[int]:
             words = self._words_in(span)
-            addresses = words[(words >= _ADDRESSES.start) & (words < _ADDRESSES.stop)]
-            return list(addresses.unique().tolist())
+            return words[(words >= _ADDRESSES.start) & (words < _ADDRESSES.stop)].unique().tolist()
 
         pending = [number for number in self._numbers if number in _ADDRESSES]
         for tensor in self._given:
@@ -116,7 +114,7 @@ class Reach:
         return found
 
     def _found_by_offset(self, allocations: Allocations) -> Iterator[range]:
-        """Some kernels reach many tensors from one pointer, by a table of their distances to it."""
+        """Yields the allocations that a kernel could reach from a pointer by a table of offsets."""
         for table in filter(_holds_words, self._given):
             if self._written and len(span := span_of(table)) <= _MAX_TABLE_BYTES:
                 offsets = self._words_in(span).unique().tolist()
@@ -128,13 +126,13 @@ class Reach:
     def _other_tensors_at(
         self, ascending: Iterable[int], base: TensorInfo, allocations: Allocations
     ) -> list[range]:
-        """Empty if one of the addresses leads nowhere, since the numbers are then no offsets."""
+        """Returns the allocations at the addresses, other than that of `base`."""
         own = allocations.covering(span_of(base))
         found: list[range] = []
         for address in ascending:
             if address in own or (found and address in found[-1]):
                 continue
             if (allocation := allocations.around(address)) is None:
-                return []
+                return []  # An address leads nowhere, so the table does not hold offsets.
             found.append(allocation)
         return found

@@ -22,8 +22,8 @@ class Region(NamedTuple):
 
 
 class TrialMemory:
-    """Copies `spans` of the caller's memory. Trials then run on the copies; or, `in_place`, on the
-    caller's memory, which gets the copies' contents back when the context ends."""
+    """Copies `spans` of the caller's memory, and trials run on the copies. With `in_place` they run
+    on the caller's memory, which is restored from the copies when the context ends."""
 
     def __init__(self, ordinal: int, spans: Iterable[range], *, in_place: bool) -> None:
         self._ordinal, self._is_in_place = ordinal, in_place
@@ -37,25 +37,22 @@ class TrialMemory:
             if in_place and any(copy.data_ptr() in other for other in merged):
                 copy = real.cpu()  # The span is a whole memory pool, from which torch allocates.
             self._regions[span] = Region(real, copy) if in_place else Region(copy, real)
+        self.regions = list(self._regions.values())
 
     def __enter__(self) -> TrialMemory:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._is_in_place:
-            for working, before in self._regions.values():
+            for working, before in self.regions:
                 working.copy_(before)
             torch.cuda.synchronize(self._ordinal)
-
-    @property
-    def regions(self) -> list[Region]:
-        return list(self._regions.values())
 
     def covers(self, address: int) -> bool:
         return any(address in span for span in self._regions)
 
     def bytes_from(self, address: int, stop: int) -> torch.Tensor:
-        """What a trial must use for the caller's memory between these addresses."""
+        """Returns the bytes that a trial must use for the caller's between these addresses."""
         if stop <= address:
             return torch_api.empty((0,), (1,), torch.uint8, self._ordinal)
         for span, region in self._regions.items():
@@ -75,17 +72,15 @@ def _merged(spans: Iterable[range]) -> list[range]:
 
 
 def _aligned_copy(data: torch.Tensor) -> torch.Tensor:
-    """At the same alignment, so that the same code is right for it."""
+    """Copies `data` to an address with the same alignment, so that the same CUBIN suits both."""
     skew = data.data_ptr() % BUFFER_ALIGNMENT
-    whole_words = (skew + len(data) + 15) // 16 * 16  # So that it can be viewed as any dtype.
+    whole_words = (skew + len(data) + 15) // 16 * 16  # This lets it be viewed as any dtype.
     return data.new_empty(whole_words)[skew : skew + len(data)].copy_(data)
 
 
 def repeatable(launch: Callable[[], object], regions: Sequence[Region]) -> Callable[[], None]:
-    """`launch`, followed by undoing it, so that each trial sees what the real launch will see.
-
-    Otherwise a kernel that appends to a list, or advances an index, would run out of bounds.
-    """
+    """Returns a function that runs `launch` and undoes it, so each trial sees what the real launch
+    will. Otherwise a kernel that appends to a list or advances an index would run out of bounds."""
     undoings: list[Callable[[], object]] | None = None
 
     def run() -> None:
@@ -103,7 +98,7 @@ def repeatable(launch: Callable[[], object], regions: Sequence[Region]) -> Calla
 
 
 def _undoing(region: Region) -> Callable[[], object] | None:
-    """It puts back only what has changed, since copying a large cache would drown the timing."""
+    """Returns a function that undoes only what changed, as a full copy would drown the timing."""
     working, before = region.working, region.before.to(region.working.device)
     width = math.gcd(len(working), _ROW_BYTES)
     offsets = (tensor.storage_offset() | tensor.data_ptr() for tensor in (working, before))

@@ -5,7 +5,6 @@ Tuning needs real data, because a kernel may read indices that an earlier one wr
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -23,14 +22,14 @@ from .trial_memory import Region, TrialMemory
 
 
 class TrialRun:
-    """Used inside the call's scope, with torch working on the call's device and stream."""
+    """Launches on trial memory. Use it in the call's scope, on the call's device and stream."""
 
     def __init__(self, request: Request, values: Values, memory: TrialMemory) -> None:
         self._request, self._values, self._memory = request, values, memory
         self._buffers: dict[Storage, torch.Tensor] = {}
 
     def run_up_to(self, earlier: Sequence[Launch], written_next: set[Storage]) -> list[Region]:
-        """Makes the launches. Returns what the next step may change, with its contents now."""
+        """Runs `earlier`. Returns the memory that the next step may change, with its contents."""
         if not earlier:
             return self._memory.regions
         self.prepare(earlier)()
@@ -54,26 +53,20 @@ class TrialRun:
             self._buffers[storage] = torch_api.empty((size,), (1,), torch.uint8, ordinal)
         return self._buffers[storage]
 
-    def tensor(self, view: View) -> Any:
-        return torch_api.view_of(
-            self._bytes_of(view.storage),
-            tuple(map(peek, view.shape)),
-            tuple(map(peek, view.strides)),
-            torch_api.DTYPES[view.dtype],
-            peek(view.byte_offset),
-        )
+    def tensor(self, view: View) -> torch.Tensor:
+        data, dtype = self._bytes_of(view.storage), torch_api.DTYPES[view.dtype]
+        shape, strides = tuple(map(peek, view.shape)), tuple(map(peek, view.strides))
+        return torch_api.view_of(data, shape, strides, dtype, peek(view.byte_offset))
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that makes these launches, through a plan with every value filled in."""
+        """Returns a function that makes the launches through a plan with every value filled in."""
         pointers = [pointer for launch in launches for pointer in launch.pointers()]
         storages = list(dict.fromkeys(pointer.storage for pointer in pointers))
+        as_bytes = Input("tensor", dtype=dtypes.BYTE.packed, rank=1)
         plan = Plan(
             name=self._request.function,
             capability=self._request.device.capability,
-            inputs=tuple(
-                Input("tensor", value=index, dtype=dtypes.BYTE.packed, rank=1)
-                for index in range(len(storages))
-            ),
+            inputs=tuple(as_bytes._replace(value=index) for index in range(len(storages))),
             labels=(),
             arguments={storage: index for index, storage in enumerate(storages)},
             guards={},

@@ -2,9 +2,9 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
 
 from triton import Config
 
@@ -37,21 +37,20 @@ class Recording:
     plan: Plan
     scope: Scope
     sites: list[Site]
-    stand_in: Device | None = None  # Set if the wrapper was told things about one.
-    observed: frozenset[str] = frozenset()  # The facts, or "requires_grad", that it asked about.
-    revision: int = 0
+    stand_in: Device | None = None  # The stand-in, if the wrapper asked about its properties.
+    observed: frozenset[str] = frozenset()  # The facts, or "requires_grad", that the wrapper read.
+    revision: int = 0  # It rises whenever the plan gains a variant.
 
 
 def choose_variants(recording: Recording, request: Request, values: Values) -> list[Variant]:
-    """One for each step, added to the plan if need be. Raises Fault if a value overflows."""
+    """Returns each step's variant, adding it to the plan if need be. Raises Fault on overflow."""
     return _Chooser(recording, request, values).choose_all()
 
 
 def for_good(variant: Variant) -> Variant:
-    """For a caller that cannot come back to tune."""
-    return replace(
-        variant, conditions=tuple(c for c in variant.conditions if c != _WHILE_CAPTURING)
-    )
+    """Makes an untuned variant serve every call, for a caller that cannot come back to tune."""
+    lasting = tuple(condition for condition in variant.conditions if condition != _WHILE_CAPTURING)
+    return replace(variant, conditions=lasting)
 
 
 class _Chooser:
@@ -61,7 +60,7 @@ class _Chooser:
 
     def choose_all(self) -> list[Variant]:
         for site, variants in zip(self._recording.sites, self._recording.plan.steps, strict=True):
-            variant = next(filter(self._applies, variants), None)
+            variant = next((v for v in variants if all_hold(v.conditions, self._values)), None)
             if variant is None:
                 if len(variants) >= limits.MAX_PLANS:
                     raise ValueError(
@@ -70,16 +69,13 @@ class _Chooser:
                         "constexprs and autotune keys, or make them ordinary arguments"
                     )
                 variant = self._make(site)
-                self._recording.revision += 1  # First, in case Ctrl-C lands here.
+                self._recording.revision += 1  # Ctrl-C must not leave a new variant uncounted.
                 variants.append(variant)
                 variants.sort(key=lambda other: _WHILE_CAPTURING in other.conditions)
             for item in expressions_in(variant.launches):
-                self._values[item]
+                self._values[item]  # This raises Fault if a launch's value overflows.
             self._chosen.append(variant)
         return self._chosen
-
-    def _applies(self, variant: Variant) -> bool:
-        return all_hold(variant.conditions, self._values)
 
     def _scope(self) -> Scope:
         return Scope(self._values, self._recording.scope)
@@ -96,14 +92,15 @@ class _Chooser:
             key = kernel_arguments.map(pin, site.key)
         is_capturing = self._request.fact("capturing")
         can_run = torch_api.has_cuda() and not is_capturing
+        configs = [candidate.config for candidate in site.candidates]
         config, variant = policy.choose(
             site.tuner,
             self._request.device,
             key,
-            [candidate.config for candidate in site.candidates],
+            configs,
             use=lambda config: self._lower(site.candidate_of(config)),
             use_if_fit=lambda config: self._lower_if_fit(site.candidate_of(config)),
-            tune=functools.partial(self._tune, site) if can_run else None,
+            tune=functools.partial(self._tune, site, configs) if can_run else None,
         )
         for_now = [_WHILE_CAPTURING] if is_capturing and config is None else []
         conditions = dict.fromkeys((*scope.guards, *for_now, *variant.conditions))
@@ -115,15 +112,12 @@ class _Chooser:
             check_shared_memory(variant.launches, self._request.device)
         return variant
 
-    def _tune(self, site: Site) -> Config:
+    def _tune(self, site: Site, configs: list[Config]) -> Config:
         attempts = [functools.partial(self._lower_if_fit, each) for each in site.candidates]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             outcomes = list(pool.map(policy.attempt, attempts))
-        fitting = [
-            (candidate.config, outcome)
-            for candidate, outcome in zip(site.candidates, outcomes, strict=True)
-            if isinstance(outcome, Variant)
-        ]
+        lowered = zip(configs, outcomes, strict=True)
+        fitting = [(config, made) for config, made in lowered if isinstance(made, Variant)]
         if not fitting:
             raise next(outcome for outcome in outcomes if isinstance(outcome, Exception))
 
@@ -141,7 +135,7 @@ class _Chooser:
             trial_run = TrialRun(request, self._values, memory)
             regions = trial_run.run_up_to(earlier, {item.storage for item in pointers + hooked})
 
-            def real(leaf: Any) -> Any:
+            def real(leaf: object) -> object:
                 return trial_run.tensor(leaf) if isinstance(leaf, View) else peek(leaf)
 
             named = {name: kernel_arguments.map(real, value) for name, value in named.items()}
@@ -152,7 +146,7 @@ class _Chooser:
             return fitting[policy.fastest(site.tuner, trials, regions)][0]
 
     def _reach(self, site: Site, launches: list[Launch], hooked: list[View]) -> Reach:
-        def arguments_among(leaves: list[Any]) -> list[TensorInfo]:
+        def arguments_among(leaves: Iterable[object]) -> list[TensorInfo]:
             indices = (leaf.storage.argument for leaf in leaves if isinstance(leaf, View))
             return [self._request.arguments[i].tensor for i in indices if i is not None]
 
