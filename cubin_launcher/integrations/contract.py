@@ -1,25 +1,24 @@
-"""What cl.to_torch and cl.to_jax both take: a function, `writes=`, and a backward."""
+"""Checks of what cl.to_torch and cl.to_jax both take: a function, `writes=` and a backward."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from ..callables.function import Function, jit
 from ..library.loaded import Export
 
+Writes = Sequence[str | int] | None
 
-def as_function(adapter: str, function: Any) -> Function[..., Any] | Export:
-    if isinstance(function, Export) and function._form == 0:
-        return function
-    if isinstance(function, Export):
+
+def as_function(adapter: str, function: Callable[..., object]) -> Function[..., object] | Export:
+    if isinstance(function, Export) and function._form != 0:
         raise TypeError(
             f"{adapter}(): expected an export's allocating form, got {function.__name__}; leave "
             "out the suffix"
         )
-    return function if isinstance(function, Function) else jit(function)
+    return function if isinstance(function, (Function, Export)) else jit(function)
 
 
-def plain_number(value: Any) -> Any:
-    """As an export reads it: a bool, an IntEnum or a subclass of float is just its number."""
+def plain_number(value: object) -> object:
+    """Turns a bool, an IntEnum or a subclass of float into the number that an export reads."""
     if isinstance(value, int):
         return value if type(value) is int else int(value)
     if isinstance(value, float):
@@ -28,7 +27,7 @@ def plain_number(value: Any) -> Any:
 
 
 def unclear_keywords(export: Export) -> tuple[str, ...]:
-    """The names that mean different parameters in different overloads, or that some lack."""
+    """Returns the names that mean different parameters in different overloads, or are missing."""
     names = [p["name"] for overload in export._overloads for p in overload["parameters"]]
     return tuple(name for name in names if name not in export._keywords)
 
@@ -42,8 +41,8 @@ def check_keywords(function: str, keywords: Iterable[str], unclear: Sequence[str
             )
 
 
-def read_writes(adapter: str, writes: Any, names: Sequence[str]) -> frozenset[int | str] | None:
-    """Positions; and names, of parameters that have none."""
+def read_writes(adapter: str, writes: Writes, names: Sequence[str]) -> frozenset[int | str] | None:
+    """Returns the position of each listed parameter, or its name if it is not among `names`."""
     if writes is None:
         return None
     is_list = isinstance(writes, (list, tuple, set, frozenset))
@@ -76,14 +75,14 @@ def refuse_copy_of_shared(name: str, written: str, other: str) -> ValueError:
     )
 
 
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    """How a backward is given the results and their gradients."""
-    return (
-        result if isinstance(result, tuple) else (*result,) if type(result) is list else (result,)
-    )
+def as_tuple(result: object) -> tuple[object, ...]:
+    """Returns a result, or its gradients, as the tuple that a backward is given."""
+    if isinstance(result, tuple):
+        return result
+    return (*result,) if type(result) is list else (result,)
 
 
-def read_gradients(name: str, returned: Any, count: int) -> Sequence[Any]:
+def read_gradients(name: str, returned: object, count: int) -> Sequence[object]:
     gradients = returned if isinstance(returned, (tuple, list)) else (returned,)
     if len(gradients) != count:
         raise ValueError(

@@ -28,7 +28,7 @@ from ..tuning.variants import for_good
 
 @dataclass(frozen=True, eq=False)
 class ExampleTensor:
-    """Stands for a framework's tensor. Without an address, it gets an aligned one."""
+    """Describes a framework's tensor. One that has no address is taken to be aligned."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -40,19 +40,18 @@ class ExampleTensor:
 
 
 class ExampleCall(NamedTuple):
-    """A call that is not made. `flat` has ExampleTensors and plain values; a list is followed by
-    its items."""
+    """A call that is only described. Its flat arguments are ExampleTensors and plain values."""
 
-    flat: Sequence[Any]
+    flat: Sequence[object]
     device: Device
     has_data: bool = False  # Whether the tensors' addresses are real, so that configs can be tried.
 
     def arguments(self) -> list[FlatArgument]:
-        """As the shim would describe the call."""
+        """Returns the arguments as the shim would describe them."""
         return [self._describe(value) for value in self.flat]
 
     def ffi_arguments(self) -> list[object]:
-        """As the runtime takes an example. What is no tensor and no number becomes None."""
+        """Returns the arguments for the runtime, with None for all but tensors and numbers."""
 
         def convert(argument: FlatArgument) -> object:
             if argument.kind != "tensor":
@@ -62,17 +61,13 @@ class ExampleCall(NamedTuple):
 
         return [*map(convert, self.arguments())]
 
-    def _describe(self, value: Any) -> FlatArgument:
+    def _describe(self, value: object) -> FlatArgument:
         if isinstance(value, ExampleTensor):
             first = [*map(id, self.flat)].index(id(value))
-            dtype, address = (
-                torch_api.dtype_of(value.dtype),
-                value.address or example_address(first),
-            )
-            place = address, CUDA, self.device.ordinal
-            return FlatArgument(
-                "tensor", 0, first, TensorInfo(dtype.packed, value.shape, value.strides, *place)
-            )
+            address = value.address or example_address(first)
+            layout = torch_api.dtype_of(value.dtype).packed, value.shape, value.strides
+            tensor = TensorInfo(*layout, address, CUDA, self.device.ordinal)
+            return FlatArgument("tensor", 0, first, tensor)
         if isinstance(value, (list, tuple)):
             return FlatArgument("group", objects.LIST, len(value), None)
         if isinstance(value, str):
@@ -85,10 +80,9 @@ class ExampleCall(NamedTuple):
 
 
 def plan_for(source: PlanCache | Export, call: ExampleCall, *, dense: bool = False) -> DecodedPlan:
-    """Traces it, or finds it in a library. Raises as the call itself would.
+    """Traces the call's plan, or finds it in a library. Raises what the call itself would.
 
-    `dense` chooses a library's plans for a caller that owns the results. A PlanCache has been told
-    which kind to trace.
+    `dense` asks a library for a dense plan. A PlanCache already knows which kind it traces.
     """
     if isinstance(source, Export):
         return _plan_in_library(source, call, dense)
@@ -98,7 +92,7 @@ def plan_for(source: PlanCache | Export, call: ExampleCall, *, dense: bool = Fal
 
 def _plan_in_library(export: Export, call: ExampleCall, dense: bool) -> DecodedPlan:
     capability, multiprocessors = call.device.capability, call.device.multiprocessors
-    if call.device.is_stand_in:  # With no GPU, any of the library's own will do.
+    if call.device.is_stand_in:  # With no GPU, any architecture in the library will do.
         target = next(iter(export._overloads[0]["targets"].values()))
         capability, multiprocessors = target["capability"], target["multiprocessors"]["max"]
     position, part = native().ffi.library_plan(
@@ -109,7 +103,7 @@ def _plan_in_library(export: Export, call: ExampleCall, dense: bool) -> DecodedP
 
 
 def _declared_guards(overload: OverloadFields) -> Iterator[Guard]:
-    """The declared sizes and ranges, which the runtime checks before it looks at a plan."""
+    """Yields the declared sizes and ranges as guards. The runtime checks them before any plan."""
     firsts: dict[str, Expr] = {}
     for index, parameter in enumerate(overload["parameters"]):
         sizes = {node("size", (), (index, i)): s for i, s in enumerate(parameter.get("shape", ()))}
@@ -130,24 +124,21 @@ def _declared_guards(overload: OverloadFields) -> Iterator[Guard]:
 def values_in(
     flat: Sequence[object], device: Device, operations: Operations | None = None
 ) -> Values:
-    """For a call inside a graph, where every tensor counts as aligned and nothing can be run."""
+    """Returns the values for a call in a graph: tensors count as aligned, and nothing can run."""
+
+    known = {"device": device.ordinal, "multiprocessors": device.multiprocessors, "capturing": 1}
 
     def read(leaf: Expr) -> object:
         name = leaf.literals[0]
         if leaf.op != "fact":
             return example_address(name) if leaf.op == "address" else expr.read_argument(flat, leaf)
-        known = {
-            "device": device.ordinal,
-            "multiprocessors": device.multiprocessors,
-            "capturing": 1,
-        }
         return known[name] if name in known else int(torch_api.FACTS[name]())
 
     return Values(read, operations)
 
 
 def leaf_value(values: Values | None, leaf: ResultNode) -> object:
-    """Of a part of a result that is no tensor and no container. Only a number needs `values`."""
+    """Returns a result's leaf that is not a tensor. `values` is needed only if it can vary."""
     if not isinstance(leaf.value, Expr):
         data = None if leaf.kind == "none" else leaf.data
         return plain_value(FlatArgument(leaf.kind, 0, leaf.value, data))
@@ -161,10 +152,10 @@ def build_result(
     value_of: Callable[[ResultNode], object],
     *,
     key_of: Callable[[ResultNode], object] | None = None,
-    make_group: Callable[[int, Any], object] = objects.make_group,
-) -> Any:
-    """A plan's result around `tensors`. `value_of` gives its other leaves, except that `key_of`, if
-    there is one, gives the keys of dicts."""
+    make_group: Callable[[int, list[Any]], object] = objects.make_group,
+) -> object:
+    """Builds a plan's result around `tensors`. `value_of` gives every other leaf, except that the
+    keys of dicts come from `key_of` if that is given."""
     remaining, next_tensor = iter(nodes), iter(tensors).__next__
 
     def build(leaf_of: Callable[[ResultNode], object]) -> object:
@@ -179,7 +170,7 @@ def build_result(
     return build(value_of)
 
 
-def gradients_like(plan: DecodedPlan, values: Values, gradients: Iterable[object]) -> Any:
-    """The result's containers around its tensors' gradients, with None for every other value."""
+def gradients_like(plan: DecodedPlan, values: Values, gradients: Iterable[object]) -> object:
+    """Builds the result's containers around its tensors' gradients, with None for other values."""
     key_of = functools.partial(leaf_value, values)
     return build_result(plan.result, gradients, lambda _: None, key_of=key_of)

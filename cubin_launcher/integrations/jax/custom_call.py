@@ -25,15 +25,8 @@ from ...shim.request import Request
 from ...symbolic.expr import BUFFER_ALIGNMENT
 from ...tracing.tracer import FIXED_FACTS, record, scope_without
 from ...tuning.variants import Recording
-from ..plans import (
-    ExampleCall,
-    ExampleTensor,
-    build_result,
-    gradients_like,
-    leaf_value,
-    plan_for,
-    values_in,
-)
+from .. import plans
+from ..plans import ExampleCall, ExampleTensor
 
 try:
     import jax
@@ -41,33 +34,33 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}; for JAX arrays, install this package's jax extra") from error
 
-__all__ = ["CustomCall", "Leaf", "is_array", "jax"]
+Arrays = Sequence[jax.Array]
 
 _TARGET = "cubin_launcher"
 
 
 class Leaf(NamedTuple):
-    owner: int | str  # Its parameter's position, else its keyword.
+    owner: int | str  # The position of its parameter, or the keyword if that has no position.
     label: str
     value: Any
 
 
 @functools.cache
 def _register_target() -> None:
-    """One for all functions, since jax-tvm-ffi has room for only 1024."""
+    """All functions share one XLA target, because jax-tvm-ffi has room for only 1024."""
     order = ["attrs.key", "ctx.stream", "args", "rets"]
     target = native().ffi.xla_target()
     jax_tvm_ffi.register_ffi_target(_TARGET, target, order, platform="gpu", allow_cuda_graph=True)
 
 
-def is_array(value: Any) -> bool:
-    kind: Any = type(value)
+def is_array(value: object) -> bool:
+    kind: type = type(value)
     return _is_array_type(kind)
 
 
 @functools.cache
 def _is_array_type(kind: type) -> bool:
-    """By type, because isinstance(value, jax.Array) takes a microsecond."""
+    """The answer is cached, because isinstance(value, jax.Array) takes a microsecond."""
     return issubclass(kind, (jax.Array, jax.core.Tracer, numpy.ndarray))
 
 
@@ -77,9 +70,9 @@ class CustomCall:
     def __init__(
         self,
         name: str,
-        function: Function[..., Any] | Export,
+        function: Function[..., object] | Export,
         leaves: list[Leaf],
-        structure: Any,
+        structure: jax.tree_util.PyTreeDef,
         *,
         is_differentiated: bool,
     ) -> None:
@@ -98,9 +91,9 @@ class CustomCall:
         else:  # The static values are built into the plan.
             flat, inputs = [flat[place] for place in self._places], [*range(len(examples))]
             plan = self._from_trace(function, ExampleCall(flat, device), examples)
-        self._plan, self._values = plan, values_in(flat, device)
+        self._plan, self._values = plan, plans.values_in(flat, device)
         self._shapes = [self._values.each(output.layout.shape) for output in plan.outputs]
-        self._value_of = functools.cache(functools.partial(leaf_value, self._values))
+        self._value_of = functools.cache(functools.partial(plans.leaf_value, self._values))
         self.written = [inputs.index(index) for index in plan.written]
         # A result that only reshapes an input costs JAX nothing, so its copy is declined.
         # But JAX would differentiate a written input as if it were unchanged.
@@ -113,7 +106,7 @@ class CustomCall:
             for shape, output, is_wanted in zip(self._shapes, plan.outputs, wanted, strict=True)
             if is_wanted
         ]
-        # From the contents, so that JAX's persistent cache finds the program again, and no other.
+        # The key is a digest, so that JAX's persistent cache finds this program again and no other.
         call = ExampleCall(flat, replace(device, ordinal=0))
         described = repr((plan.text, call.arguments(), device.multiprocessors, wanted)).encode()
         self._key = int.from_bytes(hashlib.sha256(described).digest()[:8], "little", signed=True)
@@ -123,7 +116,7 @@ class CustomCall:
         _register_target()
         self.run = jax.jit(self._custom_call, inline=True)
 
-    def _find_device(self, arrays: Sequence[Any]) -> Device:
+    def _find_device(self, arrays: Arrays) -> Device:
         for leaf, array in zip(self.arrays, arrays, strict=True):
             is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
             if is_concrete and (platform := next(iter(array.devices())).platform) != "gpu":
@@ -148,13 +141,10 @@ class CustomCall:
             raise TypeError(f"{subject} must have a real dtype of torch, got {dtype}; bitcast it")
         return ExampleTensor(getattr(torch, dtype), kind.shape, row_major(kind.shape))
 
-    def _result_dtype(self, dtype: dtypes.DType) -> Any:
+    def _result_dtype(self, dtype: dtypes.DType) -> numpy.dtype:
         wanted = numpy.dtype(getattr(jax.numpy, dtype.name, "void"))
-        if (
-            wanted.kind == "c"
-            or wanted.itemsize == 0
-            or jax.dtypes.canonicalize_dtype(wanted) != wanted
-        ):
+        is_real = wanted.kind != "c" and wanted.itemsize > 0
+        if not is_real or jax.dtypes.canonicalize_dtype(wanted) != wanted:
             raise TypeError(
                 f"{self._name}(): a result must have a real dtype that JAX has, got {dtype}; "
                 "for 64 bits, set jax_enable_x64"
@@ -168,13 +158,13 @@ class CustomCall:
                 f"{self._name}(): takes arrays and numbers, got None, a container or an unknown "
                 f"keyword. The library accepts:\n  {export._overloads[0]['signature']}"
             )
-        return plan_for(export, call, dense=True)
+        return plans.plan_for(export, call, dense=True)
 
     def _from_trace(
-        self, function: Function[..., Any], call: ExampleCall, arrays: Sequence[Any]
+        self, function: Function[..., object], call: ExampleCall, arrays: Arrays
     ) -> DecodedPlan:
         @functools.wraps(function._wrapper, (), ())
-        def call_wrapper(*tensors: Any) -> Any:
+        def call_wrapper(*tensors: torch.Tensor) -> object:
             args, kwargs = self.arguments(tensors, _for_torch)
             return function._wrapper(*args, **kwargs)
 
@@ -184,21 +174,21 @@ class CustomCall:
         # Outside jax.jit there is data, and so an autotuner can be run.
         if all(_lies_on(array, call.device) for array in arrays):
             addresses = [array.block_until_ready().unsafe_buffer_pointer() for array in arrays]
-            flat = [replace(x, address=at) for x, at in zip(call.flat, addresses, strict=True)]
-            call = ExampleCall(
-                flat, call.device, all(at % BUFFER_ALIGNMENT == 0 for at in addresses)
-            )
+            examples = (x for x in call.flat if isinstance(x, ExampleTensor))
+            flat = [replace(x, address=at) for x, at in zip(examples, addresses, strict=True)]
+            is_aligned = all(at % BUFFER_ALIGNMENT == 0 for at in addresses)
+            call = ExampleCall(flat, call.device, has_data=is_aligned)
         labels = [leaf.label for leaf in self.arrays]
-        return plan_for(PlanCache(self._name, labels, record_for_any_gpu, traces=True), call)
+        return plans.plan_for(PlanCache(self._name, labels, record_for_any_gpu, traces=True), call)
 
-    def varying_alike(self, arrays: Sequence[Any]) -> list[Any]:
-        """Inside shard_map: each marked as varying along every mesh axis that any does."""
-        axes = [_varying_axes(array) for array in arrays]
+    def varying_alike(self, arrays: Arrays) -> Arrays:
+        """Inside shard_map, marks each array as varying along every mesh axis that any does."""
+        axes = [frozenset(jax.typeof(array).manual_axis_type.varying) for array in arrays]
         missing = [tuple(sorted(frozenset().union(*axes) - own)) for own in axes]
         pairs = zip(arrays, missing, strict=True)
         return [jax.lax.pcast(x, lacking, to="varying") if lacking else x for x, lacking in pairs]
 
-    def _custom_call(self, *arrays: Any) -> tuple[Any, ...]:
+    def _custom_call(self, *arrays: jax.Array) -> Arrays:
         arrays = tuple(self.varying_alike(arrays))
         workspace = [((self._workspace_bytes,), numpy.uint8)] * (self._workspace_bytes > 0)
         aliased = [(arrays[position].shape, arrays[position].dtype) for position in self.written]
@@ -216,39 +206,38 @@ class CustomCall:
         return (*outputs[: len(self._types)], *outputs[first_alias:])
 
     def arguments(
-        self, arrays: Sequence[Any], convert: Callable[[Any], Any] = lambda value: value
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self, arrays: Arrays, convert: Callable[[object], object] = lambda value: value
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         values = list(map(convert, self._statics))
         for place, array in zip(self._places, arrays, strict=True):
             values[place] = array
-        args, kwargs = self._structure.unflatten(values)
-        return args, kwargs
+        return self._structure.unflatten(values)
 
-    def updated(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def updated(self, arrays: Arrays, outputs: Arrays) -> Arrays:
         new = dict(zip(self.written, outputs[len(self._types) :], strict=True))
         return [new.get(position, array) for position, array in enumerate(arrays)]
 
-    def result(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    def result(self, arrays: Arrays, outputs: Arrays) -> object:
         if len(self._types) < len(self._reshapes):
             computed, current = iter(outputs), self.updated(arrays, outputs)
             outputs = [
                 next(computed) if source is None else current[source].reshape(shape)
                 for source, shape in zip(self._reshapes, self._shapes, strict=True)
             ]
-        return build_result(self._plan.result, outputs, self._value_of)
+        return plans.build_result(self._plan.result, outputs, self._value_of)
 
-    def gradients(self, cotangents: Sequence[Any]) -> Any:
-        """In the shape of the result. JAX itself differentiates the reshapes."""
+    def gradients(self, cotangents: Arrays) -> object:
+        """Puts the cotangents in the result's containers. JAX itself differentiates reshapes."""
         computed = (None if c.dtype == jax.dtypes.float0 else c for c in cotangents)
         gradients = [next(computed) if source is None else None for source in self._reshapes]
-        return gradients_like(self._plan, self._values, gradients)
+        return plans.gradients_like(self._plan, self._values, gradients)
 
-    def array_gradients(self, gradients: Any) -> tuple[Any, ...]:
-        """From gradients in the shape of the arguments, where None may stand for a whole part."""
+    def array_gradients(self, gradients: object) -> tuple[object, ...]:
+        """Returns each array's gradient, from a tree like the arguments with None for any part."""
         places = self._structure.unflatten(range(len(self._statics)))
-        found: dict[int, Any] = {}
+        found: dict[int, object] = {}
 
-        def assign(gradient: Any, part: Any) -> None:
+        def assign(gradient: object, part: int) -> None:
             if gradient is not None:
                 found[part] = gradient
 
@@ -256,26 +245,21 @@ class CustomCall:
         return tuple(found.get(place) for place in self._places)
 
 
-def _for_torch(value: Any) -> Any:
-    """A dtype of JAX or NumPy as the wrapper knows it."""
-    is_dtype = isinstance(value, numpy.dtype) or (
-        isinstance(value, type) and hasattr(value, "dtype")
-    )
+def _for_torch(value: object) -> object:
+    """Turns a dtype of JAX or NumPy into torch's, and leaves any other value as it is."""
+    is_scalar_type = isinstance(value, type) and hasattr(value, "dtype")
+    is_dtype = is_scalar_type or isinstance(value, numpy.dtype)
     known = dtypes.BY_NAME.get(dtypes.name_of(value)) if is_dtype else None
     return torch_api.DTYPES[known] if known else value
 
 
-def _lies_on(array: Any, device: Device) -> bool:
+def _lies_on(array: jax.Array, device: Device) -> bool:
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return False
     return [held.local_hardware_id for held in array.devices()] == [device.ordinal]
 
 
-def _varying_axes(array: Any) -> frozenset[Any]:
-    return frozenset(jax.typeof(array).manual_axis_type.varying)
-
-
-def _typed_like(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def _typed_like(like: jax.core.ShapedArray | None, shape: tuple[int, ...], dtype: object) -> object:
     if like is None or not like.manual_axis_type.varying:
         return jax.ShapeDtypeStruct(shape, dtype)
     sharding = jax.sharding.NamedSharding(like.sharding.mesh, jax.sharding.PartitionSpec())

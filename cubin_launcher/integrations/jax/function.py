@@ -1,31 +1,31 @@
 """cl.to_jax: a jit function or a library's export as an XLA custom call."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from ...callables.function import describe
+from ...callables.function import Function, describe
 from ...library.format.manifest import written_parameters
 from ...library.loaded import Export
 from ...pickling import Reduced, public
 from ...shim.objects import Category, category_of, plain_scalar
 from .. import contract
-from .custom_call import CustomCall, Leaf, is_array, jax
+from .custom_call import Arrays, CustomCall, Leaf, is_array, jax
 
 _MAX_CUSTOM_CALLS = 4096
+
+_Prepared = Callable[[Arrays], object]  # Runs one custom call, and returns the function's result.
 
 
 @public
 def to_jax(
-    function: Any,
-    backward: Callable[..., Any] | None = None,
+    function: Callable[..., object],
+    backward: Callable[..., object] | None = None,
     writes: Sequence[str | int] | None = None,
 ) -> Callable[..., Any]:
-    """A function of JAX arrays, for use inside jax.jit or outside. Other arguments are static.
+    """Returns a function of JAX arrays, for use in jax.jit or outside. Other arguments are static.
 
     `backward(inputs, results, grads)` gets three tuples and returns a gradient or None for each
     input. The new values of written inputs follow the result; `writes` lists which to return.
@@ -37,7 +37,12 @@ def to_jax(
 
 class JaxFunction:
     def __init__(
-        self, function: Any, backward: Callable[..., Any] | None, writes: Any, *, may_write: bool
+        self,
+        function: Function[..., object] | Export,
+        backward: Callable[..., object] | None,
+        writes: contract.Writes,
+        *,
+        may_write: bool,
     ) -> None:
         self._function, self._backward, self._may_write = function, backward, may_write
         if isinstance(function, Export):
@@ -54,14 +59,16 @@ class JaxFunction:
         if isinstance(function, Export) and writes is None and may_write:
             self._returned = frozenset(written_parameters(function._overloads))
         self._check_backward()
-        self._prepared: dict[Hashable, Callable[..., Any]] = {}
+        self._prepared: dict[Hashable, _Prepared] = {}
 
     def __reduce__(self) -> Reduced:
         return to_jax, (self._function, self._backward, self._writes)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
         if kwargs:
-            args, kwargs = self._by_position(args, kwargs)
+            contract.check_keywords(self.__name__, kwargs, self._unclear)
+            while len(args) < len(self._names) and self._names[len(args)] in kwargs:
+                args = (*args, kwargs.pop(self._names[len(args)]))
         values, structure = jax.tree_util.tree_flatten((args, kwargs))
         arrays, parts = [], [structure]
         for value in values:
@@ -69,7 +76,7 @@ class JaxFunction:
                 arrays.append(value)
                 kind = getattr(value, "aval", value)
                 parts.append((kind.shape, kind.dtype, getattr(kind, "weak_type", False)))
-            else:  # 0.0 and -0.0 are equal, as are 1 and True.
+            else:  # The type and the hex digits tell 1 from True, and 0.0 from -0.0.
                 parts.append((type(value), value.hex() if isinstance(value, float) else value))
         try:
             prepared = self._prepared[key := tuple(parts)]
@@ -84,22 +91,12 @@ class JaxFunction:
             ) from None
         return prepared(arrays)
 
-    def _by_position(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        contract.check_keywords(self.__name__, kwargs, self._unclear)
-        while len(args) < len(self._names) and self._names[len(args)] in kwargs:
-            args = (*args, kwargs.pop(self._names[len(args)]))
-        return args, kwargs
-
     def _in_order(self, keywords: Iterable[str]) -> list[str]:
-        """As the wrapper declares them; those that it does not, by the alphabet."""
-        wrapper = self._function._wrapper if keywords else None
-        declared = (
-            []
-            if wrapper is None or inspect.isbuiltin(wrapper)
-            else [*inspect.signature(wrapper).parameters]
-        )
+        """Sorts keywords as the wrapper declares them, and then any others alphabetically."""
+        declared: list[str] = []
+        wrapper = getattr(self._function, "_wrapper", None) if keywords else None
+        if wrapper is not None and not inspect.isbuiltin(wrapper):
+            declared += inspect.signature(wrapper).parameters
         return sorted(keywords, key=lambda name: ([*declared, name].index(name), name))
 
     def _label(self, owner: int | str) -> str:
@@ -112,7 +109,7 @@ class JaxFunction:
             written = sorted(map(self._label, self._returned))
             raise contract.refuse_backward_with_writes("to_jax", self.__name__, written)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    def _prepare(self, args: tuple[object, ...], kwargs: dict[str, object]) -> _Prepared:
         if isinstance(self._function, Export):
             args = tuple(contract.plain_number(plain_scalar(value)) for value in args)
         for value in jax.tree_util.tree_leaves((args, kwargs)):
@@ -122,7 +119,7 @@ class JaxFunction:
                     f"{self.__name__}(): arguments must be arrays or immutable values, got "
                     f"{type(value).__name__}, which could change unnoticed; pass its fields instead"
                 )
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
+        given: dict[int | str, object] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
         leaves = [
             Leaf(
                 self._names.index(owner) if owner in self._names else owner,
@@ -145,13 +142,14 @@ class JaxFunction:
             return functools.partial(self._run_if_distinct, call, finish)
         return finish
 
-    def _learn_writes_if_empty(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The first call decides which inputs are returned, and an empty array is never written."""
+    def _learn_writes_if_empty(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """Traces the call with its empty arrays filled. The first call decides which inputs are
+        returned, and an empty array would never be written."""
 
-        def is_empty(value: Any) -> bool:
+        def is_empty(value: jax.Array) -> bool:
             return is_array(value) and 0 in value.shape
 
-        def filled(x: Any) -> Any:
+        def filled(x: jax.Array) -> jax.Array:
             return jax.numpy.zeros([max(n, 1) for n in x.shape], x.dtype) if is_empty(x) else x
 
         def call_filled() -> None:
@@ -162,8 +160,8 @@ class JaxFunction:
             with contextlib.suppress(Exception):  # The wrapper need not accept those sizes.
                 jax.eval_shape(call_filled)
 
-    def _run_if_distinct(self, call: CustomCall, run: Callable[..., Any], arrays: list[Any]) -> Any:
-        """XLA would give the kernel two buffers, where torch gives it one."""
+    def _run_if_distinct(self, call: CustomCall, run: _Prepared, arrays: Arrays) -> object:
+        """Refuses one array for two written parameters: XLA would give the kernel two buffers."""
         firsts: dict[int, int] = {}
         for position in call.written:
             if (first := firsts.setdefault(id(arrays[position]), position)) != position:
@@ -175,7 +173,7 @@ class JaxFunction:
         return run(arrays)
 
     def _choose_returned(self, call: CustomCall) -> list[int]:
-        """Positions among the call's arrays."""
+        """Returns the positions of the call's arrays whose new values the caller gets."""
         written = {call.arrays[position].owner for position in call.written}
         if written and not self._may_write:
             raise ValueError(
@@ -186,9 +184,8 @@ class JaxFunction:
             self._returned = frozenset(written)
         self._check_backward()
         if not self._is_explicit and (others := written - self._returned):
-            raise contract.refuse_new_write(
-                "to_jax", self.__name__, sorted(map(self._label, others))
-            )
+            labels = sorted(map(self._label, others))
+            raise contract.refuse_new_write("to_jax", self.__name__, labels)
         owners = [leaf.owner for leaf in call.arrays]
         if self._is_explicit and (unknown := self._returned - set(owners)):
             raise ValueError(
@@ -197,12 +194,12 @@ class JaxFunction:
             )
         return [position for position, owner in enumerate(owners) if owner in self._returned]
 
-    def _with_backward(self, call: CustomCall, keywords: list[str]) -> Callable[..., Any]:
-        def forward(*arrays: Any) -> Any:
+    def _with_backward(self, call: CustomCall, keywords: list[str]) -> Callable[..., Arrays]:
+        def forward(*arrays: jax.Array) -> tuple[Arrays, tuple[Arrays, Arrays]]:
             outputs = call.run(*arrays)
             return outputs, (arrays, outputs)
 
-        def backward(saved: Any, cotangents: Any) -> Any:
+        def backward(saved: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[object, ...]:
             assert self._backward is not None
             arrays, outputs = saved
             args, kwargs = call.arguments(arrays)
@@ -220,8 +217,8 @@ class JaxFunction:
 
 
 def _finish(
-    call: CustomCall, run: Callable[..., Any], returned: list[int], arrays: list[Any]
-) -> Any:
+    call: CustomCall, run: Callable[..., Arrays], returned: list[int], arrays: Arrays
+) -> object:
     outputs = run(*arrays)
     result = call.result(arrays, outputs)
     if not returned:

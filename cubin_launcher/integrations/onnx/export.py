@@ -1,10 +1,8 @@
 """cl.export_onnx: a model that calls jit functions, as an ONNX file and a library of its nodes.
 
-The model is exported twice. The first time finds its calls, from which the library is built. Only
-that knows what holds in all plans, namely the results' shapes and the inputs that may be written.
+The model is exported twice. The first export finds its calls, from which the library is built. The
+second needs what only that library knows: the results' shapes, and the inputs that may be written.
 """
-
-from __future__ import annotations
 
 import functools
 import logging
@@ -28,7 +26,7 @@ from ...plan.plan import Plan
 from ...symbolic import formulas
 from ...user_code import refusal
 from ..torch.symbolic_sizes import SYMBOLIC_OPERATIONS
-from .model_export import Outputs, capture
+from .model_export import Outputs, export_program
 from .node_call import NodeCall
 from .session import MODEL_FILE
 
@@ -38,7 +36,7 @@ _log = logging.getLogger("cubin_launcher")
 @public
 def export_onnx(
     model: torch.nn.Module,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     directory: str | os.PathLike[str],
     dynamic_shapes: Any = None,
     arch: str | Sequence[str] | None = None,
@@ -61,8 +59,29 @@ def export_onnx(
     options |= build_options
     for engine in engines.ENGINES:
         if options.get(engine.name):
-            engine.find_headers(options[engine.name])  # Before the slow part.
-    export = functools.partial(_export, model, inputs, dynamic_shapes, folder, arch, options)
+            engine.find_headers(options[engine.name])  # Fails before the slow part starts.
+
+    def export(nodes: _Nodes) -> None:
+        export_program(model, inputs, dynamic_shapes, nodes.least, nodes.declare)
+        if not nodes.known:
+            raise ValueError(
+                "export_onnx(): the model must call a jit function or a cl.to_torch operator, got "
+                "one that calls none; use torch.onnx.export"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export", dir=folder) as private:
+            built = nodes.library.build(private, arch, **options)
+            emit = functools.partial(nodes.emit, read_archive(built))
+            program = export_program(model, inputs, dynamic_shapes, nodes.least, emit)
+            exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, verbose=False)
+            assert exported is not None
+            _drop_unused_outputs(exported.model.graph, engines.domain_of(name))
+            exported.save(built.with_name(MODEL_FILE))
+            libraries = [engine.file_name(name) for engine in engines.ENGINES]
+            for pattern in (TVM_FFI_FILE, *libraries, f"{MODEL_FILE}.data", MODEL_FILE):
+                for path in built.parent.glob(pattern):
+                    path.replace(folder / path.name)
+
     nodes = _Nodes(name, read_archs(arch)[0], least=0)
     try:
         export(nodes)
@@ -82,44 +101,14 @@ def export_onnx(
     return folder
 
 
-def _export(
-    model: torch.nn.Module,
-    inputs: tuple[Any, ...],
-    dynamic_shapes: Any,
-    folder: Path,
-    arch: str | Sequence[str] | None,
-    options: dict[str, Any],
-    nodes: _Nodes,
-) -> None:
-    name, captured = nodes.name, functools.partial(capture, model, inputs, dynamic_shapes)
-    captured(nodes.least, nodes.declare)
-    if not nodes.known:
-        raise ValueError(
-            "export_onnx(): the model must call a jit function or a cl.to_torch operator, got "
-            "one that calls none; use torch.onnx.export"
-        )
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export", dir=folder) as private:
-        built = nodes.library.build(private, arch, **options)
-        archive = read_archive(built)
-        program = captured(nodes.least, lambda call: nodes.emit(call, archive))
-        exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, verbose=False)
-        _drop_unused_outputs(exported.model.graph, engines.domain_of(name))
-        exported.save(built.with_name(MODEL_FILE))
-        libraries = [engine.file_name(name) for engine in engines.ENGINES]
-        for pattern in (TVM_FFI_FILE, *libraries, f"{MODEL_FILE}.data", MODEL_FILE):
-            for path in built.parent.glob(pattern):
-                path.replace(folder / path.name)
-
-
 class _Nodes:
+    """Serves the model's calls: `declare` in the first export, and `emit` in the second."""
+
     def __init__(self, name: str, capability: int, *, least: int) -> None:
         self.library, self.name, self._capability = Library(name), name, capability
         self.least, self.may_be_empty = least, False
-        self.known: list[
-            tuple[NodeCall, str, Plan]
-        ] = []  # With its export's name and a typical plan.
+        # Each distinct call, with the name of its export and a typical plan.
+        self.known: list[tuple[NodeCall, str, Plan]] = []
 
     def declare(self, call: NodeCall) -> Outputs:
         self.may_be_empty |= call.may_be_empty()
@@ -129,18 +118,13 @@ class _Nodes:
             self.library.add(name, call.body(), *call.args, **call.kwargs)
             self.known.append((call, name, call.typical_plan(self._capability)))
             found = self.known[-1][1:]
-        plan = found[1]
-        layouts = [tensor.layout for tensor in plan.outputs()]
-        tensors = [
-            call.tensors[0].new_empty(
-                _shape(call, [formulas.formula_of(size) for size in layout.shape]),
-                dtype=torch_api.DTYPES[layout.dtype],
-            )
-            for layout in layouts
-        ]
+        plan, tensors = found[1], []
+        for dtype, sizes, _ in (tensor.layout for tensor in plan.outputs()):
+            shape = _shape(call, [formulas.formula_of(size) for size in sizes])
+            tensors.append(call.tensors[0].new_empty(shape, dtype=torch_api.DTYPES[dtype]))
         return Outputs(plan, tensors, {})
 
-    def emit(self, call: NodeCall, archive: Archive) -> Outputs:
+    def emit(self, archive: Archive, call: NodeCall) -> Outputs:
         if (found := self._find(call)) is None:
             raise refusal(
                 f"{call.name}() was given other arguments when the model was exported again",
@@ -167,7 +151,7 @@ class _Nodes:
         return next(((name, plan) for known, name, plan in self.known if known.serves(call)), None)
 
 
-def _shape(call: NodeCall, sizes: Sequence[Any] | None) -> list[Any]:
+def _shape(call: NodeCall, sizes: Sequence[Any] | None) -> list[int]:
     if sizes is None or None in sizes:
         raise refusal(
             f"the shape of a result of {call.name}() is not one formula of sums, products and "
@@ -178,8 +162,8 @@ def _shape(call: NodeCall, sizes: Sequence[Any] | None) -> list[Any]:
 
 
 def _drop_unused_outputs(graph: Any, domain: str) -> None:
-    """They are then not computed, where they would only be copies. ONNX Runtime sees that they
-    have no name; a TensorRT plugin sees only attributes, of 32 bits."""
+    """Marks outputs that nothing uses, so that those that are only copies are not computed. ONNX
+    Runtime sees that they have no name; a TensorRT plugin sees only attributes, of 32 bits."""
     import onnx_ir
 
     for node in (node for node in graph.all_nodes() if node.domain == domain):

@@ -1,9 +1,7 @@
 """Exporting a model with torch.export, while its calls of jit functions go to a handler."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,18 +19,25 @@ from .node_call import NodeCall
 
 
 class Outputs(NamedTuple):
-    plan: Plan  # A typical one, for the form of the result.
-    tensors: Sequence[Any]  # One for each place in the result.
-    written: dict[int, Any]  # The new value of each input that may be written, by its index.
+    plan: Plan  # The plan of a typical call, which gives the result's containers.
+    tensors: Sequence[torch.Tensor]  # One for each place in the result that has a tensor.
+    written: dict[int, torch.Tensor]  # By index, the new value of each input that may be written.
 
 
-def capture(
-    model: Any, inputs: Any, dynamic_shapes: Any, least: int, serve: Callable[[NodeCall], Outputs]
-) -> Any:
-    """The ExportedProgram. No dynamic size of a call starts below `least`."""
+_Serve = Callable[[NodeCall], Outputs]
+
+
+def export_program(
+    model: torch.nn.Module,
+    inputs: tuple[object, ...],
+    dynamic_shapes: Any,
+    least: int,
+    serve: _Serve,
+) -> torch.export.ExportedProgram:
+    """Exports the model, with `serve` answering its calls. No dynamic size starts below `least`."""
     calls = _Calls(model, least, serve)
 
-    def read_attribute(function: Any, name: str) -> Any:
+    def read_attribute(function: NativeCallable, name: str) -> object:
         if name == "_entry":
             return lambda *args, **kwargs: calls.of_function(function, args, kwargs)
         return object.__getattribute__(function, name)
@@ -53,17 +58,17 @@ def _refuse_export(name: str) -> Exception:
     )
 
 
-def _count_sharing(tensor: Any, others: Sequence[Any]) -> int:
+def _count_sharing(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> int:
     return sum(other.untyped_storage() is tensor.untyped_storage() for other in others)
 
 
 class _Calls(torch.overrides.TorchFunctionMode):
-    def __init__(self, model: Any, least: int, serve: Callable[[NodeCall], Outputs]) -> None:
+    def __init__(self, model: torch.nn.Module, least: int, serve: _Serve) -> None:
         super().__init__()
         self._model, self._least, self._serve = model, least, serve
-        # By storage: the function whose result in eager shares that memory with other tensors,
-        # and those with their versions at the time.
-        self._shared: dict[Any, tuple[str, list[tuple[Any, int]]]] = {}
+        # For the storage of each tensor that would share memory with others in eager: the function
+        # that made it so, and those other tensors with their versions at the time.
+        self._shared: dict[torch.UntypedStorage, tuple[str, list[tuple[torch.Tensor, int]]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -73,8 +78,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
             self.check_reads([*args, *kwargs.values()])
         return func(*args, **kwargs)
 
-    def check_reads(self, value: Any) -> None:
-        """A node's outputs are tensors of their own, so a write to one reaches no other."""
+    def check_reads(self, value: object) -> None:
+        """Refuses a tensor that eager would have changed through a view: a node returns copies."""
         for tensor in groups.leaves(value, torch.Tensor) if self._shared else ():
             name, others = self._shared.get(tensor.untyped_storage(), ("", []))
             if any(torch_api.version_of(other) != version for other, version in others):
@@ -84,18 +89,20 @@ class _Calls(torch.overrides.TorchFunctionMode):
                     "change a .clone() instead",
                 )
 
-    def of_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def of_function(
+        self, function: Any, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         if not isinstance(function, Function):
             raise _refuse_export(function.__name__)
         call = NodeCall(function._wrapper, args, kwargs, self._least)
         outputs = self._call(call, call.tensors)
         return call.result(outputs.plan, outputs.tensors)
 
-    def of_operator(self, operator: Operator, values: Any) -> Any:
+    def of_operator(self, operator: Operator, values: Sequence[object]) -> object:
         call, outputs = self._call_operator(operator, values)
         return call.result(outputs.plan, outputs.tensors)
 
-    def _of_raw_operator(self, operator: Operator, values: Any) -> Any:
+    def _of_raw_operator(self, operator: Operator, values: Sequence[object]) -> object:
         call, (plan, tensors, _) = self._call_operator(operator, values)
         own = {t.storage for t in plan.result_tensors if t.whole and t.storage.argument is None}
         if len(own) != len(tensors):
@@ -105,14 +112,16 @@ class _Calls(torch.overrides.TorchFunctionMode):
             )
         return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
-    def _call_operator(self, operator: Operator, values: Any) -> tuple[NodeCall, Outputs]:
+    def _call_operator(
+        self, operator: Operator, values: Sequence[object]
+    ) -> tuple[NodeCall, Outputs]:
         if not isinstance(plans := operator.plans, TracedPlans):
             raise _refuse_export(plans.name)
         call = NodeCall(plans.wrapper, *plans.wrapper_arguments(values), self._least)
         writable = groups.leaves([values[i] for i in plans.written], torch.Tensor)
         return call, self._call(call, writable)
 
-    def _call(self, call: NodeCall, writable: Sequence[Any]) -> Outputs:
+    def _call(self, call: NodeCall, writable: Sequence[torch.Tensor]) -> Outputs:
         self.check_reads(call.tensors)
         outputs = self._serve(call)
         for index, value in outputs.written.items():
@@ -140,6 +149,4 @@ class _Calls(torch.overrides.TorchFunctionMode):
             group += [] if storage.argument is None else [call.tensors[storage.argument]]
             for tensor in group if len(group) > 1 else ():
                 others = self._shared.setdefault(tensor.untyped_storage(), (call.name, []))[1]
-                others += [
-                    (other, torch_api.version_of(other)) for other in group if other is not tensor
-                ]
+                others += [(x, torch_api.version_of(x)) for x in group if x is not tensor]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -37,12 +37,12 @@ class _FromSizes:
 
 
 class _NodeBody:
-    """The wrapper, with such integers filled in and, if `is_flat`, only its result's tensors."""
+    """Calls the wrapper with each _FromSizes evaluated. With `is_flat`, returns only tensors."""
 
-    def __init__(self, wrapper: Callable[..., Any], *, is_flat: bool) -> None:
+    def __init__(self, wrapper: Callable[..., object], *, is_flat: bool) -> None:
         self.__wrapped__, self.__name__, self._is_flat = wrapper, describe(wrapper)[0], is_flat
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         tensors = groups.leaves((args, kwargs), torch.Tensor)
         args, kwargs = groups.map(
             lambda size: formulas.evaluate(size.formula, tensors), (args, kwargs), _FromSizes
@@ -52,39 +52,40 @@ class _NodeBody:
 
 
 class _Omitted:
-    """In place of a number or a flag in the result, which may differ from one plan to the next."""
+    """Replaces a number or a flag in a result, which may differ between plans. Any use raises."""
 
     def __init__(self, function: str) -> None:
         self._function = function
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def _refuse(self, *args: object) -> NoReturn:
         raise refusal(
             f"the model uses a value that {self._function}() returns, and a node has only tensors",
             "use it inside the jitted function, or compute it from the tensors' shapes",
         )
 
 
-for _name in (
-    *("bool", "int", "index", "float", "neg", "eq", "ne", "lt", "le", "gt", "ge", "hash"),
-    *(
-        side + op
-        for op in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-        for side in ("", "r")
-    ),
-):
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_OTHER_USES = ("bool", "int", "index", "float", "neg", "eq", "ne", "lt", "le", "gt", "ge", "hash")
+for _name in (*_OTHER_USES, *_ARITHMETIC, *(f"r{op}" for op in _ARITHMETIC)):
     setattr(_Omitted, f"__{_name}__", _Omitted._refuse)
 
 
 class NodeCall:
-    """Equal for calls that one export serves. No dynamic size starts below `least`."""
+    """A call with its tensors declared as TensorSpecs. No dynamic size starts below `least`."""
 
-    def __init__(self, wrapper: Callable[..., Any], args: Any, kwargs: Any, least: int) -> None:
+    def __init__(
+        self,
+        wrapper: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        least: int,
+    ) -> None:
         self.wrapper, self.name, self._least = wrapper, describe(wrapper)[0], least
-        self.tensors = groups.leaves((args, kwargs), torch.Tensor)
-        self._dims: dict[Any, Dim] = {}
-        self._places: dict[Any, Formula] = {}  # Where each dynamic size first appears.
+        self.tensors: list[torch.Tensor] = groups.leaves((args, kwargs), torch.Tensor)
+        self._dims: dict[object, Dim] = {}  # By the SymPy expression of each dynamic size.
+        self._places: dict[object, Formula] = {}  # Where each dynamic size first appears.
         for index, tensor in enumerate(self.tensors):
-            # Strides given as numbers, and whether the wrapper writes a copy, would both differ.
+            # The node would see other strides, and `.contiguous()` in the wrapper would not copy.
             if not tensor.is_contiguous():
                 raise refusal(
                     f"tensor {index} of {self.name}() has strides {tensor.stride()}, and a node's "
@@ -96,33 +97,25 @@ class NodeCall:
         self.args, self.kwargs = groups.map(self._declare, (tuple(args), dict(kwargs)))
 
     def serves(self, other: NodeCall) -> bool:
-        def key(call: NodeCall) -> Any:
-            declared = (call.args, call.kwargs)
-            return (
-                call.wrapper,
-                repr(declared),
-                groups.leaves(declared),
-            )  # Only repr tells 1 from 1.0.
-
-        return bool(key(self) == key(other))
+        """Whether one export serves both calls. Only the repr tells 1 from 1.0."""
+        ours, theirs = (self.args, self.kwargs), (other.args, other.kwargs)
+        is_alike = (self.wrapper, repr(ours)) == (other.wrapper, repr(theirs))
+        return is_alike and groups.leaves(ours) == groups.leaves(theirs)
 
     def may_be_empty(self) -> bool:
         return any(dim.min == 0 for dim in self._dims.values())
 
-    def body(self) -> Callable[..., Any]:
-        return _NodeBody(self.wrapper, is_flat=True)
+    def body(self, *, is_flat: bool = True) -> Callable[..., object]:
+        return _NodeBody(self.wrapper, is_flat=is_flat)
 
     def typical_plan(self, capability: int) -> Plan:
-        overload = Overload(
-            self.name, _NodeBody(self.wrapper, is_flat=False), self.args, self.kwargs
-        )
-        calls = DeclaredCalls(
-            overload, devices.stand_in(capability), devices.multiprocessor_range(capability)
-        )
+        overload = Overload(self.name, self.body(is_flat=False), self.args, self.kwargs)
+        device = devices.stand_in(capability)
+        calls = DeclaredCalls(overload, device, devices.multiprocessor_range(capability))
         return in_new_thread(record, overload, calls.request(calls.space.typical)).plan
 
-    def result(self, plan: Plan, tensors: Sequence[Any]) -> Any:
-        """What the wrapper returns, around one tensor for each place that has one."""
+    def result(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> object:
+        """Builds the wrapper's result around `tensors`, with an _Omitted for each other value."""
 
         def value_of(leaf: ResultNode) -> object:
             return None if leaf.kind == "none" else _Omitted(self.name)
@@ -132,7 +125,7 @@ class NodeCall:
 
         return build_result(plan.result, tensors, value_of, key_of=key_of)
 
-    def _add_size(self, size: Any, index: int, axis: int) -> None:
+    def _add_size(self, size: int | torch.SymInt, index: int, axis: int) -> None:
         found = torch_compiler.dynamic_size(size, self._least)
         if found is None or found.expression in self._dims:
             return
@@ -143,12 +136,11 @@ class NodeCall:
                 "give each torch.export.Dim a max",
             )
         name = f"size{len(self._dims)}"
-        self._dims[found.expression] = Dim(
-            name, min=found.low, max=found.high, multiple_of=found.step
-        )
+        dim = Dim(name, min=found.low, max=found.high, multiple_of=found.step)
+        self._dims[found.expression] = dim
         self._places[found.expression] = ["size", index, axis]
 
-    def _declare(self, value: Any) -> Any:
+    def _declare(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             sizes = [(torch_compiler.dynamic_size(size, self._least), size) for size in value.shape]
             shape = [self._dims[found.expression] if found else int(size) for found, size in sizes]

@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import Error
 from ...library.format.engines import ONNXRUNTIME
 from ...pickling import public
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, SessionOptions
 
 MODEL_FILE = "model.onnx"
 _PROVIDER = "CUDAExecutionProvider"
@@ -14,11 +17,13 @@ _PROVIDER = "CUDAExecutionProvider"
 
 @public
 def load_onnx(
-    directory: str | os.PathLike[str], options: Any = None, **provider_options: Any
-) -> Any:
-    """An onnxruntime.InferenceSession on the GPU, for a folder that cl.export_onnx wrote.
+    directory: str | os.PathLike[str],
+    options: "SessionOptions | None" = None,
+    **provider_options: object,
+) -> "InferenceSession":
+    """Opens a folder that cl.export_onnx wrote, as a session of ONNX Runtime on the GPU.
 
-    `options` are SessionOptions. The keywords go to the CUDA provider, such as `device_id=1`.
+    The keywords go to the CUDA provider, such as `device_id=1`.
     """
     import onnxruntime
 
@@ -31,7 +36,7 @@ def load_onnx(
         )
     if _PROVIDER not in onnxruntime.get_available_providers():
         raise Error(f"load_onnx(): this onnxruntime has no {_PROVIDER}; install onnxruntime-gpu")
-    onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip has installed them.
+    onnxruntime.preload_dlls()  # Loads CUDA and cuDNN, if pip has installed them.
     options = options or onnxruntime.SessionOptions()
     for library in libraries:
         options.register_custom_ops_library(str(library))

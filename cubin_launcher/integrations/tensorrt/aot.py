@@ -4,11 +4,9 @@ TensorRT checks no guard, so a launch is handed over only with a proof that it i
 every shape that an engine can be given.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...kernels import elf
 from ...kernels.cubin import Cubin
@@ -57,21 +55,23 @@ class PtxLaunch(NamedTuple):
         return self.cubin.path.with_suffix(".ptx").read_bytes()
 
 
-class Lowering:
-    """`values` are the operator's arguments, with TensorSpecs. Formulas number only the tensors."""
+class TracedWrapper:
+    """Traces a wrapper for TensorRT. `values` are the operator's arguments, with TensorSpecs."""
 
     def __init__(
-        self, plans: TracedPlans, values: Sequence[Any], typical: Mapping[Dim, int], device: Device
+        self,
+        plans: TracedPlans,
+        values: Sequence[object],
+        typical: Mapping[Dim, int],
+        device: Device,
     ) -> None:
         self._name, self._device = plans.name, device
         overload = Overload(plans.name, plans.wrapper, *plans.wrapper_arguments(values))
         calls = self._calls = DeclaredCalls(overload, device, (device.multiprocessors,) * 2)
         # TensorRT aligns every tensor to 256 bytes.
         self._space = calls.space.fixing({a: calls.space.typical[a] for a in calls.addresses})
-        self._space.typical = {
-            **self._space.typical,
-            **{leaf: typical[dim] for leaf, dim in calls.dims.items()},
-        }
+        sizes = {leaf: typical[dim] for leaf, dim in calls.dims.items()}
+        self._space.typical = {**self._space.typical, **sizes}
         self._typical = in_new_thread(self._record, self._space.typical)
 
     def results(self) -> list[Result]:
@@ -87,10 +87,10 @@ class Lowering:
         return results
 
     def launch(self) -> PtxLaunch:
-        """That of the typical call. Raises Unfit."""
+        """Returns the launch of the typical call, or raises Unfit."""
 
         def lower() -> PtxLaunch:
-            with self._scope_below(self._typical).entered():
+            with _scope_below(self._typical).entered():
                 cubin, numbers = self._lower(self._typical)
             if (found := _formulas(numbers)) is None:
                 odd = self._show(next(n for n in numbers if formulas.formula_of(n) is None))
@@ -100,9 +100,9 @@ class Lowering:
         return in_new_thread(lower)
 
     def prove(self, launch: PtxLaunch, results: Sequence[Result], *, is_profile: bool) -> None:
-        """Raises Unfit unless the wrapper does just that in every call.
+        """Raises Unfit unless the wrapper has just this launch and these results in every call.
 
-        Only a profile must also keep the launch within the limits of its grid and parameters.
+        Only with `is_profile` must the launch also stay within the limits of grids and parameters.
         """
         points = []
 
@@ -115,7 +115,7 @@ class Lowering:
                 recording = self._record(point)
             except Exception as error:
                 raise Unfit(f"{where}the wrapper raises {error!r}") from error
-            scope = self._scope_below(recording)
+            scope = _scope_below(recording)
             try:
                 with scope.entered():
                     self._check_call(recording, launch, results)
@@ -138,10 +138,6 @@ class Lowering:
         scope = scope_without(request, *FIXED_FACTS)
         scope.pinned[MULTIPROCESSORS] = self._device.multiprocessors  # An engine is for one GPU.
         return record(overload, request, scope, dense=True)
-
-    @staticmethod
-    def _scope_below(recording: Recording) -> Scope:
-        return Scope(recording.scope.values, recording.scope)
 
     def _lower(self, recording: Recording) -> tuple[Cubin, list[Expr]]:
         calls = [call for site in recording.sites for call in site.candidates[0].calls]
@@ -180,7 +176,7 @@ class Lowering:
         self._compare(launch.numbers, numbers)
 
     def _compare(self, claimed: Sequence[Formula], actual: Sequence[Expr]) -> None:
-        """Symbolically, so that the search goes on to wherever the two might differ."""
+        """Compares symbolic numbers, so that the search goes on to wherever they might differ."""
         declared = map(self._calls.sizes_of, range(len(self._calls.addresses)))
         tensors = [SimpleNamespace(shape=[*map(number, sizes)]) for sizes in declared]
         for formula, item in zip(claimed, actual, strict=True):
@@ -191,9 +187,14 @@ class Lowering:
                 )
 
 
-def _formulas(items: Iterable[Expr]) -> list[Formula] | None:
-    found: list[Any] = [formulas.formula_of(item) for item in items]
-    return None if None in found else found
+def _scope_below(recording: Recording) -> Scope:
+    return Scope(recording.scope.values, recording.scope)
+
+
+def _formulas(items: Sequence[Expr]) -> list[Formula] | None:
+    """Returns each item's formula, whose indices count only tensors, or None if any has none."""
+    found = [formula for item in items if (formula := formulas.formula_of(item)) is not None]
+    return found if len(found) == len(items) else None
 
 
 def _check_attributes(launch: Launch) -> None:
@@ -207,7 +208,7 @@ def _check_attributes(launch: Launch) -> None:
         raise Unfit(f"{cubin.name} needs over {_MAX_SHARED_BYTES} bytes of shared memory")
 
 
-def _between_pointers(launch: Launch, plan: Plan) -> list[Any]:
+def _between_pointers(launch: Launch, plan: Plan) -> list[Expr]:
     name, parameters = launch.cubin.name, launch.parameters
     if plan.written_inputs():
         raise Unfit(f"{name} may write an input, through a pointer that is not const")
@@ -230,11 +231,11 @@ def _between_pointers(launch: Launch, plan: Plan) -> list[Any]:
                 f"parameter {len(inputs) + position} of {name} is not a number of 32 bits, the "
                 "only kind that aot_impl passes"
             )
-    return list(parameters[between])
+    return [parameter for parameter in parameters[between] if isinstance(parameter, Expr)]
 
 
 def _signed(item: Expr) -> Expr:
-    """A constant, even a float, can travel as the int32 that has its bits."""
+    """Returns an argument as an int32. A constant, even a float, becomes the one with its bits."""
     if item.is_constant:
         return const((item.constant + 2**31) % 2**32 - 2**31)
     if number(item) >= 2**31:

@@ -3,24 +3,23 @@
 Each question has the operator's arguments, with an Operand in place of each tensor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...library.format.engines import TENSORRT
+from ...library.format.manifest import OverloadFields, ParameterFields
 from ...shim import devices
 from ...specs import Dim, TensorSpec
 from ..torch.operator_plans import ExportedPlans, TracedPlans
 from ..torch.schema import flatten, map_tensors
-from .aot import Lowering, PtxLaunch, Result, Unfit
+from .aot import PtxLaunch, Result, TracedWrapper, Unfit
 
 Shapes = tuple[tuple[int, ...], ...]
 
 _PLAIN_SIZE = 16
 _MAX_SIZE = 2**31 - 1
-_MAX_ELEMENT_BITS = 48  # Of a tensor that stands for any; far more than a GPU holds.
+_MAX_ELEMENT_BITS = 48  # Bounds a tensor whose sizes are open, far above what a GPU holds.
 
 
 class Range(NamedTuple):
@@ -36,7 +35,11 @@ class Operand:
     profile: tuple[Range, ...] = ()
 
 
-def operands_in(values: Sequence[Any]) -> list[Any]:
+def operand_of(spec: Any) -> Operand:
+    return Operand(spec.dtype, spec.shape)
+
+
+def operands_in(values: Sequence[object]) -> list[Operand]:
     return [value for value in flatten(values) if isinstance(value, Operand)]
 
 
@@ -55,54 +58,54 @@ class TracedAnswers:
 
     def __init__(self, plans: TracedPlans) -> None:
         self._plans = plans
-        self.example = map_tensors(lambda spec: Operand(spec.dtype, spec.shape), plans.example)
+        self.example = map_tensors(operand_of, plans.example)
         self._examples: list[Shapes] = []
         self._results: dict[str, list[Result]] = {}
         self.add_example(self.example)
 
-    def add_example(self, values: Sequence[Any]) -> None:
+    def add_example(self, values: Sequence[object]) -> None:
         self._examples.insert(0, self._first_accepted(values, _fixed)[0])
 
     def example_results(self) -> list[Result]:
         return self.types(self.example)
 
-    def types(self, values: Sequence[Any]) -> list[Result]:
-        """For operands of which only the dtype and the rank are known."""
+    def types(self, values: Sequence[object]) -> list[Result]:
+        """Returns the results for operands of which only the dtype and the rank are known."""
         return self._first_accepted(values, _fixed)[1].results()
 
-    def results(self, values: Sequence[Any]) -> list[Result]:
-        """Kept, so that a proof is of the formulas that TensorRT was given."""
+    def results(self, values: Sequence[object]) -> list[Result]:
+        """Returns the results' formulas, and keeps them so that `launch` proves the same ones."""
         key = repr(map_tensors(lambda operand: (operand.dtype, operand.sizes), values))
         if key not in self._results:
             self._results[key] = self._first_accepted(values, _open_if_unknown)[1].results()
         return self._results[key]
 
-    def parameters(self, values: Sequence[Any]) -> Sequence[Any]:
-        """What the numbers in a formula count."""
+    def parameters(self, values: Sequence[object]) -> Sequence[object]:
+        """Returns the arguments that a formula's indices refer to, which are only the tensors."""
         return [value for value in flatten(values) if hasattr(value, "shape")]
 
     def check_fit(self, *, at_any_size: bool) -> None:
-        """Raises Unfit, for the example's dtypes and numbers."""
+        """Raises Unfit unless aot_impl can serve calls with the example's dtypes and numbers."""
         if not at_any_size:
             self._first_accepted(self.example, _fixed)[1].launch()
             return
         unknown = map_tensors(lambda o: Operand(o.dtype, (None,) * len(o.sizes)), self.example)
-        lowering = self._first_accepted(unknown, _open_if_unknown)[1]
+        traced = self._first_accepted(unknown, _open_if_unknown)[1]
         try:
-            results = lowering.results()
+            results = traced.results()
         except ValueError as error:
             raise Unfit(f"with every size left open, {error}") from error
-        lowering.prove(lowering.launch(), results, is_profile=False)
+        traced.prove(traced.launch(), results, is_profile=False)
 
-    def launch(self, values: Sequence[Any]) -> PtxLaunch:
-        """For operands with a profile. Raises Unfit."""
-        lowering = self._lowering(values, [operand.profile for operand in operands_in(values)])
-        lowering.prove(launch := lowering.launch(), self.results(values), is_profile=True)
+    def launch(self, values: Sequence[object]) -> PtxLaunch:
+        """Returns the one launch that serves the operands' whole profile, or raises Unfit."""
+        traced = self._trace(values, [operand.profile for operand in operands_in(values)])
+        traced.prove(launch := traced.launch(), self.results(values), is_profile=True)
         return launch
 
     def _first_accepted(
-        self, values: Sequence[Any], range_of: Callable[[Operand, int, int], Range]
-    ) -> tuple[Shapes, Lowering]:
+        self, values: Sequence[object], range_of: Callable[[Operand, int, int], Range]
+    ) -> tuple[Shapes, TracedWrapper]:
         operands, errors = operands_in(values), {}
         for shapes in dict.fromkeys(_guesses(operands, self._examples)):
             ranges = [
@@ -110,7 +113,7 @@ class TracedAnswers:
                 for operand, shape in zip(operands, shapes, strict=True)
             ]
             try:
-                return shapes, self._lowering(values, ranges)
+                return shapes, self._trace(values, ranges)
             except Exception as error:  # Whatever the wrapper raises.
                 errors[shapes] = error
         shapes, cause = next(iter(errors.items()))
@@ -120,7 +123,7 @@ class TracedAnswers:
             "one that is like the layer"
         ) from cause
 
-    def _lowering(self, values: Sequence[Any], ranges: Sequence[Sequence[Range]]) -> Lowering:
+    def _trace(self, values: Sequence[object], ranges: Sequence[Sequence[Range]]) -> TracedWrapper:
         remaining, typical = enumerate(ranges), {}
 
         def declare(operand: Operand) -> TensorSpec:
@@ -131,11 +134,12 @@ class TracedAnswers:
             return TensorSpec(dims, operand.dtype)
 
         declared = map_tensors(declare, values)
-        return Lowering(self._plans, declared, typical, devices.current_or_stand_in())
+        return TracedWrapper(self._plans, declared, typical, devices.current_or_stand_in())
 
 
 def _guesses(operands: Sequence[Operand], examples: Sequence[Shapes]) -> Iterator[Shapes]:
-    """Sizes that are equal in an example stay so. 0 and 1 come last: wrappers treat them apart."""
+    """Yields shapes that keep an example's equal sizes equal. Sizes of 0 and 1 are tried last,
+    because wrappers often treat them specially."""
     known = [operand.sizes for operand in operands]
     plain = tuple((_PLAIN_SIZE,) * len(sizes) for sizes in known)
     for example in (*examples, plain):
@@ -169,25 +173,27 @@ class ExportedAnswers:
             for p in plans.overloads[0]["parameters"]
         ]
 
-    def add_example(self, values: Sequence[Any]) -> None:
-        self.types(values)  # The manifest needs none, but a layer that cannot work is refused now.
+    def add_example(self, values: Sequence[object]) -> None:
+        self.types(values)  # No example is needed, but a layer that cannot work is refused now.
 
     def example_results(self) -> list[Result]:
         return self._results_of(self._overloads[0])
 
-    def types(self, values: Sequence[Any]) -> list[Result]:
+    def types(self, values: Sequence[object]) -> list[Result]:
         return self._agreed(values, lambda results: [(r.dtype, len(r.shape)) for r in results])
 
-    def results(self, values: Sequence[Any]) -> list[Result]:
+    def results(self, values: Sequence[object]) -> list[Result]:
         return self._agreed(values, lambda results: [(r.dtype, r.shape) for r in results])
 
-    def parameters(self, values: Sequence[Any]) -> Sequence[Any]:
+    def parameters(self, values: Sequence[object]) -> Sequence[object]:
         return values
 
     def check_fit(self, *, at_any_size: bool) -> None:
         raise Unfit("it is of a built library, which holds CUBINs, and aot_impl takes PTX")
 
-    def _agreed(self, values: Sequence[Any], key: Callable[[list[Result]], Any]) -> list[Result]:
+    def _agreed(
+        self, values: Sequence[object], key: Callable[[list[Result]], object]
+    ) -> list[Result]:
         fitting = [overload for overload in self._overloads if _fits(overload, values)]
         found = [self._results_of(overload) for overload in fitting]
         if not found or any(key(other) != key(found[0]) for other in found):
@@ -201,24 +207,24 @@ class ExportedAnswers:
             )
         return found[0]
 
-    def _results_of(self, overload: Any) -> list[Result]:
+    def _results_of(self, overload: OverloadFields) -> list[Result]:
         tensors = overload["result_tensors"]
         if any(tensor["shape"] is None or len(tensor["dtypes"]) > 1 for tensor in tensors):
             raise ValueError(
                 f"for TensorRT, each result of {self._name}() must have one dtype, and one formula "
                 f"for its shape, got {overload['signature']}; narrow the Dims"
             )
-        return [Result(t["dtypes"][0], t["shape"], t["optional"]) for t in tensors]
+        return [Result(t["dtypes"][0], t["shape"] or [], t["optional"]) for t in tensors]
 
 
-def _fits(overload: Any, values: Sequence[Any]) -> bool:
-    def allows(declared: Any, size: int | None) -> bool:
+def _fits(overload: OverloadFields, values: Sequence[object]) -> bool:
+    def allows(declared: int | str | None, size: int | None) -> bool:
         if size is None or declared is None or isinstance(declared, int):
             return size is None or declared in (None, size)
         dim = overload["dims"][declared]
         return size in range(dim["min"], dim["max"] + 1, dim["multiple_of"])
 
-    def accepts(parameter: Any, value: Any) -> bool:
+    def accepts(parameter: ParameterFields, value: Any) -> bool:
         if "shape" not in parameter:
             return allows(parameter.get("dim"), value)
         is_alike = (parameter["dtype"], len(parameter["shape"])) == (value.dtype, len(value.sizes))

@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from types import GenericAlias, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorrt as trt
 import tensorrt.plugin as trtp
@@ -21,10 +21,16 @@ from .aot import Unfit
 from .build_queries import Operand, Range, check_type
 from .node_attribute import decode
 
+if TYPE_CHECKING:
+    from ...shim.extension import Entry
+
+_Descs = Sequence[trtp.TensorDesc]
+_Tensors = Sequence[trtp.Tensor]
+
 _DTYPE_NAMES = {number: name for name, number in TENSORRT.dtypes.items()}
 
 
-def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _on_shapes(function: Callable[..., object]) -> Callable[..., object]:
     return lambda a, b: function(trtp.ShapeExpr(a), trtp.ShapeExpr(b))
 
 
@@ -41,19 +47,21 @@ class Callbacks:
         self._name, self._answers = name, answers
         self._inputs, self._has_attribute = inputs, has_attribute
 
-    def register(self, outputs: int, entry: Any) -> None:
-        """With `impl` if there is an entry to run, and otherwise with `aot_impl`."""
+    def register(self, outputs: int, entry: Entry | None) -> None:
+        """Registers the plugin, with `impl` if there is an entry to run, else with `aot_impl`."""
         descs = GenericAlias(tuple, (trtp.TensorDesc,) * outputs)
-        trtp.register(self._name)(self._signed(self._describe, trtp.TensorDesc, (), descs))
+        trtp.register(self._name)(self._callback(self._describe, trtp.TensorDesc, (), descs))
         if entry is None:
             launch = tuple[str, bytes, trtp.KernelLaunchParams, trtp.SymIntExprs]
-            lower = self._signed(self._lower, trtp.TensorDesc, ("outputs", "tactic"), launch)
+            lower = self._callback(self._lower, trtp.TensorDesc, ("outputs", "tactic"), launch)
             trtp.aot_impl(self._name)(lower)
         else:
             self._run_node = entry.node
-            trtp.impl(self._name)(self._signed(self._run, trtp.Tensor, ("outputs", "stream"), None))
+            trtp.impl(self._name)(
+                self._callback(self._run, trtp.Tensor, ("outputs", "stream"), None)
+            )
 
-    def layer(self, tensors: Sequence[Any], arguments: bytes) -> Any:
+    def layer(self, tensors: Sequence[trt.ITensor], arguments: bytes) -> object:
         if others := [type(x).__name__ for x in tensors if not isinstance(x, trt.ITensor)]:
             raise TypeError(
                 f"{self._name}: each tensor must be an ITensor, got a {others[0]}; add it to the "
@@ -68,16 +76,16 @@ class Callbacks:
         attributes = {"arguments": arguments} if self._has_attribute else {}
         return getattr(getattr(trtp.op, namespace), name)(*tensors, **attributes)
 
-    def _signed(
-        self, method: Callable[..., Any], tensor: type, last: Sequence[str], result: Any
-    ) -> Callable[..., Any]:
-        """TensorRT reads a plugin's inputs and attributes from its functions' signatures."""
-        types: dict[str, Any] = {f"input{index}": tensor for index in range(self._inputs)}
+    def _callback(
+        self, method: Callable[..., object], tensor: type, last: Sequence[str], result: object
+    ) -> Callable[..., object]:
+        """Wraps `method` in the signature from which TensorRT reads inputs and attributes."""
+        types: dict[str, type] = {f"input{index}": tensor for index in range(self._inputs)}
         types |= {"arguments": bytes} if self._has_attribute else {}
         types |= dict.fromkeys(last, inspect.Parameter.empty)
         kind, count = inspect.Parameter.POSITIONAL_OR_KEYWORD, self._inputs
 
-        def callback(*args: Any, **kwargs: Any) -> Any:
+        def callback(*args: object, **kwargs: object) -> object:
             named = dict(zip(types, args, strict=False)) | kwargs
             return method(args[:count], named.get("arguments"), *[named[name] for name in last])
 
@@ -87,15 +95,15 @@ class Callbacks:
         )
         return callback
 
-    def _describe(self, descs: Sequence[Any], arguments: bytes | None) -> tuple[Any, ...]:
-        """Called first with shapes that have only a rank, then with expressions."""
+    def _describe(self, descs: _Descs, arguments: bytes | None) -> _Descs:
+        """Returns the outputs' types. TensorRT asks first with only ranks, then with sizes."""
         values = decode(arguments, [*map(self._operand, descs)])[0]
         is_fake = descs[0].shape_expr._is_dummy  # A tensor of rank 0 has no size to ask.
         described = []
         for dtype, shape, _ in (self._answers.types if is_fake else self._answers.results)(values):
             check_type(self._name, dtype, len(shape))
-            # Not plain numbers: TensorRT 10.13 and 10.14 would hand those to the expression
-            # builder of an earlier call, which is gone.
+            # These must not be plain numbers: TensorRT 10.13 and 10.14 would hand those to the
+            # expression builder of an earlier call, which is gone.
             fakes = [trtp.ShapeExpr() for _ in shape]
             sizes = fakes if is_fake else self._evaluate(shape, descs, arguments)
             kind = trt.DataType(TENSORRT.dtypes[dtype])
@@ -103,8 +111,8 @@ class Callbacks:
         return tuple(described)
 
     def _lower(
-        self, descs: Sequence[Any], arguments: bytes | None, outputs: Any, tactic: int
-    ) -> tuple[Any, ...]:
+        self, descs: _Descs, arguments: bytes | None, outputs: _Descs, tactic: int
+    ) -> tuple[str, bytes, trtp.KernelLaunchParams, trtp.SymIntExprs]:
         operands = [self._operand(desc, _profile(desc.shape)) for desc in descs]
         try:
             launch = self._answers.launch(decode(arguments, operands)[0])
@@ -119,11 +127,11 @@ class Callbacks:
         return launch.cubin.symbol, launch.ptx(), trtp.KernelLaunchParams(*numbers[:7]), extra
 
     def _run(
-        self, inputs: Sequence[Any], arguments: bytes | None, outputs: Sequence[Any], stream: int
+        self, inputs: _Tensors, arguments: bytes | None, outputs: _Tensors, stream: int
     ) -> None:
         tensor_at, ordinal = native().ffi.tensor_at, native().current_device()
 
-        def borrow(given: Any) -> Any:
+        def borrow(given: trtp.Tensor) -> object:
             dtype = dtypes.BY_NAME[self._dtype_name(given)].packed
             return tensor_at([*given.shape], [*given.strides], dtype, given.data_ptr, ordinal)
 
@@ -131,11 +139,11 @@ class Callbacks:
         with streams.stream(stream):
             self._run_node(*values, (unused, *map(borrow, outputs)))
 
-    def _dtype_name(self, tensor: Any) -> str:
+    def _dtype_name(self, tensor: trt.ITensor | trtp.TensorDesc | trtp.Tensor) -> str:
         check_type(self._name, name := _DTYPE_NAMES.get(int(tensor.dtype), str(tensor.dtype)), 0)
         return name
 
-    def _operand(self, desc: Any, profile: tuple[Range, ...] = ()) -> Operand:
+    def _operand(self, desc: trtp.TensorDesc, profile: tuple[Range, ...] = ()) -> Operand:
         sizes = [
             size.constant_value() if not size.is_fake and size.is_constant else None
             for size in desc.shape_expr
@@ -143,8 +151,8 @@ class Callbacks:
         return Operand(self._dtype_name(desc), tuple(sizes), profile)
 
     def _evaluate(
-        self, wanted: Sequence[formulas.Formula], descs: Sequence[Any], arguments: bytes | None
-    ) -> list[Any]:
+        self, wanted: Sequence[formulas.Formula], descs: _Descs, arguments: bytes | None
+    ) -> list[trtp.ShapeExpr | int]:
         values = map_tensors(
             lambda desc: SimpleNamespace(shape=desc.shape_expr), decode(arguments, descs)[0]
         )
@@ -152,6 +160,6 @@ class Callbacks:
         return [formulas.evaluate(formula, parameters, _OPERATIONS) for formula in wanted]
 
 
-def _profile(shape: Any) -> tuple[Range, ...]:
+def _profile(shape: trtp.Shape) -> tuple[Range, ...]:
     corners = (shape.min, shape.opt, shape.max) if shape.is_dynamic else (tuple(shape),) * 3
     return tuple(map(Range, *corners))

@@ -4,8 +4,6 @@ It is bytes, the one simple type that tensorrt.plugin handles soundly: with NumP
 an int or a float back, and it frees a string before it serialises it.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Sequence
@@ -23,16 +21,16 @@ FORMAT = 1
 A_TENSOR = TensorSpec((), "uint8")  # Marks the place of the node's next input.
 
 
-def encode(values: Sequence[Any], unused_outputs: int) -> bytes:
-    def spell(value: Any) -> dict[str, str]:
+def encode(values: Sequence[object], unused_outputs: int) -> bytes:
+    def spell(value: object) -> dict[str, str]:
         return {} if value is A_TENSOR else {"dtype": dtypes.name_of(value)}
 
     stored = {"format": FORMAT, "values": values, "unused_outputs": unused_outputs}
     return json.dumps(stored, default=spell).encode()
 
 
-def decode(text: bytes | None, inputs: Sequence[Any]) -> tuple[list[Any], int]:
-    """The operator's arguments, and the bits of its unused outputs."""
+def decode(text: bytes | None, inputs: Sequence[object]) -> tuple[list[object], int]:
+    """Returns the operator's arguments around `inputs`, and a bit for each unused output."""
     if text is None:
         return list(inputs), 0
     stored, remaining = _parse(text), iter(inputs)
@@ -41,7 +39,7 @@ def decode(text: bytes | None, inputs: Sequence[Any]) -> tuple[list[Any], int]:
 
 @functools.lru_cache(1024)
 def _parse(text: bytes) -> Any:
-    def read(found: dict[str, Any]) -> Any:
+    def read(found: dict[str, str]) -> object:
         return getattr(torch, found["dtype"]) if "dtype" in found else found or A_TENSOR
 
     stored = json.loads(text, object_hook=read)

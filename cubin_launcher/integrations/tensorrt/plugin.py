@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ...errors import Error
 from ...pickling import public
@@ -14,9 +14,12 @@ from ..torch.custom_operator import Operator, operator_behind
 from ..torch.operator_plans import TracedPlans
 from ..torch.schema import flatten, map_tensors
 from .aot import Unfit
-from .build_queries import ExportedAnswers, Operand, TracedAnswers, check_type, operands_in
+from .build_queries import ExportedAnswers, TracedAnswers, check_type, operand_of, operands_in
 from .node_attribute import A_TENSOR, encode
 from .torch_converter import add_converter, copied_and_given_twice
+
+if TYPE_CHECKING:
+    from tensorrt import ILayer, INetworkDefinition
 
 _log = logging.getLogger("cubin_launcher")
 
@@ -24,12 +27,12 @@ _plugins: dict[str, Plugin] = {}
 
 
 @public
-def to_tensorrt(op: Any, *, aot: bool | None = None) -> Plugin:
+def to_tensorrt(op: Callable[..., object], *, aot: bool | None = None) -> Plugin:
     """Registers what cl.to_torch returned with tensorrt.plugin, and with Torch-TensorRT if that is
     installed.
 
-    It goes through `aot_impl` if that serves every size, and otherwise through `impl`. With `aot`
-    True it must be the first, and each engine's profile is checked instead; False is the second.
+    The plugin uses `aot_impl` if that serves every size, and otherwise `impl`. `aot=True` insists
+    on `aot_impl`, and checks each engine's profile instead. `aot=False` insists on `impl`.
     """
     if (operator := operator_behind(op)) is None:
         raise TypeError(
@@ -61,16 +64,16 @@ class Plugin:
     def __init__(self, operator: Operator, aot: bool | None) -> None:
         from .callbacks import Callbacks
 
-        plans: Any = operator.plans
-        self._operator = operator
+        self._operator, plans = operator, operator.plans
         if plans.written:
-            written = [plans.parameters[position].name for position in sorted(plans.written)]
+            written = [plans.names[position] for position in sorted(plans.written)]
             raise ValueError(
                 f"to_tensorrt(): the operator must write no input, got {plans.name}, which writes "
                 f"{written}; give cl.to_torch a jit function and writes=(), and return the tensor"
             )
-        is_traced = isinstance(plans, TracedPlans)
-        self._answers: Any = TracedAnswers(plans) if is_traced else ExportedAnswers(plans)
+        self._answers: TracedAnswers | ExportedAnswers = (
+            TracedAnswers(plans) if isinstance(plans, TracedPlans) else ExportedAnswers(plans)
+        )
         inputs = operands_in(self._answers.example)
         if not (inputs and plans.output_count):
             raise ValueError(
@@ -78,8 +81,10 @@ class Plugin:
                 f"which takes {len(inputs)} and returns {plans.output_count}"
             )
         results = self._answers.example_results()
-        for dtype, shape, *_ in [*((o.dtype, o.sizes) for o in inputs), *results]:
-            check_type(plans.name, dtype, len(shape))
+        for operand in inputs:
+            check_type(plans.name, operand.dtype, len(operand.sizes))
+        for result in results:
+            check_type(plans.name, result.dtype, len(result.shape))
         self._aot, self._reason = self._choose(aot)
 
         entry = None if self.aot else plans.dense_entry()
@@ -102,7 +107,7 @@ class Plugin:
         route = "aot_impl" if self.aot else "impl"
         return f"{self._operator.name} goes through {route}: {self.reason}"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._layer(self._operator.positional(args, kwargs), unused=0)
 
     def _choose(self, aot: bool | None) -> tuple[bool, str]:
@@ -119,14 +124,20 @@ class Plugin:
             return False, str(reason)
         return True, "it is one launch of PTX that takes each input, then numbers, then each output"
 
-    def _add_layer(self, network: Any, values: Sequence[Any], example: Any, unused: int) -> Any:
-        self._answers.add_example(map_tensors(_operand_of, example))
+    def _add_layer(
+        self,
+        network: INetworkDefinition,
+        values: Sequence[object],
+        example: Sequence[object],
+        unused: int,
+    ) -> ILayer:
+        self._answers.add_example(map_tensors(operand_of, example))
         return network.add_plugin(self._layer(values, unused), aot=self.aot)
 
-    def _layer(self, values: Sequence[Any], unused: int) -> Any:
+    def _layer(self, values: Sequence[object], unused: int) -> object:
         plans, tensors = self._operator.plans, []
 
-        def mark(tensor: Any) -> Any:
+        def mark(tensor: object) -> object:
             tensors.append(tensor)
             return A_TENSOR
 
@@ -149,7 +160,3 @@ class Plugin:
                 "may be that tensor, got it twice; pass it through an identity layer"
             )
         return self._callbacks.layer(tensors, encode(accepted, unused))
-
-
-def _operand_of(spec: Any) -> Operand:
-    return Operand(spec.dtype, spec.shape)

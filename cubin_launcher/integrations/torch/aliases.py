@@ -1,4 +1,4 @@
-"""Keeping an operator's tensors as they are in eager, in a graph that torch has made functional.
+"""Keeps an operator's tensors overlapping as in eager, in a graph that torch has made functional.
 
 Such a graph knows values, not memory. It may give two copies of a tensor that the operator got
 twice, and it may drop a clone, so that a source becomes the very tensor that is written. Where
@@ -8,8 +8,6 @@ either would matter, the graph gets a second operator instead, which has a Wirin
   takes the views again.
 - A tensor that was apart from a written one is copied if it arrives overlapping it.
 """
-
-from __future__ import annotations
 
 import functools
 import itertools
@@ -33,24 +31,24 @@ class _View(NamedTuple):
     places: Sequence[int]  # The flat arguments that are this tensor.
     base: int  # The flat argument in which its base travels.
     dtype: str | None  # None if it is the base itself.
-    rank: int  # It takes that many sizes, that many strides and a byte offset from the layouts.
+    rank: int  # `cl_layouts` holds this many sizes and strides for it, then a byte offset.
 
 
 class Wiring(NamedTuple):
     views: Sequence[_View]
-    apart: Sequence[tuple[int, int]]  # Flat arguments: one that is read, and one that is written.
+    apart: Sequence[tuple[int, int]]  # Pairs of flat arguments: one is read, the other written.
 
 
 def register(
     target: Any,
-    own_library: Any,
+    own_library: torch.library.Library,
     plans: Plans,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    prepare: Callable[[Sequence[Any]], object],
-) -> Any:
-    """For the operator `target`, whose kernels are `run` and `fake`. `prepare` makes the plan for
-    a call. Returns the torch.library.Library of the second operator."""
+    run: Callable[..., object],
+    fake: Callable[..., object],
+    prepare: Callable[[Sequence[object]], object],
+) -> torch.library.Library:
+    """Registers the second operator for `target`, whose kernels are `run` and `fake`, and returns
+    the Library that holds it. `prepare` makes the plan for a call."""
     library = torch.library.Library(_NAMESPACE, "FRAGMENT")
     short_name = target.name().replace("::", "__")
     parameters = [*plans.parameters, *_EXTRA_PARAMETERS]
@@ -61,7 +59,9 @@ def register(
     library.impl(short_name, _unwiring(run, has_lists), "CompositeExplicitAutograd")
     torch.library.register_fake(wired, _unwiring(fake, has_lists), lib=library)
 
-    def make_functional(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def make_functional(
+        mode: Any, op: object, types: Sequence[type], args: Sequence[object], kwargs: object
+    ) -> object:
         # A subclass is unwrapped first, and comes here again. An exported graph is not optimised,
         # so it keeps the operator, with its backward, unless a write would be lost.
         if torch_operators.are_functional(types) and (plans.written or not mode.export):
@@ -76,20 +76,20 @@ def register(
     return library
 
 
-def _wire(plans: Plans, args: Sequence[Any], *, may_be_optimised: bool) -> list[Any] | None:
-    """The arguments of the second operator. None if the first will do."""
+def _wire(plans: Plans, args: Sequence[object], *, may_be_optimised: bool) -> list[object] | None:
+    """Returns the arguments of the second operator, or None if the first one will do."""
     flat, positions = flatten(args), positions_in(args)
     tensors = {place: x for place, x in enumerate(flat) if isinstance(x, torch.Tensor)}
     written = {place for place in tensors if positions[place] in plans.written}
     # A plan that writes a copy must also know which other arguments are that tensor.
     touched = written | {place for place in tensors if positions[place] in plans.copied_by_plans}
-    groups: dict[Any, dict[int, Any]] = {}
+    groups: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
     for place, tensor in tensors.items():
         groups.setdefault(tensor.untyped_storage(), {})[place] = tensor
 
     views: list[_View] = []
-    layouts: list[Any] = []
-    travelling: dict[int, int] = {}  # For each place, the one in which its tensor travels.
+    layouts: list[object] = []
+    travelling: dict[int, int] = {}  # For each flat argument, the one that carries its tensor.
     for group in groups.values():
         if _may_travel_apart(group, written, touched):
             travelling |= {place: place for place in group}
@@ -123,8 +123,8 @@ def _wire(plans: Plans, args: Sequence[Any], *, may_be_optimised: bool) -> list[
     return [*unflatten(flat, args), json.dumps(Wiring(views, sorted(apart))), layouts or None]
 
 
-def _may_travel_apart(group: dict[int, Any], written: set[int], touched: set[int]) -> bool:
-    """For the tensors of one storage, by their places."""
+def _may_travel_apart(group: dict[int, torch.Tensor], written: set[int], touched: set[int]) -> bool:
+    """Whether the tensors of one storage, keyed by flat argument, can do without their base."""
     pairs = [pair for pair in itertools.combinations(group, 2) if touched.intersection(pair)]
     if not pairs:
         return True
@@ -132,12 +132,12 @@ def _may_travel_apart(group: dict[int, Any], written: set[int], touched: set[int
         return False
     if len({id(torch_operators.base_of(group[place])) for place in group.keys() & written}) > 1:
         return False  # Torch would keep the writes through only one of those bases.
-    # Other sizes may overlap, but torch keeps written views of one base together.
+    # At other sizes they may overlap, but torch keeps written views of one base together.
     numbers = (n for x in group.values() for n in (*x.shape, *x.stride(), x.storage_offset()))
     return group.keys() <= written or all(isinstance(number, int) for number in numbers)
 
 
-def _common_base(function: str, tensors: Sequence[Any]) -> Any:
+def _common_base(function: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if all(tensor is tensors[0] for tensor in tensors):
         return tensors[0]
     bases = [*map(torch_operators.base_of, tensors)]
@@ -156,10 +156,10 @@ def _read_wiring(text: str) -> Wiring:
     return Wiring([_View(*view) for view in views], apart)
 
 
-def _unwiring(kernel: Callable[..., Any], has_lists: bool) -> Callable[..., Any]:
+def _unwiring(kernel: Callable[..., object], has_lists: bool) -> Callable[..., object]:
     share_storage = torch_operators.share_storage
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any) -> object:
         values, (views, apart) = args[:-2], _read_wiring(args[-2])
         flat = flatten(values) if has_lists else [*values]
         for source, target in apart:
@@ -176,18 +176,18 @@ def _separate(flat: list[Any], source: int, target: int, apart: Sequence[Sequenc
     tensor = flat[source]
     if tensor is not flat[target] and not tensors_overlap(tensor, flat[target]):
         return
-    # With its strides, on which the plan and the layout of its results may depend.
+    # The copy keeps the strides, because the plan and the layout of its results may depend on them.
     shape, strides = tensor.shape, tensor.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     is_empty = torch_compiler.hint(tensor.numel()) == 0
     memory = tensor if is_empty else tensor.as_strided((span,), (1,))
     copy = memory.clone().as_strided(shape, strides)
-    for place, other in apart:  # A tensor that was given twice is still one.
+    for place, other in apart:  # A tensor that was given twice gets one copy.
         if other == target and flat[place] is tensor:
             flat[place] = copy
 
 
-def _take_views(flat: list[Any], views: Sequence[_View], layouts: Sequence[Any]) -> None:
+def _take_views(flat: list[Any], views: Sequence[_View], layouts: Sequence[int]) -> None:
     bases, numbers = [*flat], iter(layouts)
     for view in views:
         tensor = bases[view.base]

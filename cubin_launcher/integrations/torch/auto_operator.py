@@ -1,4 +1,4 @@
-"""A bare jit function or export inside torch.compile: an operator is registered for it on the spot.
+"""Registers an operator for a jit function or an export when torch.compile meets a call of it.
 
 Where an operator would not behave as the eager call does, the graph breaks instead.
 """
@@ -6,19 +6,21 @@ Where an operator would not behave as the eager call does, the graph breaks inst
 import contextlib
 import itertools
 import re
-import weakref
 from collections.abc import Sequence
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
+from ...callables.function import Function
+from ...callables.native_callable import NativeCallable
 from ...compat import torch_compiler
 from ...library.loaded import Export
 from . import handoff, schema
 from .custom_operator import Operator
 from .operator_plans import ExportedPlans, TracedPlans
 
-_operators: weakref.WeakKeyDictionary[Any, list[tuple[Any, Operator]]] = weakref.WeakKeyDictionary()
+# For each function, its operators, each with the keywords and the types of argument that it takes.
+_operators: WeakKeyDictionary[object, list[tuple[object, Operator]]] = WeakKeyDictionary()
 _WHY_BROKEN = (
     "a cubin_launcher function stays in the graph only if its arguments fit an operator's schema, "
     "none requires grad, and it can be traced; for gradients, use cl.to_torch"
@@ -26,10 +28,10 @@ _WHY_BROKEN = (
 _serials = itertools.count(1)
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Traced by torch.compile, which runs `_choose` for real."""
+def call(function: NativeCallable, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """torch.compile traces this function, but really runs `_choose`, which reads its variables."""
     keywords, values = tuple(kwargs), (*args, *kwargs.values())  # noqa: F841 (read by _choose)
-    identity = id(function)  # noqa: F841 (likewise; it also guards the graph on this function)
+    identity = id(function)  # noqa: F841 (guards the graph on this very function)
     torch_compiler.at_compile_time()(_choose)
     operator = handoff.take()
     if operator is None:
@@ -38,7 +40,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return operator.call(values)
 
 
-def _choose(context: Any) -> None:
+def _choose(context: object) -> None:
     handoff.give(None)
     function = torch_compiler.compile_time_object(context, "function")
     function._entry  # noqa: B018 (made here, out of torch.compile's sight)
@@ -50,10 +52,9 @@ def _choose(context: Any) -> None:
 
 
 def _operator_for(
-    function: Any, keywords: tuple[str, ...], values: Sequence[Any]
+    function: Function[..., object] | Export, keywords: tuple[str, ...], values: Sequence[object]
 ) -> Operator | None:
-    tensors = [x for x in schema.flatten(values) if isinstance(x, torch.Tensor)]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in schema.tensors_among(values)):
         return None
     kinds = (keywords, [(schema.type_of(x), isinstance(x, tuple)) for x in values])
     known = _operators.setdefault(function, [])

@@ -1,34 +1,37 @@
-"""An operator's kernel for autograd. torch.library.register_autograd would cost microseconds in
-every call, and refuses operators that write."""
-
-from __future__ import annotations
+"""An operator's kernel for autograd. It replaces torch.library.register_autograd, which costs
+microseconds in every call and refuses operators that write an input."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ...compat import torch_operators
 from .schema import flatten
 
-# From the arguments, the outputs and their gradients, to a gradient for each argument.
-Differentiate = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Any]]
+# Takes the arguments, the outputs and their gradients, and returns a gradient for each argument.
+Differentiate = Callable[
+    [Sequence[object], Sequence[torch.Tensor], Sequence[torch.Tensor]], Sequence[Any]
+]
 
 
 def make_kernel(
     operator: Any,
-    run: Callable[..., Any],
-    check: Callable[[Sequence[Any]], None],
+    run: Callable[..., object],
+    check: Callable[[Sequence[object]], None],
     differentiate: Differentiate,
-) -> Callable[..., Any]:
-    """`run` is what the operator does on real tensors, and `check` may refuse to record a call."""
+) -> Callable[..., object]:
+    """`run` runs the operator on real tensors. `check` raises if autograd must not record it."""
 
-    def below_autograd(keyset: Any, *args: Any) -> Any:
+    def below_autograd(keyset: torch.DispatchKeySet, *args: object) -> object:
         if torch_operators.has_only_backend_below_autograd(keyset):
             return run(*args)
         return torch_operators.redispatch_below_autograd(operator, keyset, args)
 
-    def forward(ctx: Any, call: tuple[Any, Sequence[Any]], *flat: Any) -> Any:
+    def forward(
+        ctx: Any, call: tuple[torch.DispatchKeySet, Sequence[object]], *flat: object
+    ) -> object:
         keyset, args = call
         result = below_autograd(keyset, *args)
         outputs = result if isinstance(result, tuple) else (result,)
@@ -38,7 +41,7 @@ def make_kernel(
         ctx.save_for_backward(*tensors, *outputs)
         return result
 
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[object, ...]:
         saved = ctx.saved_tensors
         flat = iter([ours if x is None else x for x, ours in zip(saved, ctx.others, strict=False)])
         args = [
@@ -55,19 +58,18 @@ def make_kernel(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.name().partition("::")[2], (torch.autograd.Function,), methods)
 
-    def kernel(keyset: Any, *args: Any) -> Any:
+    def kernel(keyset: torch.DispatchKeySet, *args: object) -> object:
         if torch_operators.is_forward_mode_on() and any(map(_has_tangent, flatten(args))):
             raise NotImplementedError(f"{operator.name()} has no forward-mode derivative; use grad")
         if torch.is_grad_enabled() and torch_operators.any_requires_grad(*args):
             check(args)
             result = function.apply((keyset, args), *flatten(args))
-            check(args)  # This call's trace may have shown more.
+            check(args)  # If this call was traced, more is now known about the wrapper.
             return result
         return below_autograd(keyset, *args)
 
     return kernel
 
 
-def _has_tangent(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return is_tensor and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None

@@ -5,8 +5,6 @@ compiles again for sizes of 0 and 1, except for a size that depends on data, as 
 plans for those two are made as well, and the graph serves them if their results are laid out alike.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
@@ -25,14 +23,14 @@ from . import schema
 from .operator_plans import Plans
 from .symbolic_sizes import SYMBOLIC_OPERATIONS, Condition, condition_of
 
-# Each triples the number of plans to look at. Any further size gets the plan of its example alone.
+# Each such size triples the number of plans to look at. Further ones get only their example's plan.
 _MAX_SMALL_SIZES = 3
 
-_MANY = 2  # Stands for that and more.
+_MANY = 2  # Stands for any size of 2 or more.
 
 
 class _Case:
-    """Each size that may be small is 0, 1 or _MANY here."""
+    """One way to set each size that may be small to 0, 1 or _MANY. Sizes are keyed by symbol."""
 
     def __init__(self, sizes: dict[Any, Any], values: Sequence[int]) -> None:
         self._values = dict(zip(sizes, values, strict=True))
@@ -40,11 +38,11 @@ class _Case:
         others = (sizes[s] < n if n == _MANY else sizes[s] != n for s, n in self._values.items())
         self.is_another = functools.reduce(operator.or_, others)
 
-    def implies(self, condition: Any) -> bool:
+    def implies(self, condition: Condition) -> bool:
         shifted = {s: s + n if n == _MANY else n for s, n in self._values.items()}
         return torch_compiler.holds_where(condition, shifted)
 
-    def are_equal(self, ours: Any, theirs: Any) -> bool:
+    def are_equal(self, ours: object, theirs: object) -> bool:
         if isinstance(ours, tuple) and isinstance(theirs, tuple):
             return len(ours) == len(theirs) and all(map(self.are_equal, ours, theirs))
         return ours is theirs or self.implies(ours == theirs)
@@ -53,7 +51,7 @@ class _Case:
 def conditions_of(
     plans: Plans, usual: DecodedPlan, flat: Sequence[object], device: Device
 ) -> Iterator[Condition]:
-    """For a call with symbolic sizes, whose example the plan `usual` serves."""
+    """Yields the conditions for a call with symbolic sizes. `usual` is the plan of its example."""
     values = values_in(flat, device, SYMBOLIC_OPERATIONS)
     numbers = (n for x in flat for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
     small = dict([*torch_compiler.sizes_that_may_be_small(numbers).items()][:_MAX_SMALL_SIZES])
@@ -62,17 +60,15 @@ def conditions_of(
         return
 
     sizes = {symbol: size for symbol, (size, _) in small.items()}
-    needs: dict[_Case, dict[str, Any]] = {}  # The conditions of each case, by their text.
+    large = {symbol: max(torch_compiler.hint(size), _MANY) for symbol, size in sizes.items()}
+    needs: dict[_Case, dict[str, Condition]] = {}  # The conditions of each case, by their text.
     for counts in itertools.product(*(range(least, _MANY + 1) for _, least in small.values())):
         case = _Case(sizes, counts)
-        chosen = {
-            s: max(torch_compiler.hint(size), _MANY) for s, size in sizes.items()
-        } | case.chosen
         try:
-            own = plans.find(schema.with_plain_sizes(flat, chosen), device)
+            own = plans.find(schema.with_plain_sizes(flat, large | case.chosen), device)
             is_served = own is usual or _have_same_results(usual, own, values, case)
             conditions = [condition_of(guard, values) for guard in own.guards]
-        except Exception:  # Such as the wrapper's own error, which the eager call would raise too.
+        except Exception:  # The wrapper may refuse these sizes, as it would in eager.
             if not case.chosen:  # A graph that served only sizes of 0 and 1 would be of no use.
                 raise
             is_served = False
@@ -96,9 +92,8 @@ def _have_same_results(usual: DecodedPlan, other: DecodedPlan, values: Values, c
             where = None if is_empty else (output.whole, values[output.byte_offset])
             buffer = plan.buffers.get(output.storage)
             storage = output.storage.argument, plan.first_sharing(position), output.detached
-            parts.append(
-                (significant(output.layout), buffer and significant(buffer), storage, where)
-            )
+            layouts = significant(output.layout), buffer and significant(buffer)
+            parts.append((layouts, storage, where))
         for node in plan.result:
             is_leaf = node.kind not in ("tensor", "group")
             form = node.kind, node.tag, node.kind == "group" and node.value
@@ -106,7 +101,7 @@ def _have_same_results(usual: DecodedPlan, other: DecodedPlan, values: Values, c
         return tuple(parts)
 
     def significant(layout: Layout) -> tuple[object, ...]:
-        """Without the strides on which no element's address depends."""
+        """Returns the layout without the strides on which no element's address depends."""
         shape = values.each(layout.shape)
         if any(case.implies(size == 0) for size in shape):
             return layout.dtype, shape, ()

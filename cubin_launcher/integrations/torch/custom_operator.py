@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from ...callables.function import Function
 from ...compat import torch_api, torch_compiler, torch_operators
 from ...library.loaded import Export
 from ...pickling import public
@@ -21,10 +20,12 @@ from .. import contract
 from ..plans import gradients_like, values_in
 from . import aliases, autograd, handoff, schema
 from .conditions import conditions_of
-from .operator_plans import ExportedPlans, Plans, TracedPlans, device_of, gpu_of
+from .operator_plans import ExportedPlans, TracedPlans, device_of, gpu_of
 from .overlap import tensors_overlap
 from .results import write_result_maker
 from .symbolic_sizes import SYMBOLIC_OPERATIONS
+
+_R = TypeVar("_R")
 
 _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
@@ -33,55 +34,53 @@ _operators: dict[str, Operator] = {}
 
 @public
 def to_torch(
-    function: Any,
+    function: Callable[..., _R],
     name: str,
-    example: Sequence[Any] | None = None,
-    backward: Callable[..., Any] | None = None,
+    example: Sequence[object] | None = None,
+    backward: Callable[..., object] | None = None,
     writes: Sequence[str | int] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., _R]:
     """Registers `torch.ops.<namespace>.<name>`, and returns a callable with the function's result.
 
     `function` is a library's export, or a jit function with `example`, a tuple of its arguments.
     `backward(inputs, results, grads)` gets three tuples and returns a gradient or None for each
     input. `writes` lists the parameters that may be changed; any other is copied if it is written.
     """
-    function = contract.as_function("to_torch", function)
+    source = contract.as_function("to_torch", function)
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise ValueError(f"to_torch(): 'name' must be like 'mylib::rms_norm', got {name!r}")
     if backward is not None and not callable(backward):
         raise TypeError(f"to_torch(): 'backward' must be a function, got {type(backward).__name__}")
-    return Operator(name, _plans_of(function, example, writes), backward).function
+    if isinstance(source, Export):
+        return Operator(name, ExportedPlans(source, writes), backward).function
+    return Operator(name, TracedPlans(source, example, writes), backward).function
 
 
-def operator_of(function: Any) -> Operator | None:
-    """For `torch.ops.<namespace>.<name>` or its overload, if cl.to_torch registered that."""
+def operator_of(function: object) -> Operator | None:
+    """Returns the Operator that cl.to_torch registered as this `torch.ops` function or overload."""
     return _operators.get(torch_operators.operator_name(function))
 
 
-def operator_behind(function: Any) -> Operator | None:
-    """The same, and for what cl.to_torch returned."""
+def operator_behind(function: object) -> Operator | None:
+    """Returns the Operator for what cl.to_torch returned, or for its `torch.ops` function."""
     own = (operator for operator in _operators.values() if operator.function is function)
     return next(own, None) or operator_of(function)
 
 
-def _plans_of(function: Function[..., Any] | Export, example: Any, writes: Any) -> Plans:
-    if isinstance(function, Export):
-        return ExportedPlans(function, writes)
-    return TracedPlans(function, example, writes)
-
-
-def _hand_over_hidden_write(context: Any) -> None:
+def _hand_over_hidden_write(context: object) -> None:
     operator = torch_compiler.compile_time_object(context, "self")
     handoff.give(operator._hidden_write(torch_compiler.compile_time_example(context, "args")))
 
 
 class Operator:
     _is_replaced = False
-    _libraries: list[Any]
+    _libraries: list[torch.library.Library]
 
-    def __init__(self, name: str, plans: Plans, backward: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, name: str, plans: TracedPlans | ExportedPlans, backward: Callable[..., object] | None
+    ) -> None:
         self.name, self.plans, self._backward = name, plans, backward
-        self._names = tuple(parameter.name for parameter in plans.parameters)
+        self._names = plans.names
         self._written, self._copied = tuple(sorted(plans.written)), tuple(sorted(plans.copied))
         if backward and plans.written:
             written = [self._names[position] for position in self._written]
@@ -91,9 +90,8 @@ class Operator:
         self._result_maker = functools.cache(
             functools.partial(write_result_maker, copies_views=self._copies_views)
         )
-        launch = plans.checking_copies(
-            plans.entry.copied_outputs if backward else plans.entry.outputs
-        )
+        form = plans.entry.copied_outputs if backward else plans.entry.outputs
+        launch = plans.checking_copies(form)
         run = self._marking_writes(launch)
 
         namespace, short_name = name.split("::")
@@ -118,7 +116,7 @@ class Operator:
         self.function = self._make_callable()
 
     def _make_callable(self) -> Callable[..., Any]:
-        """Where nothing could notice, it skips torch's dispatcher."""
+        """Returns the user's callable, which skips torch's dispatcher where nothing can notice."""
         parameters = self.plans.parameters
         tensors = [i for i, p in enumerate(parameters) if p.type in ("Tensor", "Tensor?")]
         can_skip = not self._copied and all(p.type != "Tensor[]" for p in parameters)
@@ -127,7 +125,7 @@ class Operator:
         is_compiling, is_observed = torch.compiler.is_dynamo_compiling, torch_operators.is_observed
         is_grad_enabled = torch.is_grad_enabled
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: object) -> object:
             if kwargs:
                 args = self.positional(args, kwargs)
             if is_compiling() or len(args) != count or is_observed():
@@ -144,7 +142,9 @@ class Operator:
         call.__doc__ = self.name + self._schema
         return call
 
-    def positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def positional(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[object, ...]:
         rest = self._names[len(args) :]
         if isinstance(self.plans, ExportedPlans):
             contract.check_keywords(self.plans.name, kwargs, self.plans.unclear_keywords)
@@ -155,8 +155,8 @@ class Operator:
             )
         return (*args, *[kwargs[name] for name in rest])
 
-    def _marking_writes(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def run_and_mark(*args: Any) -> Any:
+    def _marking_writes(self, run: Callable[..., object]) -> Callable[..., object]:
+        def run_and_mark(*args: object) -> object:
             result = run(*args)
             for value in schema.flatten([args[position] for position in self._written]):
                 if isinstance(value, torch.Tensor):
@@ -165,10 +165,10 @@ class Operator:
 
         return run_and_mark if self._written else run
 
-    def call(self, args: tuple[Any, ...]) -> Any:
+    def call(self, args: tuple[object, ...]) -> object:
         is_compiling = torch.compiler.is_dynamo_compiling()
         if not is_compiling and (active_trace() or len(args) != len(self._names)):
-            return self.plans.entry(*args)  # Which traces the wrapper, or words the error.
+            return self.plans.entry(*args)  # The entry traces the wrapper, or raises the error.
         if self._is_replaced:
             raise RuntimeError(
                 f"{self.plans.name}(): its operator's name was registered again; call what the "
@@ -190,8 +190,9 @@ class Operator:
         gpu = gpu_of(args)
         return self._result_maker(self._plan(args, gpu), gpu)(schema.flatten(args), outputs)
 
-    def _with_copies(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """For an export. A tensor that is given twice has one copy, or none if writes= has it."""
+    def _with_copies(self, args: tuple[Any, ...]) -> tuple[object, ...]:
+        """Copies the tensors that an export writes though `writes=` omits them. A tensor that is
+        given twice gets one copy, or none if `writes=` lists either of its parameters."""
         if torch.compiler.is_dynamo_compiling():
             torch_compiler.at_compile_time()(_hand_over_hidden_write)
             hidden = handoff.take()
@@ -204,7 +205,7 @@ class Operator:
             args = tuple([copy if value is tensor else value for value in args])
         return args
 
-    def _positions_to_copy(self, args: Sequence[Any]) -> list[int]:
+    def _positions_to_copy(self, args: Sequence[object]) -> list[int]:
         handled = [args[position] for position in self._written if position not in self._copied]
         positions = []
         for position in self._copied:
@@ -213,8 +214,8 @@ class Operator:
                 handled.append(args[position])
         return positions
 
-    def _hidden_write(self, args: Sequence[Any]) -> tuple[str, str] | None:
-        """The names of a parameter whose copy this call writes, and of another that it overlaps."""
+    def _hidden_write(self, args: Sequence[object]) -> tuple[str, str] | None:
+        """Returns the names of a parameter whose copy is written and of one that it overlaps."""
         for position in self._positions_to_copy(args):
             tensor = args[position]
             for name, other in zip(self._names, args, strict=True):
@@ -225,8 +226,8 @@ class Operator:
                     return self._names[position], name
         return None
 
-    def partial_outputs(self, args: Sequence[Any]) -> list[int]:
-        """The positions at which the operator gives a buffer, and the result a view of that."""
+    def partial_outputs(self, args: Sequence[object]) -> list[int]:
+        """Returns the positions at which the result has only a view of the operator's output."""
         plan = self._plan(args)
         return [
             position
@@ -235,15 +236,15 @@ class Operator:
             if not (output.whole or self._copies_views)
         ]
 
-    def acts_as_eager(self, args: Sequence[Any]) -> bool:
-        """False if, say, the wrapper looks at one of torch's modes that is now on."""
+    def acts_as_eager(self, args: Sequence[object]) -> bool:
+        """Returns False if the wrapper reads requires_grad, or a mode of torch, that is now on."""
         self._plan(args)
-        tensors = [x for x in schema.flatten(args) if isinstance(x, torch.Tensor)]
+        tensors = schema.tensors_among(args)
         is_on = {**torch_api.FACTS, "requires_grad": lambda: any(x.requires_grad for x in tensors)}
         return not any(is_on[mode]() for mode in self.plans.observed_modes)
 
-    def _check_recordable(self, args: Sequence[Any]) -> None:
-        """For a call that autograd records."""
+    def _check_recordable(self, args: Sequence[object]) -> None:
+        """Raises if autograd would record a wrong gradient for this call."""
         for position in self._written:
             if torch_operators.any_requires_grad(args[position]):
                 raise RuntimeError(
@@ -287,8 +288,8 @@ class Operator:
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def _differentiate(
-        self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]
-    ) -> Sequence[Any]:
+        self, args: Sequence[object], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]
+    ) -> Sequence[object]:
         if self._backward is None:
             raise RuntimeError(
                 f"{self.target.name()} has no backward; give one to cl.to_torch, or call it "

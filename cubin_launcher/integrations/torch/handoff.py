@@ -1,7 +1,7 @@
 """Handing an object from code that torch.compile runs to the code that it traces.
 
-The graph gets a name, as a constant, and looks that up. A dict would not do, because torch.compile
-takes a snapshot of one when it first sees it.
+The traced code gets an attribute's name, as a constant, and reads that attribute. A dict would not
+do, because torch.compile takes a snapshot of a dict when it first sees it.
 """
 
 import threading
@@ -18,13 +18,13 @@ _shelf = _Shelf()
 _thread = threading.local()
 
 
-def give(value: Any) -> None:
+def give(value: object) -> None:
     _thread.name = f"item{id(value)}"
     setattr(_shelf, _thread.name, value)
 
 
 def take() -> Any:
-    """What this thread gave last."""
+    """Returns the object that this thread last passed to `give`."""
     return getattr(_shelf, _last_name())
 
 

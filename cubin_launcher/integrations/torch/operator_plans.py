@@ -1,4 +1,4 @@
-"""The plans behind a torch operator, held to the inputs that it writes and to its outputs."""
+"""The plans behind a torch operator. All must fit its schema: what it writes, and its outputs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -32,29 +32,31 @@ from ...tracing.tensor import view_of
 from ...tracing.tracer import in_new_thread, record, scope_without
 from ...tuning.variants import Recording
 from .. import contract
+from ..contract import Writes
 from ..plans import ExampleCall, ExampleTensor, plan_for, values_in
 from . import schema
 from .overlap import Extent, extents_overlap, tensors_overlap
-from .schema import Parameter
+from .schema import Parameter, tensors_among
+
+if TYPE_CHECKING:
+    from ...shim.extension import Entry
 
 # A compiled graph runs an operator with these modes off, so its plans are made that way.
 _MODES = ("grad_enabled", "inference_mode", "autocast")
 
 
 class Plans:
-    """`written` and `copied` are positions of parameters: those that the operator writes, and among
-    them those that the caller must copy first. `copied_by_plans` has those of which some plan so
-    far writes a copy."""
+    """Finds the plan for each call of one operator. The sets hold positions of parameters."""
 
     name: str
     parameters: list[Parameter]
-    entry: Any
+    entry: Entry
     output_count: int
-    written: frozenset[int]
-    copied: frozenset[int] = frozenset()
-    copied_by_plans: frozenset[int] = frozenset()
+    written: frozenset[int]  # The operator writes these.
+    copied: frozenset[int] = frozenset()  # The caller must copy these written ones first.
+    copied_by_plans: frozenset[int] = frozenset()  # Some plan so far writes a copy of these.
+    may_copy = False  # Whether any plan could ever write a copy.
     _source: PlanCache | Export
-    may_copy = False  # Whether a plan ever could.
 
     def __init__(self) -> None:
         self.observed_modes: set[str] = set()
@@ -64,21 +66,25 @@ class Plans:
         # What some guard reads: numbers by their places among the flat arguments, facts by name.
         self._guarded: set[int | str] = set()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters)
+
     def digest(self) -> str:
-        """Of the first plan."""
+        """Returns a digest of the first plan that was found."""
         return disk_cache.digest(next(iter(self._found)).encode())
 
-    def dense_entry(self) -> Any:
-        """An entry whose `node` form runs on results that the caller owns."""
+    def dense_entry(self) -> Entry:
+        """Returns an entry whose `node` form runs on results that the caller owns."""
         return self.entry
 
-    def checking_copies(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """`run`, which is a form of `entry`, refusing a call in which a copy hides a write."""
+    def checking_copies(self, run: Callable[..., object]) -> Callable[..., object]:
+        """Wraps `run`, a form of `entry`, to refuse calls in which a copy would hide a write."""
         return run
 
     def find(self, flat: Sequence[object], device: Device) -> DecodedPlan:
-        """For the flat arguments of a call, with plain sizes. An eager call with a gradient comes
-        here each time, so the answer is kept for all calls that the guards cannot tell apart."""
+        """Returns the plan for flat arguments with plain sizes. Each eager call with a gradient
+        comes here, so the answer is kept for all calls that the guards cannot tell apart."""
         if (plan := self._by_call.get(self._key(flat, device))) is None:
             plan = self._search(ExampleCall(schema.with_plain_sizes(flat), device))
             if len(self._by_call) >= limits.MAX_PLANS:
@@ -113,21 +119,25 @@ class Plans:
         self._by_inputs[inputs].append(plan)
         return plan
 
-    def _positions(self, writes: Any) -> frozenset[int] | None:
-        names = [parameter.name for parameter in self.parameters]
-        chosen = contract.read_writes("to_torch", writes, names)
+    def _positions(self, writes: Writes) -> frozenset[int] | None:
+        chosen = contract.read_writes("to_torch", writes, self.names)
         tensors = {i for i, p in enumerate(self.parameters) if p.type.startswith("Tensor")}
         if chosen is not None and not chosen <= tensors:
             raise ValueError(
                 f"to_torch(): 'writes' must list tensor parameters, got {writes!r}; choose from "
-                f"{[names[position] for position in sorted(tensors)]}"
+                f"{[self.names[position] for position in sorted(tensors)]}"
             )
         return None if chosen is None else frozenset(tensors & chosen)
 
 
 class TracedPlans(Plans):
     def __init__(
-        self, function: Function[..., Any], example: Any, writes: Any, *, is_dense: bool = False
+        self,
+        function: Function[..., object],
+        example: object,
+        writes: Writes,
+        *,
+        is_dense: bool = False,
     ) -> None:
         super().__init__()
         self._function, self._writes, self._is_dense = function, writes, is_dense
@@ -141,32 +151,27 @@ class TracedPlans(Plans):
         # argument the position of its parameter.
         self._copies: dict[int, frozenset[int]] = {}
         self._owners: dict[int, list[int]] = {}
-        names = [parameter.name for parameter in self.parameters]
-        self._source = self._plan_cache = PlanCache(
-            self.name, names, self._record, traces=True, review=self._review
-        )
-        self.entry = self._plan_cache.make_entry(
-            self._call_wrapper, tuple(names), graphs=function._graphs
-        )
-        flat = schema.with_plain_sizes(schema.flatten(values))
-        self.find(flat, gpu_of(values))
+        cache = PlanCache(self.name, [*self.names], self._record, traces=True, review=self._review)
+        self._source = self._plan_cache = cache
+        self.entry = cache.make_entry(self._call_wrapper, self.names, graphs=function._graphs)
+        self.find(schema.with_plain_sizes(schema.flatten(values)), gpu_of(values))
         self.example = schema.map_tensors(schema.spec_of, values)
 
-    def dense_entry(self) -> Any:
+    def dense_entry(self) -> Entry:
         args, kwargs = self.wrapper_arguments(self.example)
         return TracedPlans(self._function, (*args, kwargs), self._writes, is_dense=True).entry
 
-    def checking_copies(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """A plan cannot compare addresses, so this is done in Python once one has a copy."""
+    def checking_copies(self, run: Callable[..., object]) -> Callable[..., object]:
+        """A plan cannot compare addresses, so Python does that once some plan writes a copy."""
         places = [i for i, p in enumerate(self.parameters) if p.type.startswith("Tensor")]
         is_plain = all(self.parameters[place].type == "Tensor" for place in places)
         # With one tensor nothing can overlap, and a tensor in writes= is never copied.
         if not self.may_copy or (is_plain and len(places) < 2) or {*places} == self.written:
             return run
-        get_tensors = operator.itemgetter(*places) if is_plain else _tensors_among
+        get_tensors = operator.itemgetter(*places) if is_plain else tensors_among
         storage_id = torch_operators.storage_id
 
-        def check_and_run(*args: Any) -> Any:
+        def check_and_run(*args: object) -> object:
             if self.copied_by_plans:
                 tensors = get_tensors(args)
                 if len({*map(storage_id, tensors)}) < len(tensors):
@@ -175,25 +180,24 @@ class TracedPlans(Plans):
 
         return check_and_run
 
-    def _review_shared(self, args: Sequence[Any], tensors: Sequence[Any]) -> None:
-        copied = _tensors_among([args[position] for position in self.copied_by_plans])
+    def _review_shared(self, args: Sequence[object], tensors: Sequence[torch.Tensor]) -> None:
+        copied = tensors_among([args[position] for position in self.copied_by_plans])
         if any(a is not b and tensors_overlap(a, b) for a in copied for b in tensors):
             # The review raises only if the plan of this very call makes that copy.
             arguments = read_arguments(self.entry.describe(*args))
             self._plan_cache.prepare_example(arguments, gpu_of(args))
 
-    def wrapper_arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def wrapper_arguments(self, values: Sequence[object]) -> tuple[list[object], dict[str, object]]:
         if len(values) != len(self.parameters):
-            listed = ", ".join(parameter.name for parameter in self.parameters)
             raise TypeError(
-                f"{self.name}(): the operator takes ({listed}), "
+                f"{self.name}(): the operator takes ({', '.join(self.names)}), "
                 f"as in its example, got {len(values)} arguments; pass just those"
             )
         given = [(p, p.accept(self.name, v)) for p, v in zip(self.parameters, values, strict=True)]
         kwargs = {p.keyword: value for p, value in given if p.keyword}
         return [value for p, value in given if not p.keyword], kwargs
 
-    def _call_wrapper(self, *values: Any, **unknown: Any) -> Any:
+    def _call_wrapper(self, *values: object, **unknown: object) -> object:
         if unknown:
             raise TypeError(f"{self.name}(): the operator has no parameter {next(iter(unknown))!r}")
         args, kwargs = self.wrapper_arguments(values)
@@ -202,11 +206,11 @@ class TracedPlans(Plans):
     def _record(self, request: Request, copies: frozenset[int] = frozenset()) -> Recording:
         owners: list[int] = []
 
-        def call(*values: Any, **unknown: Any) -> Any:
+        def call(*values: object, **unknown: object) -> object:
             owners[:] = schema.positions_in(values)
-            made: dict[int, Any] = {}  # A tensor that is given twice has one copy.
+            made: dict[int | None, torch.Tensor] = {}  # A tensor that is given twice has one copy.
 
-            def copy(tensor: Any) -> Any:
+            def copy(tensor: torch.Tensor) -> torch.Tensor:
                 index = view_of(tensor).storage.argument
                 if index in copies and index not in made:
                     made[index] = tensor.clone()
@@ -222,12 +226,12 @@ class TracedPlans(Plans):
         self.observed_modes |= recording.observed & {*_MODES, "requires_grad"}
         return recording
 
-    def _with_usual_buffers(self, result: Any) -> Any:
-        """Wrappers often return an empty input as it is. A graph expects a buffer wherever the
-        example's plan has one, and with no elements a new tensor is as good."""
+    def _with_usual_buffers(self, result: object) -> object:
+        """Replaces an empty input in the result by a new tensor, where the example's plan has a
+        buffer. Wrappers often return such an input as it is, but a graph expects the buffer."""
         usual = iter(next(iter(self._found.values())).outputs if self._found else ())
 
-        def replace_if_empty(tensor: Any) -> Any:
+        def replace_if_empty(tensor: torch.Tensor) -> torch.Tensor:
             output, view = next(usual, None), view_of(tensor)
             is_buffer = output is not None and output.storage.argument is None
             is_empty = any(always_equal(size, 0) for size in view.shape)
@@ -245,9 +249,8 @@ class TracedPlans(Plans):
         holders = {i: {p for first, p in tensors if first == i} for i in plan.written_inputs()}
         count = len(plan.outputs())
         if not self._is_fixed:
-            self.written = (
-                self.written if self._is_explicit else frozenset().union(*holders.values())
-            )
+            if not self._is_explicit:
+                self.written = frozenset().union(*holders.values())
             self.output_count, self._is_fixed = count, True
         if count != self.output_count:
             raise ValueError(
@@ -261,13 +264,13 @@ class TracedPlans(Plans):
             return None
         positions = frozenset().union(*(holders[index] for index in others))
         if not self._is_explicit:
-            labels = [self.parameters[position].name for position in sorted(positions)]
+            labels = [self.names[position] for position in sorted(positions)]
             raise contract.refuse_new_write("to_torch", self.name, labels)
         self.copied_by_plans |= positions
         return self._record(request, self._copies[id(recording)] | others)
 
     def _check_copies_are_harmless(self, copies: frozenset[int], request: Request) -> None:
-        """The inputs of an engine's node are values, so their addresses mean nothing."""
+        """Raises if a copied tensor overlaps another. In an engine, addresses mean nothing."""
         tensors = {t.value: t.tensor for t in request.arguments if t.kind == "tensor"}
         extents = {
             index: Extent(info.shape, info.strides, dtypes.BY_PACKED[info.dtype].itemsize)
@@ -280,14 +283,14 @@ class TracedPlans(Plans):
                 raise contract.refuse_copy_of_shared(self.name, labels[copied], labels[other])
 
     def _check_alignment_is_harmless(self, plan: Plan, request: Request) -> None:
-        """A graph takes every tensor to be aligned, since it cannot know the addresses."""
+        """Raises if the results depend on alignment: a graph takes every tensor to be aligned."""
         arguments = as_aligned(request.arguments)
         values = Values(replace(request, arguments=arguments).read)
         about_addresses = [g for g in plan.guards if "address" in g.left.sources | g.right.sources]
         if all_hold(about_addresses, values):
             return
 
-        def outline(plan: Plan) -> Any:
+        def outline(plan: Plan) -> object:
             tensors = plan.result_tensors
             sizes = [values[item] for item in expressions_in((tensors, plan.result))]
             return sizes, [(tensor.storage.argument, tensor.whole) for tensor in tensors]
@@ -301,7 +304,7 @@ class TracedPlans(Plans):
 
 
 class ExportedPlans(Plans):
-    def __init__(self, export: Export, writes: Any) -> None:
+    def __init__(self, export: Export, writes: Writes) -> None:
         super().__init__()
         self._source = self._export = export
         self.name, self.overloads = export.__name__, export._overloads
@@ -319,26 +322,18 @@ class ExportedPlans(Plans):
         self.parameters = [Parameter(p["name"], types[p["kind"]]) for p in first["parameters"]]
         self.output_count = len(first["result_tensors"])
         # A built plan cannot be changed, so the operator admits every write, and its caller copies.
-        actual, chosen = (
-            frozenset(written_parameters(export._overloads)),
-            self._positions(writes),
-        )
+        actual, chosen = frozenset(written_parameters(self.overloads)), self._positions(writes)
         self.written = actual | (chosen or frozenset())
         self.copied = frozenset() if chosen is None else actual - chosen
-        names = tuple(parameter.name for parameter in self.parameters)
         self.entry = native().Entry(
-            self.name, names, (), False, export._source, export, None, export._graphs
+            self.name, self.names, (), False, export._source, export, None, export._graphs
         )
 
     def digest(self) -> str:
         return disk_cache.digest(self._export._archive.data)
 
 
-def _tensors_among(args: Sequence[Any]) -> list[Any]:
-    return [value for value in schema.flatten(args) if isinstance(value, torch.Tensor)]
-
-
-def device_of(values: Sequence[Any]) -> Any:
+def device_of(values: Sequence[object]) -> torch.device:
     for value in schema.flatten(values):
         if isinstance(value, torch.Tensor):
             return value.device

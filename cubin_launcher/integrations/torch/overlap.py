@@ -1,7 +1,5 @@
 """Whether two strided tensors have a byte in common."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -25,9 +23,9 @@ class Extent(NamedTuple):
 
 @functools.lru_cache(1024)
 def extents_overlap(first: Extent, second: Extent, distance: int) -> bool:
-    """`second` starts `distance` bytes after `first`. True also if that cannot be decided."""
+    """`second` starts `distance` bytes after `first`. Returns True if the search gives up."""
 
-    def array(extent: Extent, address: int) -> Any:  # Its memory is never touched.
+    def array(extent: Extent, address: int) -> numpy.ndarray:  # Its memory is never touched.
         interface = {
             "shape": tuple(extent.shape),
             "strides": tuple(stride * extent.itemsize for stride in extent.strides),
@@ -44,15 +42,15 @@ def extents_overlap(first: Extent, second: Extent, distance: int) -> bool:
         return True
 
 
-def tensors_overlap(first: Any, second: Any) -> bool:
-    """For torch's tensors; for fake ones, at the sizes of their example."""
+def tensors_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Fake tensors are compared at the sizes of their example."""
     if not torch_operators.share_storage(first, second):
         return False
-    (ours, start), (theirs, other_start) = _place_of(first), _place_of(second)
+    (ours, start), (theirs, other_start) = _extent_and_offset(first), _extent_and_offset(second)
     return extents_overlap(ours, theirs, other_start - start)
 
 
-def _place_of(tensor: Any) -> tuple[Extent, int]:
+def _extent_and_offset(tensor: Any) -> tuple[Extent, int]:
     shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
     if type(tensor) is not torch.Tensor:
         shape, strides = (tuple(map(torch_compiler.hint, numbers)) for numbers in (shape, strides))

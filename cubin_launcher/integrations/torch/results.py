@@ -1,7 +1,7 @@
-"""The Python that makes a plan's result from an operator's outputs.
+"""Generates the function that makes a plan's result from an operator's outputs.
 
-It is generated, because torch.compile must inline it. The text holds only integers and this file's
-own names; every other value of the plan is a variable in its namespace.
+It is source text because torch.compile must inline it. The text holds only integers and
+this file's own names; every other value of the plan is a variable in its namespace.
 """
 
 import functools
@@ -21,13 +21,13 @@ from .symbolic_sizes import SYMBOLIC_OPERATIONS
 from .views import restride
 
 # Takes the operator's flat arguments and its outputs.
-ResultMaker = Callable[[Sequence[object], Sequence[torch.Tensor]], Any]
+ResultMaker = Callable[[Sequence[object], Sequence[torch.Tensor]], object]
 
 _READS = {"scalar": "a[{:d}]", "size": "a[{:d}].shape[{:d}]", "stride": "a[{:d}].stride({:d})"}
 
 
 def write_result_maker(plan: DecodedPlan, device: Device, *, copies_views: bool) -> ResultMaker:
-    """With `copies_views`, the operator has copied each view that autograd could not follow."""
+    """`copies_views` says that the operator has copied each view that autograd could not follow."""
     writer = _Writer(plan, device)
     tensors = [writer.tensor(position, copies_views) for position in range(len(plan.outputs))]
     result = build_result(plan.result, tensors, writer.leaf, make_group=writer.group)
@@ -42,7 +42,7 @@ def _tuple(items: Iterable[str]) -> str:
 
 
 class _Writer:
-    """Each method gives the text of one value, and first adds any lines that compute it."""
+    """Each method returns the text of one value, and first adds any lines that compute it."""
 
     def __init__(self, plan: DecodedPlan, device: Device) -> None:
         self._plan, self._fixed = plan, values_in((), device)
@@ -57,11 +57,9 @@ class _Writer:
     def _number(self, root: Expr) -> str:
         for item in postorder(root, self._variables):
             if item.operands:
-                given = [
-                    *map(self._variables.__getitem__, item.operands),
-                    *map(self._name, item.literals),
-                ]
-                text = self._name(SYMBOLIC_OPERATIONS[item.op]) + _tuple(given)
+                operands = [self._variables[operand] for operand in item.operands]
+                literals = [self._name(literal) for literal in item.literals]
+                text = self._name(SYMBOLIC_OPERATIONS[item.op]) + _tuple(operands + literals)
             elif item.op in _READS:
                 text = _READS[item.op].format(*item.literals)
             else:
@@ -75,10 +73,8 @@ class _Writer:
         argument = output.storage.argument
         if copies_views and (argument is None or output.detached):
             return f"outputs[{position}]"
-        is_fresh = argument is None
-        source = (
-            f"outputs[{self._plan.first_sharing(position)}]" if is_fresh else f"a[{argument:d}]"
-        )
+        is_fresh, first = argument is None, self._plan.first_sharing(position)
+        source = f"outputs[{first}]" if is_fresh else f"a[{argument:d}]"
         if output.whole:
             return source
         dtype, shape, strides = output.layout
@@ -98,7 +94,7 @@ class _Writer:
         return self._name(leaf_value(None, node))
 
     def group(self, tag: int, items: Sequence[str]) -> str:
-        """In the forms that torch.compile can follow."""
+        """Writes a container in a form that torch.compile can follow."""
         kind = objects.constant(tag)
         if kind is dict:
             return "{" + ", ".join(map("{}: {}".format, items[::2], items[1::2])) + "}"

@@ -24,10 +24,10 @@ class Parameter(NamedTuple):
     name: str  # In the schema.
     type: str
     keyword: str | None = None  # Set if the wrapper takes it by name.
-    container: Any = list  # What the wrapper gets for a list.
+    container: Callable[[Any], object] = list  # Makes what the wrapper gets for a list.
 
-    def accept(self, function: str, value: Any) -> Any:
-        """While tracing: the value as torch would pass it, but in the example's container."""
+    def accept(self, function: str, value: object) -> object:
+        """Checks a value's type. Returns it as torch would pass it, in the example's container."""
         if self.type == "float" and isinstance(value, int):
             return float(value)
         found = type_of(value)
@@ -40,7 +40,7 @@ class Parameter(NamedTuple):
         return self.container(value) if self.type.endswith("[]") else value
 
 
-def type_of(value: Any) -> str | None:
+def type_of(value: object) -> str | None:
     if isinstance(value, (torch.Tensor, TensorSpec)):
         return "Tensor"
     if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
@@ -49,8 +49,8 @@ def type_of(value: Any) -> str | None:
     return "Tensor?" if value is None else _SCALAR_TYPES.get(value.__class__)
 
 
-def from_example(example: Any, names: Sequence[str]) -> tuple[list[Parameter], list[Any]]:
-    """The parameters and their values. A dict at the end holds keyword arguments."""
+def from_example(example: object, names: Sequence[str]) -> tuple[list[Parameter], list[object]]:
+    """Returns the parameters and their values. A dict at the example's end holds its keywords."""
     if not isinstance(example, (tuple, list)):
         raise TypeError(
             "to_torch(): 'example' must be a tuple of the function's arguments, got "
@@ -84,8 +84,8 @@ def schema_text(parameters: Sequence[Parameter], written: Collection[int], outpu
     return f"({', '.join(declared)}) -> {returns}"
 
 
-def flatten(args: Sequence[Any]) -> list[Any]:
-    """In the order of a plan's inputs, where a list is followed by its items."""
+def flatten(args: Sequence[object]) -> list[Any]:
+    """Returns the flat arguments, in which each list is followed by its items."""
     flat = []
     for value in args:
         flat.append(value)
@@ -94,8 +94,12 @@ def flatten(args: Sequence[Any]) -> list[Any]:
     return flat
 
 
-def unflatten(flat: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    """`flat` is what flatten gave for `like`, with some tensors replaced."""
+def tensors_among(args: Sequence[object]) -> list[torch.Tensor]:
+    return [value for value in flatten(args) if isinstance(value, torch.Tensor)]
+
+
+def unflatten(flat: Sequence[object], like: Sequence[object]) -> list[object]:
+    """Undoes `flatten(like)`, in whose result some tensors may have been replaced."""
     items = iter(flat)
     return [
         [next(items) for _ in value] if isinstance(value, (list, tuple)) else item
@@ -103,14 +107,14 @@ def unflatten(flat: Sequence[Any], like: Sequence[Any]) -> list[Any]:
     ]
 
 
-def positions_in(args: Sequence[Any]) -> list[int]:
-    """For each flat argument, the position of its parameter."""
+def positions_in(args: Sequence[object]) -> list[int]:
+    """Returns the position of each flat argument's parameter."""
     return [position for position, value in enumerate(args) for _ in flatten([value])]
 
 
 def map_tensors(function: Callable[[Any], object], args: Sequence[object]) -> list[Any]:
-    """Over an operator's arguments. TensorRT's objects stand for tensors too, so whatever is not a
-    plain value or a list counts as one."""
+    """Replaces each tensor among an operator's arguments by `function(tensor)`. Whatever is not a
+    plain value or a list counts as a tensor, so that TensorRT's objects do too."""
 
     def visit(value: object) -> object:
         return value if value is None or value.__class__ in _SCALAR_TYPES else function(value)
@@ -118,16 +122,18 @@ def map_tensors(function: Callable[[Any], object], args: Sequence[object]) -> li
     return list(sequences.map(visit, args))
 
 
-def spec_of(tensor: Any) -> TensorSpec:
+def spec_of(tensor: torch.Tensor | TensorSpec) -> TensorSpec:
     return TensorSpec([*map(torch_compiler.hint, tensor.shape)], tensor.dtype)
 
 
-def with_plain_sizes(flat: Sequence[Any], chosen: Mapping[Any, int] | None = None) -> list[Any]:
-    """Symbolic sizes become their example's, or what `chosen` says for their symbols."""
+def with_plain_sizes(
+    flat: Sequence[object], chosen: Mapping[Any, int] | None = None
+) -> list[object]:
+    """Returns ExampleTensors and plain numbers. `chosen` overrides the examples of symbols."""
     made: dict[int, ExampleTensor] = {}
     hint = functools.partial(torch_compiler.hint, chosen=chosen)
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, TensorSpec):
             shape = tuple(map(hint, value.shape))
             return ExampleTensor(getattr(torch, value.dtype), shape, row_major(shape))

@@ -15,7 +15,7 @@ Condition: TypeAlias = bool | torch.SymBool
 
 
 def _next_power_of_2(n: int | torch.SymInt) -> int:
-    """By comparisons, so that a symbolic size is guarded to a range and not to one value."""
+    """Uses comparisons, so that torch guards a symbolic size to a range and not to one value."""
     power = 1
     while power < n:
         power *= 2
@@ -23,7 +23,7 @@ def _next_power_of_2(n: int | torch.SymInt) -> int:
 
 
 def _without_guard(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile makes the built-in symbolic by itself, and refuses torch's on plain numbers."""
+    """Picks the built-in under torch.compile, which refuses torch's function on plain numbers."""
     return lambda *args: (builtin if torch.compiler.is_dynamo_compiling() else symbolic)(*args)
 
 
@@ -42,7 +42,7 @@ SYMBOLIC_OPERATIONS: Operations = {
 
 
 def condition_of(guard: Guard, values: Values) -> Condition:
-    """The guard as something that torch can assume, or check when the graph runs."""
+    """Returns the guard as a bool that torch can assume, or check when the graph runs."""
     op, left, right, outcome = guard
     if op not in ("eq", "lt"):
         return bool(COMPARISONS[op](values[left], values[right])) == outcome

@@ -2,30 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ...compat import torch_api
 from ...errors import TraceError
+from ...symbolic.numbers import Int
+
+_REAL_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def restride(
-    source: Any,
-    shape: Sequence[Any],
-    strides: Sequence[Any],
-    dtype: Any,
-    byte_offset: Any,
+    source: torch.Tensor,
+    shape: Sequence[Int],
+    strides: Sequence[Int],
+    dtype: torch.dtype,
+    byte_offset: Int,
     covers: bool,
     is_fresh: bool,
-) -> Any:
-    """`byte_offset` counts from the first element of `source`. `covers` says that the view has each
-    of its elements once, and `is_fresh` that it is an operator's output."""
+) -> torch.Tensor:
+    """Returns a view that starts `byte_offset` after the first element of `source`. `covers` says
+    that it has each element once, and `is_fresh` that `source` is an operator's output."""
     offset, changes_dtype = byte_offset // dtype.itemsize, dtype != source.dtype
-    if not torch.compiler.is_dynamo_compiling() and type(source) in (
-        torch.Tensor,
-        torch.nn.Parameter,
-    ):
+    if not torch.compiler.is_dynamo_compiling() and type(source) in _REAL_TENSORS:
         if changes_dtype:
             return torch_api.view_of(source, tuple(shape), tuple(strides), dtype, byte_offset)
         return source.as_strided(shape, strides, source.storage_offset() + offset)
@@ -44,9 +43,14 @@ def restride(
 
 
 def _by_reshaping(
-    source: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, offset: Any, covers: bool
-) -> Any:
-    """None if no chain of plain views leads there."""
+    source: torch.Tensor,
+    shape: Sequence[Int],
+    strides: Sequence[Int],
+    dtype: torch.dtype,
+    offset: Int,
+    covers: bool,
+) -> torch.Tensor | None:
+    """Makes the view by permuting, reshaping and slicing. Returns None if that is impossible."""
     if _surely(math.prod(shape) == 0):
         return source.new_empty(shape, dtype=dtype)
     order = _outermost_first(strides)
@@ -60,17 +64,20 @@ def _by_reshaping(
         part = part.view(-1)
     part = part.view(dtype) if dtype != source.dtype else part
     if not covers:
-        if not part.is_contiguous():
+        sliced = _sliced(part, [shape[d] for d in moving], [strides[d] for d in moving], offset)
+        if sliced is None:
             return None
-        part = _sliced(part, [shape[d] for d in moving], [strides[d] for d in moving], offset)
-        if part is None:
-            return None
+        part = sliced
     part = part.view([shape[dim] if dim in moving else 1 for dim in order])
     return part.permute([order.index(dim) for dim in range(len(order))]).expand(shape)
 
 
-def _sliced(flat: Any, shape: list[Any], strides: list[Any], offset: Any) -> Any:
-    """`flat` folded so that each stride is an axis, and narrowed along each."""
+def _sliced(
+    flat: torch.Tensor, shape: list[Int], strides: list[Int], offset: Int
+) -> torch.Tensor | None:
+    """Folds `flat` into one axis for each stride and narrows each. Returns None if it cannot."""
+    if not flat.is_contiguous():
+        return None
     outer = [flat.shape[0], *strides]
     for span, step in zip(outer, strides, strict=False):
         if not (_surely(step != 0) and _surely(span % step == 0)):
@@ -84,14 +91,14 @@ def _sliced(flat: Any, shape: list[Any], strides: list[Any], offset: Any) -> Any
     return part
 
 
-def _surely(condition: Any) -> bool:
-    """False also where it depends on data, as the length of x[mask] does."""
+def _surely(condition: bool) -> bool:
+    """Returns the condition, or False if it depends on data, as the length of x[mask] does."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # It brings in SymPy.
 
     return bool(guard_or_false(condition))
 
 
-def _is_inner(stride: Any, other: Any) -> bool:
+def _is_inner(stride: Int, other: Int) -> bool:
     """Where data decides whether two strides are equal, the one that divides the other is inner."""
     if _surely(stride < other) or _surely(stride >= other):
         return bool(stride < other)
@@ -100,8 +107,8 @@ def _is_inner(stride: Any, other: Any) -> bool:
     return False if _surely(stride % other == 0) else bool(stride < other)
 
 
-def _outermost_first(strides: Sequence[Any]) -> list[int]:
-    """By insertion, because torch.compile cannot call sorted() on symbolic numbers."""
+def _outermost_first(strides: Sequence[Int]) -> list[int]:
+    """Sorts the axes by insertion: torch.compile cannot call sorted() on symbolic numbers."""
     order: list[int] = []
     for dim, stride in enumerate(strides):
         place = len(order)
