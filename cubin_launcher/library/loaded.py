@@ -21,20 +21,20 @@ class Export(NativeCallable):
     """One form of a library's export. A call outside its ranges raises TypeError or ValueError."""
 
     def __init__(self, library: LoadedLibrary, index: int, form: int) -> None:
-        self._library, archive, graphs = library, library._archive, library._graphs
+        archive, graphs = library._archive, library._graphs
+        self._library, self._archive, self._graphs = library, archive, graphs
         name, export = list(archive.manifest["exports"].items())[index]
         self.__name__ = name + FORMS[form]
         self.__doc__ = export["forms"][self.__name__]["doc"]
-        self._archive, self._overloads = archive, export["overloads"]
-        self._source, self._form, self._graphs = (_open(archive.data), index), form, graphs
+        self._source, self._form = (_open(archive.data), index), form
+        self._overloads = export["overloads"]
         self._keywords = keywords(self._overloads, FORMS[form])
-        # The same function in tvm-ffi's convention.
         self.ffi: tvm_ffi.Function = native().ffi.library_function(*self._source, form, graphs)
 
     def __reduce__(self) -> Reduced:
         return getattr, (self._library, self.__name__)
 
-    def _make_entry(self) -> Any:
+    def _make_entry(self) -> Any:  # For the _into form, it returns a method of the entry.
         suffix = FORMS[self._form]
         name = self.__name__.removesuffix(suffix)
         handlers = self._refuse_trace, self._call_on_jax_arrays
@@ -46,7 +46,7 @@ class Export(NativeCallable):
     def __repr__(self) -> str:
         return f"<export {self.__name__} of {self._archive.path}>"
 
-    def _refuse_trace(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_trace(self, *args: object, **kwargs: object) -> NoReturn:
         raise refuse(
             f"{self.__name__}() of a built library cannot be traced",
             "call the wrapper that it was built from",
@@ -54,7 +54,7 @@ class Export(NativeCallable):
 
 
 class LoadedLibrary:
-    """Has each export as `name`, `name_into` and `name_resolve`, and `preload`."""
+    """An open library. It has `preload`, and `f`, `f_into` and `f_resolve` for each export `f`."""
 
     def __init__(self, archive: Archive, graphs: bool) -> None:
         self._archive, self._graphs = archive, graphs
@@ -77,9 +77,9 @@ class LoadedLibrary:
 
 @public
 def load(path: str | os.PathLike[str] | bytes, *, graphs: bool = False) -> LoadedLibrary:
-    """Opens a library that Library.build wrote, or its folder. Makes no driver call.
+    """Opens a library that Library.build wrote, given its file or folder. Makes no driver call.
 
-    `graphs` is as for cl.jit. A pickle gives the bytes of the library's section in place of a path.
+    `graphs` is as for cl.jit. Unpickling passes the archive's bytes in place of a path.
     """
     check_graphs("load", graphs)
     archive = unpack(path) if isinstance(path, bytes) else read_archive(Path(path).expanduser())
@@ -90,4 +90,4 @@ def load(path: str | os.PathLike[str] | bytes, *, graphs: bool = False) -> Loade
 
 @functools.cache
 def _open(archive: bytes) -> int:
-    return int(native().ffi.open_library(archive))
+    return native().ffi.open_library(archive)

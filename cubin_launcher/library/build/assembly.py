@@ -1,9 +1,9 @@
 """Merging what the workers built into a manifest, and into the parts of the archive."""
 
-import importlib.metadata
 import itertools
 import json
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from ... import disk_cache, dtypes
 from ...specs import Dim, TensorSpec
@@ -12,9 +12,10 @@ from ..declare.overload import Overload, Parameter
 from ..format import interfaces
 from ..format.archive import FORMAT
 from ..format.manifest import ExportFields, Manifest, OverloadFields, ParameterFields
+from .results import merge_outlines
 from .target import Built, BuiltOverload
 
-# The first driver for each major version of CUDA, and for each architecture that is newer.
+# The first driver for each CUDA version and each architecture that the oldest driver lacks.
 _DRIVER_FOR_CUDA = {13: 580}
 _DRIVER_FOR_CAPABILITY = {88: 580, 100: 570, 101: 570, 103: 575, 110: 580, 120: 570, 121: 575}
 _OLDEST_DRIVER, _NEWEST_FOR_OLDEST_DRIVER = 525, 90
@@ -23,14 +24,8 @@ _OLDEST_DRIVER, _NEWEST_FOR_OLDEST_DRIVER = 525, 90
 def assemble(
     name: str, overloads: Sequence[Overload], targets: dict[int, Built]
 ) -> tuple[Manifest, dict[str, bytes]]:
-    parts: dict[str, bytes] = {}
-    cubins = {}
-    for built in targets.values():
-        for digest, (data, facts) in built.cubins.items():
-            file = (
-                f"cubins/{disk_cache.readable(facts['kernel'])}-{facts['arch']}-{digest[:12]}.cubin"
-            )
-            parts[digest], cubins[digest] = data, {"file": file, **facts}
+    parts = {digest: data for built in targets.values() for digest, data in built.data.items()}
+    cubins = {digest: each for built in targets.values() for digest, each in built.cubins.items()}
 
     exports: dict[str, ExportFields] = {}
     for index, overload in enumerate(overloads):
@@ -41,9 +36,7 @@ def assemble(
         _check_into_is_unambiguous(export_name, export["overloads"])
         export["forms"] = interfaces.forms(export_name, export["overloads"])
 
-    versions = {
-        package: importlib.metadata.version(package) for package in ("apache-tvm-ffi", "triton")
-    }
+    versions = {package: version(package) for package in ("apache-tvm-ffi", "triton")}
     manifest: Manifest = {
         "format": FORMAT,
         "name": name,
@@ -56,15 +49,14 @@ def assemble(
 
 
 def _check_into_is_unambiguous(name: str, overloads: Sequence[OverloadFields]) -> None:
-    """One overload's first result must not pass for another's last parameter."""
+    """Raises if `_into` could take one overload's first result for another's last parameter."""
     for short, long in itertools.permutations(overloads, 2):
         extra = long["parameters"][len(short["parameters"]) :]
         if not extra or len(short["result_tensors"]) != len(extra) + len(long["result_tensors"]):
             continue
         pairs = zip(short["parameters"], long["parameters"], strict=False)
-        if all(a.get("dtype") == b.get("dtype") for a, b in pairs) and all(
-            "dtype" in p for p in extra
-        ):
+        start_alike = all(a.get("dtype") == b.get("dtype") for a, b in pairs)
+        if start_alike and all("dtype" in parameter for parameter in extra):
             raise ValueError(
                 f"Library.build(): {name}_into must be able to tell its overloads apart, got "
                 f"{short['signature']} and {long['signature']}, which take as many tensors with "
@@ -73,10 +65,10 @@ def _check_into_is_unambiguous(name: str, overloads: Sequence[OverloadFields]) -
 
 
 def _oldest_driver(capability: int, built: Built) -> int | None:
-    """None for an architecture whose first driver is not known."""
+    """Returns the first driver that runs these CUBINs, or None for an unknown architecture."""
     if capability > _NEWEST_FOR_OLDEST_DRIVER and capability not in _DRIVER_FOR_CAPABILITY:
         return None
-    majors = [facts["toolkit"] // 10 for _, facts in built.cubins.values()]
+    majors = [cubin["toolkit"] // 10 for cubin in built.cubins.values()]
     needs = [driver for cuda, driver in _DRIVER_FOR_CUDA.items() if max(majors, default=0) >= cuda]
     return max([_DRIVER_FOR_CAPABILITY.get(capability, _OLDEST_DRIVER), *needs])
 
@@ -89,13 +81,11 @@ def _overload(
         parts.update(named)
         return list(named)
 
-    outline = next(iter(by_arch.values())).outline
     for built in by_arch.values():
-        outline = outline.merged(built.outline, overload.name)
+        built.fields |= {"plans": stored(built.plans), "dense_plans": stored(built.dense_plans)}
+    outline = merge_outlines(overload.name, [built.outline for built in by_arch.values()])
     by_result = zip(*(built.shapes for built in by_arch.values()), strict=True)
-    shapes = [
-        first if all(other == first for other in rest) else None for first, *rest in by_result
-    ]
+    shapes = [each[0] if each.count(each[0]) == len(each) else None for each in by_result]
     return {
         "signature": str(overload),
         "dims": {
@@ -108,11 +98,7 @@ def _overload(
             {"optional": is_copy, "dtypes": sorted(names), "shape": shape}
             for (is_copy, names), shape in zip(outline.tensors, shapes, strict=True)
         ],
-        "targets": {
-            arch: built.facts
-            | {"plans": stored(built.plans), "dense_plans": stored(built.dense_plans)}
-            for arch, built in by_arch.items()
-        },
+        "targets": {arch: built.fields for arch, built in by_arch.items()},
     }
 
 

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 from ...lowering.triton_containers import kernel_arguments
-from ...shim.devices import Device
 from ...symbolic.algebra import build
 from ...symbolic.expr import Expr, leaves_of
 from ...symbolic.numbers import Symbolic, expr_of
@@ -15,38 +13,32 @@ from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
 
 
 class Budget:
-    def __init__(self, calls: DeclaredCalls, device: Device, limit: int) -> None:
-        self._calls, self._device, self._limit = calls, device, limit
+    def __init__(self, calls: DeclaredCalls, limit: int) -> None:
+        self._calls, self._limit = calls, limit
         self._constexprs: dict[Expr, str] = {}
         self._pins: defaultdict[Expr, dict[Guard, str]] = defaultdict(dict)
 
-    def name_constexprs(self, constexprs: Mapping[str, Any]) -> None:
+    def name_constexprs(self, constexprs: Mapping[str, object]) -> None:
         for name, value in constexprs.items():
-            for item in (
-                expr_of(leaf)
-                for leaf in kernel_arguments.leaves(value)
-                if isinstance(leaf, Symbolic)
-            ):
+            for item in map(expr_of, kernel_arguments.leaves(value, Symbolic)):
                 self._constexprs.setdefault(build("bits", item) if item.is_float else item, name)
 
     def reason_for(self, pin: Guard, line: str) -> str:
         return self._constexprs.get(pin.left, f"the code at {line}")
 
-    def spend(self, scope: Scope, point: Point, *, plans: int = 0, cubins: int = 0) -> None:
-        """Takes note of a trace or a variant, and of the total so far."""
+    def spend(self, scope: Scope, point: Point, total: int) -> None:
+        """Notes the pins of a plan or a variant. `total` counts the plans or the CUBINs so far."""
         what = "CUBINs" if scope.parent else "plans"
         earlier = list(scope.parent.guards if scope.parent else ())
         for guard, line in scope.guards.items():
             if guard in scope.pins:
-                # A look along each Dim spares most hopeless builds the wait for the limit.
-                if (
-                    guard.left not in self._pins
-                    and self._count(guard, earlier, point) > self._limit
-                ):
+                # Sampling a new pin's values stops most hopeless builds long before the limit.
+                is_new = guard.left not in self._pins
+                if is_new and self._count(guard, earlier, point) > self._limit:
                     raise self._too_many(what, guard, line)
                 self._pins[guard.left][guard] = line
             earlier += [] if scope.parent else [guard]
-        if max(plans, cubins) > self._limit:
+        if total > self._limit:
             most = max(self._pins.values(), key=len, default={})
             raise self._too_many(what, *next(iter(most.items()), (None, "")))
 
@@ -70,6 +62,6 @@ class Budget:
             )
         return ValueError(
             f"{calls.overload.name}: an overload may need at most {self._limit} {what} for "
-            f"sm_{self._device.capability}, and this one needs more, {cause}; narrow the range, "
+            f"sm_{calls.device.capability}, and this one needs more, {cause}; narrow the range, "
             "round the value to a power of two, pass it as a plain argument, or raise max_cubins"
         )

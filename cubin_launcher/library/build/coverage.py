@@ -1,13 +1,13 @@
 """Finding the plans and variants that serve every call which an overload declares.
 
-A plan's guards say which calls it serves. For each guard, plan/search.py looks for a declared call
-that breaks it, and that call is traced in turn. The variants of each step are found the same way.
+A plan's guards say which calls it serves. For each guard, symbolic/search.py looks for a declared
+call that breaks it, which is traced in turn. The variants of each step are found the same way.
 """
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from ...errors import CompileError
 from ...kernels.cubin import Cubin
@@ -26,12 +26,15 @@ from ...tracing.tracer import FIXED_FACTS, record, scope_without
 from ...tuning import policy
 from ...tuning.variants import Recording
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
+from ..format.manifest import AutotunedFields
 from ..format.tuning_record import Tuned
 from . import aliasing, recorded_configs
 from .budget import Budget
 from .refusals import Refusals
 
-# Code that depends on their number is built for each GPU only if that makes few kinds of it.
+_T = TypeVar("_T")
+
+# If the number of multiprocessors leads to more versions of the code, only one number is served.
 _MAX_CODES_BY_MULTIPROCESSORS = 8
 
 # Generic code serves what the search for specialised code misses, so that one may give up early.
@@ -39,13 +42,13 @@ _MAX_BOXES_FOR_SPECIALIZED = 2000
 
 
 class MultiprocessorsFixed(Exception):
-    """The wrapper builds their number into a plan or a kernel. The argument says where."""
+    """The wrapper builds the number of multiprocessors into its code. The message says where."""
 
 
 @dataclass
 class Found:
     recording: Recording
-    point: Point  # A call that it serves.
+    point: Point  # The call at which the plan was traced.
     is_dense: bool
 
 
@@ -53,11 +56,10 @@ class Coverage:
     def __init__(self, calls: DeclaredCalls, stand_in: StandIn, max_cubins: int) -> None:
         self.calls, self._stand_in = calls, stand_in
         self.plans: list[Found] = []
-        self.refusals = Refusals(calls, stand_in.device)
+        self.refusals = Refusals(calls)
         self.distinct: set[tuple[int, int]] = set()  # Parameters that must not be one tensor.
-        self.choices: dict[str, dict[str, Any]] = {}  # By autotuned kernel, for the manifest.
-        self._budget = Budget(calls, stand_in.device, max_cubins)
-        self._show = calls.printer()
+        self.autotuned: dict[str, AutotunedFields] = {}  # By kernel, for the manifest.
+        self._budget = Budget(calls, max_cubins)
 
     def trace(self) -> None:
         space = self.calls.space.fixing({})
@@ -67,7 +69,7 @@ class Coverage:
         self.refusals.note_undecided(space)
 
     def survey(self, tuned: Sequence[Tuned]) -> dict[Hashable, Callable[[], Cubin]]:
-        """What compiles each CUBIN that `complete` will want. Compiles nothing itself."""
+        """Returns a function to compile each CUBIN that `complete` will need. Compiles nothing."""
         wanted: dict[Hashable, Callable[[], Cubin]] = {}
 
         def visit(site: Site, device: Device, loose: Loose, is_generic: bool) -> None:
@@ -87,7 +89,7 @@ class Coverage:
         for found in self.plans:
             for site, step in zip(found.recording.sites, found.recording.plan.steps, strict=True):
                 made = self._cover_step(found, site, lower, lambda: 0)
-                step[:] = [Variant(guards, *variant) for guards, variant in made.items() if variant]
+                step[:] = [Variant(guards, *variant) for guards, variant in made.items()]
         self.plans = [found for found in self.plans if all(found.recording.plan.steps)]
         self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
 
@@ -102,20 +104,17 @@ class Coverage:
         try:
             recording = record(self.calls.overload, request, scope, self._stand_in, dense=is_dense)
         except Exception as error:
-            if isinstance(error, LookupError):  # By a number that was made up.
+            if isinstance(error, LookupError):  # The key may be a number that the search made up.
                 self._check_pins(scope, point)
             return self.refusals.judge(error, scope, point, is_promised=False)
         self._check_pins(scope, point)
         if not is_dense:
-            self.distinct |= aliasing.sensitive_pairs(
-                self.calls, point, recording, self._trace_eager
-            )
+            self.distinct |= aliasing.sensitive_pairs(self.calls, point, recording, self._record)
         self.plans.append(Found(recording, point, is_dense))
-        count = sum(found.is_dense == is_dense for found in self.plans)
-        self._budget.spend(scope, point, plans=count)
+        self._budget.spend(scope, point, sum(found.is_dense == is_dense for found in self.plans))
         return scope.guards
 
-    def _trace_eager(self, request: Request) -> Recording:
+    def _record(self, request: Request) -> Recording:
         scope = scope_without(request, *FIXED_FACTS)
         return record(self.calls.overload, request, scope, self._stand_in)
 
@@ -123,12 +122,12 @@ class Coverage:
         self,
         found: Found,
         site: Site,
-        make: Callable[[Site, Device, Loose, bool], Any],
+        make: Callable[[Site, Device, Loose, bool], _T],
         count_cubins: Callable[[], int],
-    ) -> dict[tuple[Guard, ...], Any]:
-        """What `make` gives, by its conditions: first for the code that Triton's JIT would run on
-        the plan's aligned pointers, then for generic code."""
-        made: dict[tuple[Guard, ...], Any] = {}
+    ) -> dict[tuple[Guard, ...], _T]:
+        """Calls `make` for each variant of a step, and returns its results by their conditions.
+        The code that Triton's JIT would run on aligned pointers comes first, then generic code."""
+        made: dict[tuple[Guard, ...], _T] = {}
 
         def serve(is_generic: bool, own: list[tuple[Guard, ...]], point: Point) -> Iterable[Guard]:
             request = self.calls.request(point)
@@ -150,13 +149,13 @@ class Coverage:
             self._check_pins(scope, point)
             own.append(tuple(scope.guards))
             made.setdefault(own[-1], product)
-            self._budget.spend(scope, point, cubins=count_cubins())
+            self._budget.spend(scope, point, count_cubins())
             return own[-1]
 
         aligned = self.calls.space.fixing({a: found.point[a] for a in self.calls.addresses})
         aligned.max_boxes = _MAX_BOXES_FOR_SPECIALIZED
         if all(call.is_built_in for call in site.candidates[0].calls):
-            # No JIT's code has to be matched, and a copy of many axes has very many kinds.
+            # A built-in step need not match Triton's JIT, and has too many variants if it tries.
             aligned = self.calls.round_sizes(aligned)
         guards, everywhere = found.recording.plan.guards, self.calls.space.fixing({})
         aligned.cover(guards, found.point, functools.partial(serve, False, []))
@@ -171,19 +170,17 @@ class Coverage:
     def _ranked(
         self, site: Site, tuned: Sequence[Tuned], is_generic: bool
     ) -> list[tuple[Candidate, bool]]:
-        """The candidates in the order in which to try them, each with whether it was tuned."""
+        """Returns the candidates in the order to try them, each with whether it was tuned."""
         untuned = [(candidate, False) for candidate in site.candidates]
         if len(untuned) == 1:
             return untuned
-        key = recorded_configs.plain(
-            kernel_arguments.map(peek, site.key) if is_generic else site.key
-        )
+        key = kernel_arguments.map(peek, site.key) if is_generic else site.key
         winner = recorded_configs.nearest(site, key, tuned)
         return [(winner, True), *untuned] if winner else untuned
 
     def _lower(
         self, tuned: Sequence[Tuned], site: Site, device: Device, loose: Loose, is_generic: bool
-    ) -> tuple[Any, str]:
+    ) -> tuple[tuple[Launch, ...], str]:
         def lower(ranked: tuple[Candidate, bool]) -> tuple[Launch, ...]:
             launches = ranked[0].lower(device, loose)
             check_shared_memory(launches, device)
@@ -193,21 +190,20 @@ class Coverage:
         (candidate, is_tuned), launches = policy.first_that_fits(ranking, lower)
         check_grids(launches)
         if len(site.candidates) > 1:
-            self._note_choice(site, candidate, is_tuned, is_generic)
+            self._note_choice(site, candidate, is_tuned or is_generic)
         return launches, str(candidate.config or "")
 
-    def _note_choice(self, site: Site, chosen: Candidate, is_tuned: bool, is_generic: bool) -> None:
-        empty = {"tuned": True, "chosen": [], "configs": []}
-        choice: dict[str, Any] = self.choices.setdefault(recorded_configs.kernel_name(site), empty)
-        choice["tuned"] &= is_tuned or is_generic
-        for listed, candidates in (("chosen", [chosen]), ("configs", site.candidates)):
+    def _note_choice(self, site: Site, chosen: Candidate, is_tuned: bool) -> None:
+        empty: AutotunedFields = {"tuned": True, "chosen": [], "configs": []}
+        noted = self.autotuned.setdefault(recorded_configs.kernel_name(site), empty)
+        noted["tuned"] &= is_tuned
+        for own, candidates in ((noted["chosen"], [chosen]), (noted["configs"], site.candidates)):
             fields = [recorded_configs.config_fields(candidate.config) for candidate in candidates]
-            choice[listed] += [config for config in fields if config not in choice[listed]]
+            own += [config for config in fields if config not in own]
 
     def _check_pins(self, scope: Scope, point: Point) -> None:
-        for guard, line in scope.guards.items():
-            if guard not in scope.pins:
-                continue
+        pins = {guard: line for guard, line in scope.guards.items() if guard in scope.pins}
+        for guard, line in pins.items():
             if leaves_of(guard.left) == [MULTIPROCESSORS]:
                 values = self.calls.space.values_along(MULTIPROCESSORS, guard.left, (), point, 256)
                 if len(values) > _MAX_CODES_BY_MULTIPROCESSORS:
@@ -215,8 +211,8 @@ class Coverage:
             elif numbers := self.calls.numbers_in(guard):
                 remedy = "add an export for each value" if numbers[0].is_float else "give a cl.Dim"
                 raise TypeError(
-                    f"{self.calls.overload.name}: '{self._show.expr(numbers[0])}' must have a "
-                    f"range, because {self._budget.reason_for(guard, line)} needs its value, got "
-                    f"the type {'float' if numbers[0].is_float else 'int'}; build a value in, or "
-                    f"{remedy}"
+                    f"{self.calls.overload.name}: '{self.calls.printer().expr(numbers[0])}' must "
+                    f"have a range, because {self._budget.reason_for(guard, line)} needs its "
+                    f"value, got the type {'float' if numbers[0].is_float else 'int'}; build a "
+                    f"value in, or {remedy}"
                 )

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -11,7 +10,6 @@ from ... import dtypes
 from ...compat import torch_api
 from ...lowering.sites import Site
 from ...lowering.triton_containers import kernel_arguments
-from ...shim import devices
 from ...shim.arguments import FlatArgument
 from ...shim.devices import Device
 from ...symbolic.expr import Values
@@ -28,13 +26,8 @@ from .coverage import Coverage
 _MAX_DEFAULT_INPUT_BYTES = 256 * 2**20
 
 
-def find_gpu(capability: int) -> Device | None:
-    """Tuning makes its data with torch, so that must have CUDA too."""
-    return devices.find_gpu(capability) if torch_api.has_cuda() else None
-
-
 def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]:
-    """The entries that `known` lacks."""
+    """Tunes each kernel and key that `known` lacks, and returns the new winners."""
     calls = coverage.calls
     added: list[Tuned] = []
     for point in _tuning_points(calls):
@@ -42,15 +35,14 @@ def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]
             point = {**point, MULTIPROCESSORS: gpu.multiprocessors}
         values = Values(calls.request(point).read)
         for found in coverage.plans:
-            guards = found.recording.plan.guards
-            if not found.is_dense and all_hold(guards, values):
+            if not found.is_dense and all_hold(found.recording.plan.guards, values):
                 added += _tune_plan(found.recording, calls, point, gpu, [*known, *added])
                 break
     return added
 
 
 def _tuning_points(calls: DeclaredCalls) -> list[Point]:
-    """A Dim with no `tune_at` takes its largest size, halved until the inputs are modest."""
+    """Returns the calls to tune. A Dim with no `tune_at` is at its maximum, halved to fit."""
     choices = [dim.tune_at or [dim.max] for dim in calls.dims.values()]
     points: list[Point] = []
     for sizes in itertools.product(*choices):
@@ -69,14 +61,14 @@ def _tune_plan(
     recording: Recording, calls: DeclaredCalls, point: Point, gpu: Device, known: Sequence[Tuned]
 ) -> list[Tuned]:
     request = calls.request(point)
-    missing: list[tuple[Site, Any]] = []
+    missing: list[tuple[Site, tuple[object, ...]]] = []
     for site in recording.sites:
         if len(site.candidates) > 1:
             with Scope(Values(request.read), recording.scope).entered():
                 key = kernel_arguments.map(peek, site.key)
-            same_key = [entry for entry in known if entry.key == recorded_configs.plain(key)]
-            if winner := recorded_configs.nearest(site, recorded_configs.plain(key), same_key):
-                policy.remember(site.tuner, gpu, key, winner.config)
+            same_key = [each for each in known if each.key == recorded_configs.plain(key)]
+            if candidate := recorded_configs.nearest(site, key, same_key):
+                policy.remember(site.tuner, gpu, key, candidate.config)
             else:
                 missing.append((site, key))
     if not missing:
@@ -84,10 +76,8 @@ def _tune_plan(
 
     tensors = [_made_up(argument, gpu) for argument in request.arguments]
     arguments = [
-        argument.with_tensor(address=x.data_ptr(), ordinal=gpu.ordinal)
-        if x is not None
-        else argument
-        for argument, x in zip(request.arguments, tensors, strict=True)
+        each if x is None else each.with_tensor(address=x.data_ptr(), ordinal=gpu.ordinal)
+        for each, x in zip(request.arguments, tensors, strict=True)
     ]
     device = replace(gpu, multiprocessors=request.device.multiprocessors)
     request = replace(request, arguments=arguments, device=device)
@@ -98,16 +88,16 @@ def _tune_plan(
     added: list[Tuned] = []
     for site, key in missing:
         if (winner := policy.known_winner(site.tuner, gpu, key)) is None:
-            continue  # It could not be tuned safely, and a warning has said why.
+            continue  # The kernel could not be tuned safely, and a warning has said why.
         config = recorded_configs.config_fields(winner)
         name = recorded_configs.kernel_name(site)
-        entry = Tuned(f"sm_{gpu.capability}", name, recorded_configs.plain(key), config, gpu.name)
-        added += [entry] * (entry not in added)
+        tuned = Tuned(f"sm_{gpu.capability}", name, recorded_configs.plain(key), config, gpu.name)
+        added += [tuned] * (tuned not in added)
     return added
 
 
-def _made_up(argument: FlatArgument, gpu: Device) -> Any:
-    """Random floats; zeros for all else, since 0 is the one index that is always valid."""
+def _made_up(argument: FlatArgument, gpu: Device) -> torch.Tensor | None:
+    """Returns random floats for a tensor, or else zeros, since 0 is always a valid index."""
     if argument.kind != "tensor":
         return None
     shape, dtype = argument.tensor.shape, dtypes.BY_PACKED[argument.tensor.dtype]

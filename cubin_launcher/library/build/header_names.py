@@ -1,6 +1,6 @@
 """How a C++ host can refer to a library, given that its name may be taken there already.
 
-The name is that of a namespace and of a header. Which names the system's and tvm-ffi's headers
+The library's name also names a namespace and a header. What the system's and tvm-ffi's headers
 declare or include differs between machines, so the compiler is asked.
 """
 
@@ -11,18 +11,17 @@ import warnings
 from pathlib import Path
 
 from ... import disk_cache
+from ...compat.tvm_ffi_api import tvm_ffi
 from ...errors import CompileError
+from ...shim import build
 from . import sources
 from .sources import HostNames
 
 
 def names_for_host(library: str) -> HostNames:
-    """The plainest that compile. Warns if the namespace cannot be the library's name."""
-    from ...compat.tvm_ffi_api import tvm_ffi
-    from ...shim import build
-
+    """Returns the plainest names that compile. Warns if the namespace is not the library's name."""
     usual = HostNames(library, is_in_include_path=True)
-    key_fields = [_empty_header(library, usual), build.compiler(), tvm_ffi.__version__]
+    key_fields = [sources.header(library, {}, usual), build.compiler(), tvm_ffi.__version__]
     item = disk_cache.Item("shim", "host_names", key_fields)
     stored = item.read() or item.write(disk_cache.Stored(_search(library)._asdict(), {}))
     names = HostNames(**stored.metadata)
@@ -36,30 +35,21 @@ def names_for_host(library: str) -> HostNames:
 
 
 def _search(library: str) -> HostNames:
-    logs = []
     for namespace in (library, f"{library}_"):
         for is_in_include_path in (True, False):
             done = _compile(library, names := HostNames(namespace, is_in_include_path))
             if done.returncode == 0:
                 return names
-            logs.append(done.stderr)
     raise CompileError(
         f"Library.build(): a header for a library named {library!r} does not compile; check the "
-        f"compiler, or choose another name:\n{logs[-1]}"
+        f"compiler, or choose another name:\n{done.stderr}"
     )
 
 
-def _empty_header(library: str, names: HostNames) -> str:
-    return sources.header(library, {}, names)
-
-
 def _compile(library: str, names: HostNames) -> subprocess.CompletedProcess[str]:
-    from ...compat.tvm_ffi_api import tvm_ffi
-    from ...shim import build
-
     build.check_compiler()
     with tempfile.TemporaryDirectory(prefix="cubin_launcher_") as folder:
-        Path(folder, f"{library}.h").write_text(_empty_header(library, names))
+        Path(folder, f"{library}.h").write_text(sources.header(library, {}, names))
         command = [*shlex.split(build.compiler()), "-std=c++17", "-fsyntax-only", "-Wfatal-errors"]
         command += ["-isystem" if names.is_in_include_path else "-iquote", folder]
         for find in (tvm_ffi.libinfo.find_include_path, tvm_ffi.libinfo.find_dlpack_include_path):

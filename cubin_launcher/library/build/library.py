@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ... import disk_cache
@@ -40,7 +41,7 @@ class Library:
         self._overloads: list[Overload] = []
         self._file: str | None = None  # Set if each worker is to run this FILE.py[:object] itself.
 
-    def add(self, name: str, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def add(self, name: str, wrapper: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Exports `wrapper(*args, **kwargs)`. Adding a name again adds an overload.
 
         Each TensorSpec, Dim, `int` and `float` among the arguments becomes a parameter, in the
@@ -108,21 +109,17 @@ class Library:
                 tuned.extend(added)
                 tuning_record.write_record(record, tuned)
 
-        load_overloads = self._pickled()
+        load_overloads = self._pickled_loader()
         threads = -(-worker_pool.cpu_count() // len(capabilities))
-        jobs = []
+        build_dir, settings, jobs = disk_cache.build_dir(), torch_api.portable_settings(), []
         for capability in capabilities:
-            own = [entry for entry in tuned if entry.arch == f"sm_{capability}"]
-            options = Options(
-                capability, counts.get(capability), int(max_cubins), own, tune, threads
-            )
-            jobs.append(
-                Job(options, disk_cache.build_dir(), torch_api.portable_settings(), load_overloads)
-            )
-        native()  # Built here once, and not by every worker.
-        targets = dict(
-            zip(capabilities, worker_pool.run_workers(self._name, jobs, keep), strict=True)
-        )
+            own = [winner for winner in tuned if winner.arch == f"sm_{capability}"]
+            count = counts.get(capability)
+            options = Options(capability, count, int(max_cubins), own, tune, threads)
+            jobs.append(Job(options, build_dir, settings, load_overloads))
+        native()  # Build the shim once here, so that the workers need not.
+        finished = worker_pool.run_workers(self._name, jobs, keep)
+        targets = dict(zip(capabilities, finished, strict=True))
 
         for capability, built in targets.items():
             if [each.signature for each in built.overloads] != list(map(str, self._overloads)):
@@ -133,8 +130,8 @@ class Library:
             for warning in built.warnings:
                 warnings.warn(warning, stacklevel=2)
         text = "".join(f"{each.text}\n" for built in targets.values() for each in built.overloads)
-        described, parts = assembly.assemble(self._name, self._overloads, targets)
-        return output.write_library(root / self._name, described, parts, text, engines)
+        manifest, parts = assembly.assemble(self._name, self._overloads, targets)
+        return output.write_library(root / self._name, manifest, parts, text, engines)
 
     def __reduce__(self) -> Reduced:
         added = [(each.name, each.__wrapped__, each.args, each.kwargs) for each in self._overloads]
@@ -145,8 +142,8 @@ class Library:
             self.add(name, wrapper, *args, **kwargs)
         vars(self).update(state)  # The first release stored the attributes themselves.
 
-    def _pickled(self) -> bytes:
-        """A function that gives a worker the overloads."""
+    def _pickled_loader(self) -> bytes:
+        """Returns a pickled function, which a worker calls to get the overloads."""
         if self._file is not None:
             return pickle.dumps(functools.partial(_overloads_of, self._file))
         _warn_if_script_asks_the_gpu()
@@ -161,8 +158,8 @@ class Library:
 
 
 def library_in(file: str) -> Library:
-    """Runs FILE.py[:object]. Its build will run it again for each architecture."""
-    library: Library = definition_file.find(file, Library)
+    """Runs FILE.py[:object] and returns its library, whose workers will each run the file again."""
+    library = definition_file.find(file, Library)
     library._file = file
     return library
 
@@ -192,11 +189,9 @@ def _read_multiprocessors(counts: Mapping[str, int], capabilities: list[int]) ->
 
 
 def _warn_if_script_asks_the_gpu() -> None:
-    frame: Any = sys._getframe()
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
-        "__main__",
-        "<module>",
-    ):
+    frame: FrameType | None = sys._getframe()
+    top_level = ("__main__", "<module>")
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != top_level:
         frame = frame.f_back
     if frame and (queries := sorted(_DEVICE_QUERIES.intersection(frame.f_code.co_names))):
         warnings.warn(

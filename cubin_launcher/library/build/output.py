@@ -1,4 +1,4 @@
-"""The folder that a build writes."""
+"""Writing a library's folder. `clean` imports this without torch, so some imports are delayed."""
 
 import json
 import warnings
@@ -10,11 +10,11 @@ from ...errors import Error
 from ..format import archive
 from ..format.engines import ENGINES, Engine, describe_nodes
 from ..format.manifest import Manifest
-from . import header_names, sources
+from . import sources
 
-# A response file, which neither ninja nor the shell reads. Only the exports are visible, so that
-# libraries of different releases never bind to each other's runtime. A library is never unloaded,
-# because results and captured graphs can outlive the handle to it.
+# These go in a response file, where neither ninja nor the shell expands $ORIGIN. Only the exports
+# are visible, so that libraries of different releases never bind to each other's runtime. A library
+# is never unloaded, because results and captured graphs can outlive the handle to it.
 _LINKER_FLAGS = """
 -Wl,--version-script=exports.map -Wl,-z,nodelete -Wl,-soname,{file_name} -Wl,-rpath,$ORIGIN
 """
@@ -23,34 +23,19 @@ TVM_FFI_FILE = "libtvm_ffi.so"
 
 
 def _link(
-    file_name: str,
-    source: str,
-    parts: Mapping[str, bytes],
-    symbols: Sequence[str],
-    **objects: bytes,
+    file_name: str, source: str, parts: Mapping[str, bytes], symbols: Sequence[str], **extra: bytes
 ) -> bytes:
     from ...shim import build
 
     inputs = {
         "library.cc": source.encode(),
         **build.runtime_objects(),
-        **{f"{name}.o": data for name, data in objects.items()},
+        **{f"{name}.o": data for name, data in extra.items()},
         "archive.bin": archive.pack(parts),
         "exports.map": f"{{ global: {'; '.join(symbols)}; local: *; }};".encode(),
         "flags.txt": _LINKER_FLAGS.format(file_name=file_name).encode(),
     }
     return build.link("library", inputs, ["@flags.txt"])
-
-
-def _engine_library(
-    engine: Engine, headers: Path, manifest: Manifest, parts: Mapping[str, bytes]
-) -> bytes:
-    from ...shim import build
-
-    nodes = describe_nodes(engine, manifest, disk_cache.digest(archive.pack(parts)))
-    adapter = build.engine_object(engine.name, headers, engine.header)
-    file_name, source = engine.file_name(manifest["name"]), sources.archive_source()
-    return _link(file_name, source, {**parts, "nodes": nodes}, engine.symbols, engine=adapter)
 
 
 def write_library(
@@ -60,11 +45,13 @@ def write_library(
     plans_text: str,
     engines: Sequence[tuple[Engine, Path]],
 ) -> Path:
-    """Every file appears whole, and none changes unless all could be written.
+    """Writes every file whole, or changes none of them. Returns the shared library's path.
 
     `engines` are those to write a library for, each with the folder of its headers.
     """
     from ...compat.tvm_ffi_api import tvm_ffi
+    from ...shim import build
+    from . import header_names
 
     name, home = manifest["name"], Path(tvm_ffi.__file__).parent
     if f"lib{name}.so" == TVM_FFI_FILE:
@@ -73,12 +60,15 @@ def write_library(
             raise ValueError(f"Library.build(): {clash}; choose another name")
         warnings.warn(f"{clash}, so only Python can load it; choose another name", stacklevel=3)
     host = header_names.names_for_host(name)
-    for_engines = {
-        folder / engine.file_name(name): _engine_library(engine, headers, manifest, parts)
-        for engine, headers in engines
-    }
-    if for_engines:  # Nothing else in an engine's process would have loaded it.
-        for_engines[folder / TVM_FFI_FILE] = (home / "lib" / TVM_FFI_FILE).read_bytes()
+    files = {folder / cubin["file"]: parts[digest] for digest, cubin in manifest["cubins"].items()}
+    for engine, headers in engines:
+        nodes = describe_nodes(engine, manifest, disk_cache.digest(archive.pack(parts)))
+        adapter = build.engine_object(engine.name, headers, engine.header)
+        file, source = engine.file_name(name), sources.archive_source()
+        with_nodes = {**parts, "nodes": nodes}
+        files[folder / file] = _link(file, source, with_nodes, engine.symbols, engine=adapter)
+    if engines:  # Nothing else in an engine's process would have loaded tvm-ffi.
+        files[folder / TVM_FFI_FILE] = (home / "lib" / TVM_FFI_FILE).read_bytes()
     contents = [
         _link(f"lib{name}.so", sources.library_source(manifest), parts, _SYMBOLS),
         sources.header(name, manifest["exports"], host).encode(),
@@ -87,8 +77,6 @@ def write_library(
         plans_text.encode(),
         json.dumps(manifest, indent=1).encode(),
     ]
-    files = {folder / facts["file"]: parts[digest] for digest, facts in manifest["cubins"].items()}
-    files |= for_engines
     files |= zip(_main_files(folder), contents, strict=True)
     try:
         (folder / "cubins").mkdir(parents=True, exist_ok=True)
@@ -111,15 +99,13 @@ def _main_files(folder: Path) -> list[Path]:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """What a build wrote there, by the manifest inside the library. Empty if there is none."""
+    """Returns the files that a build wrote in `folder`, or [] if it has no readable library."""
     try:
         manifest = archive.read_archive(_main_files(folder)[0]).manifest
     except (OSError, ValueError, Error):
         return []
-    cubins = [folder / "cubins" / Path(facts["file"]).name for facts in manifest["cubins"].values()]
+    cubins = [folder / "cubins" / Path(cubin["file"]).name for cubin in manifest["cubins"].values()]
     drafts = filter(disk_cache.is_draft, [*folder.glob(".*"), *folder.glob("cubins/.*")])
     engines = [path for e in ENGINES if (path := folder / e.file_name(folder.name)).is_file()]
     engines += [folder / TVM_FFI_FILE] if engines else []
-    return [
-        path for path in (*cubins, *drafts, *engines, *_main_files(folder)[::-1]) if path.is_file()
-    ]
+    return list(filter(Path.is_file, [*cubins, *drafts, *engines, *_main_files(folder)[::-1]]))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...errors import CompileError, Error
-from ...shim.devices import Device
 from ...symbolic.expr import leaves_of
 from ...symbolic.scope import Guard, Scope
 from ...symbolic.search import Point, Space
@@ -14,16 +13,16 @@ _REFUSALS = (AssertionError, ArithmeticError, RuntimeError, ValueError)
 
 
 class Refusals:
-    def __init__(self, calls: DeclaredCalls, device: Device) -> None:
-        self._calls, self._device, self._show = calls, device, calls.printer()
-        self.texts: dict[str, None] = {}  # For the manifest, and so for the call's error.
+    def __init__(self, calls: DeclaredCalls) -> None:
+        self._calls, self._show = calls, calls.printer()
+        self.texts: dict[str, None] = {}  # The manifest keeps these for a refused call's error.
         self.warnings: dict[str, None] = {}
         self.failures: list[tuple[Point, Exception]] = []
 
     def judge(
         self, error: Exception, scope: Scope, point: Point, *, is_promised: bool
     ) -> tuple[Guard, ...]:
-        """Raises the error, or gives the guards of the calls that fail alike."""
+        """Returns the guards of the calls that are refused alike. Raises if it is no refusal."""
         is_compilers = isinstance(error, CompileError)
         is_refusal = isinstance(error, _REFUSALS) and (is_compilers or not isinstance(error, Error))
         if is_promised or not is_refusal:
@@ -34,9 +33,8 @@ class Refusals:
         while guards and (guards[-1] in scope.pins or guards[-1].op == "defined"):
             guards.pop()  # Writing the message pins the values in it.
         unranged = {*self._calls.numbers, *self._calls.addresses}
-        causes = [
-            g for g in guards if g.op != "defined" and unranged & {*leaves_of(g.left, g.right)}
-        ]
+        compared = [guard for guard in guards if guard.op != "defined"]
+        causes = [guard for guard in compared if unranged & {*leaves_of(guard.left, guard.right)}]
         where = " and ".join(map(self._show.guard, causes[-4:]))
         where = where or f"{self._calls.describe(point) or 'an unaligned pointer'} and the like"
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
@@ -46,7 +44,7 @@ class Refusals:
         return tuple(guards)
 
     def check_sizes_are_served(self, plans: Sequence[Sequence[Guard]]) -> None:
-        """A failure is the Dims' fault if, at its sizes, no value of the other parameters works."""
+        """Raises a failure's error if, at its sizes, no value of the other parameters works."""
         for point, error in self.failures:
             space = self._calls.space.fixing({leaf: point[leaf] for leaf in self._calls.dims})
             if not any(map(space.may_meet, plans)):
@@ -61,9 +59,9 @@ class Refusals:
             ] = None
 
     def with_context(self, error: Exception, point: Point) -> Exception:
-        """The error, saying for which call it was raised."""
+        """Returns the error, with a message that also says for which call it was raised."""
         calls = self._calls
-        context = f"while building {calls.overload.name} for sm_{self._device.capability}"
+        context = f"while building {calls.subject}"
         context += f" with {values}" if (values := calls.describe(point)) else ""
         if any(point[leaf] != calls.space.typical[leaf] for leaf in calls.dims):
             context += "; every size in range must work, so narrow the Dim"

@@ -1,16 +1,13 @@
 """An overload's result, in terms that mean the same in every process and every language."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 from ...plan.plan import Plan, ResultNode
 from ...shim import objects
-from ...symbolic.expr import (
-    Expr,
-)
+from ...symbolic.expr import Expr
 from ...symbolic.formulas import Formula, formula_of
 from ...symbolic.scope import Guard
 from ...symbolic.search import Space
@@ -24,21 +21,25 @@ _GROUP_KINDS = {objects.TUPLE: "tuple", objects.LIST: "list", objects.DICT: "dic
 class Outline:
     type: ResultType
     # For each result tensor: whether it is a copy in every plan, and its dtypes.
-    tensors: tuple[tuple[bool, frozenset[str]], ...]
+    tensors: list[tuple[bool, set[str]]]
 
-    def merged(self, other: Outline, subject: str) -> Outline:
-        if len(self.tensors) != len(other.tensors):
+
+def merge_outlines(subject: str, outlines: Sequence[Outline]) -> Outline:
+    merged, *others = outlines
+    for other in others:
+        if len(merged.tensors) != len(other.tensors):
             raise ValueError(
                 f"{subject}: the wrapper must return as many tensors in every call, got "
-                f"{len(self.tensors)} and {len(other.tensors)}; add an overload for each case"
+                f"{len(merged.tensors)} and {len(other.tensors)}; add an overload for each case"
             )
-        pairs = zip(self.tensors, other.tensors, strict=True)
-        tensors = tuple((ours[0] and theirs[0], ours[1] | theirs[1]) for ours, theirs in pairs)
-        return Outline(common_type(self.type, other.type), tensors)
+        pairs = zip(merged.tensors, other.tensors, strict=True)
+        tensors = [(ours[0] and theirs[0], ours[1] | theirs[1]) for ours, theirs in pairs]
+        merged = Outline(common_type(merged.type, other.type), tensors)
+    return merged
 
 
 def portable(plan: Plan) -> Plan:
-    """A named tuple or a dataclass becomes a tuple: its class is absent where a library runs."""
+    """Returns the plan with plain containers in its result, since a library has no user classes."""
     return replace(plan, result=tuple(_portable_node(plan.name, node) for node in plan.result))
 
 
@@ -56,23 +57,13 @@ def _portable_node(function: str, node: ResultNode) -> ResultNode:
 
 
 def outline(subject: str, eager: Sequence[Plan], dense: Sequence[Plan]) -> Outline:
-    """Of the plans together."""
-    result_type = _type_of(iter(eager[0].result))
-    for plan in eager[1:]:
-        result_type = common_type(result_type, _type_of(iter(plan.result)))
-    first, *others = (
-        Outline(
-            result_type,
-            tuple(
-                (tensor.copy is not None, frozenset([tensor.layout.dtype.name]))
-                for tensor in plan.result_tensors
-            ),
-        )
+    """Returns the outline of all plans: the type from `eager`, and the tensors from `dense`."""
+    result_type = functools.reduce(common_type, (_type_of(iter(plan.result)) for plan in eager))
+    by_plan = [
+        [(tensor.copy is not None, {tensor.layout.dtype.name}) for tensor in plan.result_tensors]
         for plan in dense
-    )
-    for other in others:
-        first = first.merged(other, subject)
-    return first
+    ]
+    return merge_outlines(subject, [Outline(result_type, tensors) for tensors in by_plan])
 
 
 def _type_of(nodes: Iterator[ResultNode]) -> ResultType:
@@ -84,7 +75,7 @@ def _type_of(nodes: Iterator[ResultNode]) -> ResultType:
 
 
 def common_shapes(plans: Sequence[Plan], space: Space) -> list[list[Formula] | None]:
-    """For each result tensor. None if its rank varies, or no plan's sizes hold in the others."""
+    """Returns each result tensor's shape as formulas, or None if no shape holds in every plan."""
 
     def holds_everywhere(size: Expr, sizes: Sequence[Expr]) -> bool:
         return not any(
@@ -92,14 +83,14 @@ def common_shapes(plans: Sequence[Plan], space: Space) -> list[list[Formula] | N
             for plan, own in zip(plans, sizes, strict=True)
         )
 
-    def common(shapes: Sequence[tuple[Expr, ...]]) -> Any:
+    def common(shapes: Sequence[tuple[Expr, ...]]) -> list[Formula] | None:
         if len({len(shape) for shape in shapes}) > 1:
             return None
         found = [
             next((formula_of(s) for s in dict.fromkeys(sizes) if holds_everywhere(s, sizes)), None)
             for sizes in zip(*shapes, strict=True)
         ]
-        return None if None in found else found
+        return None if None in found else cast("list[Formula]", found)
 
     by_plan = ([tensor.layout.shape for tensor in plan.result_tensors] for plan in plans)
     return [common(shapes) for shapes in zip(*by_plan, strict=True)]

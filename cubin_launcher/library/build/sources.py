@@ -27,7 +27,7 @@ def _fill(template: str, **fields: str) -> str:
 
 
 def _functions(exports: Mapping[str, ExportFields]) -> list[tuple[str, int, int, list[Typed]]]:
-    """Each symbol's name, export, form and overloads."""
+    """Returns each symbol's name, the indices of its export and its form, and its overloads."""
     return [
         (name + suffix, index, form, distinct(export["overloads"], suffix))
         for index, (name, export) in enumerate(exports.items())
@@ -41,14 +41,12 @@ def archive_source() -> str:
 
 def library_source(manifest: Manifest) -> str:
     library = manifest["name"]
-    exports = [
+    exports = "\n".join(
         f"CUBIN_LAUNCHER_EXPORT({name}, {unique_symbol(library, name)}, {index}, {form})"
         for name, index, form, _ in _functions(manifest["exports"])
-    ]
-    preload = unique_symbol(library, "preload")
-    return _fill(
-        "library.cc.in", archive=archive_source(), exports="\n".join(exports), preload=preload
     )
+    preload = unique_symbol(library, "preload")
+    return _fill("library.cc.in", archive=archive_source(), exports=exports, preload=preload)
 
 
 def header(library: str, exports: Mapping[str, ExportFields], host: HostNames) -> str:
@@ -75,8 +73,8 @@ def header(library: str, exports: Mapping[str, ExportFields], host: HostNames) -
 
 
 def _without_macros(names: Iterable[str], code: str) -> str:
-    """`code`, in which no macro of the host's can replace one of `names`."""
-    hidden = sorted(set(names) - {"defined"})  # Which is never a macro, and cannot be undefined.
+    """Wraps `code` in pragmas, so that no macro of the host's can replace one of `names` in it."""
+    hidden = sorted(set(names) - {"defined"})  # "defined" is never a macro, and #undef refuses it.
     before = [f'#pragma push_macro("{name}")\n#undef {name}' for name in hidden]
     return "\n".join([*before, code, *(f'#pragma pop_macro("{name}")' for name in hidden)])
 
@@ -101,7 +99,7 @@ def _cxx_function(symbol: str, name: str, form: Typed) -> str:
 
 
 def cmake_package(manifest: Manifest, tvm_ffi_root: Path, host: HostNames) -> str:
-    fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # Longer than any in the path.
+    fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # The path cannot close so long a bracket.
     hint, folder = f"[{fence}[{tvm_ffi_root}]{fence}]", "${CMAKE_CURRENT_LIST_DIR}"
     if host.is_in_include_path:
         search = f'INTERFACE_INCLUDE_DIRECTORIES "{folder}"'
@@ -115,14 +113,11 @@ def stub(manifest: Manifest) -> str:
     exports = list(manifest["exports"].values())
     for name, index, form, overloads in _functions(manifest["exports"]):
         by_name = keywords(exports[index]["overloads"], FORMS[form])
+        is_positional = FORMS[form] == "_resolve"  # A function of tvm-ffi takes no keyword.
         for typed in overloads:
             kinds = zip(typed.names, map(python_type, typed.parameters), strict=True)
             declared = [f"{given}: {kind}" for given, kind in kinds]
-            # _resolve is a function of tvm-ffi, which takes no keyword.
-            unnamed = [
-                i for i in range(len(declared)) if FORMS[form] == "_resolve" or not by_name[i]
-            ]
-            if unnamed:
+            if unnamed := [i for i in range(len(declared)) if is_positional or not by_name[i]]:
                 declared.insert(unnamed[-1] + 1, "/")
             parameters = ", ".join(["self", *declared])
             doc = typed.doc.replace("\n", "\n        ")

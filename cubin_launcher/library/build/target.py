@@ -4,25 +4,31 @@ import contextlib
 import json
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
+from ... import disk_cache
+from ...compat import torch_api
 from ...errors import Error
 from ...kernels import elf
 from ...kernels.cubin import Cubin
 from ...plan import encoding
-from ...plan.plan import Plan, expressions_in
+from ...plan.plan import Launch, Plan, expressions_in
 from ...plan.text import describe_plan
 from ...shim import devices
 from ...shim.arguments import describe_input
 from ...symbolic.expr import leaves_of
+from ...symbolic.formulas import Formula
 from ...tracing.hooks.device_hooks import StandIn
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
 from ..declare.overload import Overload
-from ..format.manifest import TargetFields
+from ..format.manifest import CubinFields, TargetFields
 from ..format.tuning_record import Tuned
 from . import gpu_tuning, results
 from .coverage import Coverage, MultiprocessorsFixed
+
+# Tells the parent of progress: a count of CUBINs "wanted" or "compiled", or the winners "tuned".
+Report = Callable[[str, object], None]
+WithRealGpu = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -38,30 +44,25 @@ class Options:
 @dataclass
 class BuiltOverload:
     signature: str
-    plans: list[str]  # As JSON.
+    plans: list[str]  # Each plan is encoded as JSON.
     dense_plans: list[str]
     text: str
     outline: results.Outline
-    shapes: list[Any]  # Of each result tensor, as formulas.
-    facts: TargetFields  # Its plans are filled in once they are stored.
+    shapes: list[list[Formula] | None]  # One for each result tensor.
+    fields: TargetFields  # The plans' digests are added when the archive is assembled.
 
 
 @dataclass
 class Built:
     overloads: list[BuiltOverload] = field(default_factory=list)
-    cubins: dict[str, tuple[bytes, dict[str, Any]]] = field(default_factory=dict)  # By digest.
+    cubins: dict[str, CubinFields] = field(default_factory=dict)  # By digest.
+    data: dict[str, bytes] = field(default_factory=dict)  # The bytes of each CUBIN, by digest.
     warnings: list[str] = field(default_factory=list)
 
 
 class Target:
-    """`report(kind, value)` is told of "wanted" and "compiled" CUBINs, and of "tuned" entries."""
-
     def __init__(
-        self,
-        options: Options,
-        stand_in: StandIn,
-        with_real_gpu: Callable[[], contextlib.AbstractContextManager[None]],
-        report: Callable[[str, Any], None],
+        self, options: Options, stand_in: StandIn, with_real_gpu: WithRealGpu, report: Report
     ) -> None:
         self._options, self._stand_in = options, stand_in
         self._with_real_gpu, self._report = with_real_gpu, report
@@ -70,7 +71,7 @@ class Target:
         self._built = Built()
 
     def build(self, overloads: Sequence[Overload]) -> Built:
-        # All are surveyed first, so that one which needs too much stops the build early.
+        # Survey every overload first, so that one which needs too much stops the build early.
         surveys = [self._survey(overload) for overload in overloads]
         if self._tune([coverage for coverage, _ in surveys]):
             surveys = [(coverage, coverage.survey(self._tuned)) for coverage, _ in surveys]
@@ -97,18 +98,16 @@ class Target:
     def _complete(self, coverage: Coverage) -> Coverage:
         try:
             coverage.complete(self._tuned)
-        except MultiprocessorsFixed as fixed:  # By a config that the survey did not look at.
+        except MultiprocessorsFixed as fixed:  # The survey looks only at each site's first config.
             self._fixed_at[coverage.calls.overload] = str(fixed)
             return self._complete(self._survey(coverage.calls.overload)[0])
         return coverage
 
     def _widen(self, narrow: Coverage) -> Coverage:
-        """One that also serves MIG slices, unless that fails or changes what whole GPUs get."""
+        """Extends the coverage to MIG slices, unless that fails or changes what whole GPUs get."""
         overload, device = narrow.calls.overload, self._stand_in.device
-        span, counts = (
-            narrow.calls.space.ranges[MULTIPROCESSORS],
-            devices.multiprocessor_range(device.capability),
-        )
+        span = narrow.calls.space.ranges[MULTIPROCESSORS]
+        counts = devices.multiprocessor_range(device.capability)
         is_fixed = self._options.multiprocessors or self._fixed_by(overload)
         if is_fixed or counts == (span.low, span.high) or not _reads_multiprocessors(narrow):
             return narrow
@@ -119,7 +118,7 @@ class Target:
             self._compile(wide.survey(self._tuned))
             wide.complete(self._tuned)
             is_alike = _promises(wide) == _promises(narrow) and not self._stand_in.fixed_at
-        except Exception:  # Any error of the wrapper's. The manifest tells which counts are served.
+        except Exception:  # The wrapper may raise anything. The manifest lists the counts served.
             is_alike = False
         self._stand_in.fixed_at = None  # Code that only a slice reaches may have set it.
         return wide if is_alike else narrow
@@ -128,19 +127,20 @@ class Target:
         return self._stand_in.fixed_at or self._fixed_at.get(overload)
 
     def _tune(self, coverages: Sequence[Coverage]) -> bool:
-        """Whether anything new was tuned."""
+        """Tunes on this machine's GPU, if it suits. Returns whether there are new winners."""
         sites = (s for c in coverages for found in c.plans for s in found.recording.sites)
         if not (self._options.may_tune and any(len(site.candidates) > 1 for site in sites)):
             return False
         with self._with_real_gpu():
-            if gpu := gpu_tuning.find_gpu(self._options.capability):
+            # Tuning makes its data with torch, so torch must have CUDA too.
+            if torch_api.has_cuda() and (gpu := devices.find_gpu(self._options.capability)):
                 for coverage in coverages:
                     self._tuned += (added := gpu_tuning.tune(coverage, gpu, self._tuned))
                     self._report("tuned", added)
         return len(self._tuned) > len(self._options.tuned)
 
     def _compile(self, wanted: dict[Hashable, Callable[[], Cubin]]) -> None:
-        """Into the build directory. A failure comes again, to be judged, with its variant."""
+        """Compiles into the build directory. An error recurs, and is judged, during lowering."""
         self._report("wanted", len(wanted))
         with ThreadPoolExecutor(self._options.threads) as pool:
             for done in as_completed(map(pool.submit, wanted.values())):
@@ -149,30 +149,29 @@ class Target:
                 self._report("compiled", 1)
 
     def _describe(self, coverage: Coverage) -> BuiltOverload:
-        overload, device = coverage.calls.overload, self._stand_in.device
+        overload, subject = coverage.calls.overload, coverage.calls.subject
         eager, dense = _portable_plans(coverage)
-        cubins = {
-            launch.cubin.digest: launch for plan in eager + dense for launch in plan.launches()
-        }
-        for launch in (launch for plan in eager + dense for launch in plan.launches()):
-            self._add_cubin(launch.cubin, launch.shared_bytes)
+        launches = [launch for plan in eager + dense for launch in plan.launches()]
+        for launch in launches:
+            if (digest := launch.cubin.digest) not in self._built.cubins:
+                self._built.cubins[digest] = _cubin_fields(launch)
+                self._built.data[digest] = launch.cubin.data
 
-        subject = f"{overload.name} for sm_{device.capability}"
         self._built.warnings += [f"{subject}: {warning}" for warning in coverage.refusals.warnings]
-        if untuned := [name for name, choice in coverage.choices.items() if not choice["tuned"]]:
+        if untuned := [name for name, kernel in coverage.autotuned.items() if not kernel["tuned"]]:
             self._built.warnings.append(
                 f"{subject} is not tuned: with no tuning record for {', '.join(untuned)}, the "
                 "first config that fits is used; build once on such a GPU and keep the record"
             )
         written = sorted({index for plan in eager for index in plan.written_inputs()})
-        facts = {
-            "capability": device.capability,
-            "multiprocessors": self._multiprocessors(coverage, subject),
+        fields = {
+            "capability": coverage.calls.device.capability,
+            "multiprocessors": self._multiprocessors(coverage),
             "writes": [overload.parameters[index].name for index in written],
             "distinct": sorted(coverage.distinct),
             "refuses": list(coverage.refusals.texts),
-            "autotuned": coverage.choices,
-            "cubins": sorted(cubins),
+            "autotuned": coverage.autotuned,
+            "cubins": sorted({launch.cubin.digest for launch in launches}),
         }
         lines = []
         for title, plans in (("plan", eager), ("dense plan", dense)):
@@ -186,11 +185,11 @@ class Target:
             "\n".join(lines),
             results.outline(subject, eager, dense),
             results.common_shapes(dense, coverage.calls.space),
-            json.loads(json.dumps(facts)),
+            json.loads(json.dumps(fields)),
         )
 
-    def _multiprocessors(self, coverage: Coverage, subject: str) -> dict[str, Any]:
-        typical = self._stand_in.device.multiprocessors
+    def _multiprocessors(self, coverage: Coverage) -> dict[str, int]:
+        subject, typical = coverage.calls.subject, self._stand_in.device.multiprocessors
         span = coverage.calls.space.ranges[MULTIPROCESSORS]
         fixed_at = self._fixed_by(coverage.calls.overload)
         if fixed_at and not self._options.multiprocessors:
@@ -207,20 +206,24 @@ class Target:
         counts = {"min": low, "min_whole": min(whole, high), "max": high}
         return counts | {"exact": is_exact, "read": is_read}
 
-    def _add_cubin(self, cubin: Cubin, shared_bytes: Any) -> None:
-        if cubin.digest not in self._built.cubins:
-            facts = {
-                "kernel": cubin.name,
-                "arch": cubin.arch,
-                "bytes": len(cubin.data),
-                **asdict(elf.resources(cubin.data, cubin.symbol)),
-                "dynamic_shared_bytes": shared_bytes.constant if shared_bytes.is_constant else None,
-            }
-            self._built.cubins[cubin.digest] = (cubin.data, facts)
+
+def _cubin_fields(launch: Launch) -> CubinFields:
+    cubin, shared_bytes = launch.cubin, launch.shared_bytes
+    resources = elf.resources(cubin.data, cubin.symbol)
+    return {
+        "file": f"cubins/{disk_cache.readable(cubin.name)}-{cubin.arch}-{cubin.digest[:12]}.cubin",
+        "kernel": cubin.name,
+        "arch": cubin.arch,
+        "bytes": len(cubin.data),
+        "registers": resources.registers,
+        "static_shared_bytes": resources.static_shared_bytes,
+        "toolkit": resources.toolkit,
+        "dynamic_shared_bytes": shared_bytes.constant if shared_bytes.is_constant else None,
+    }
 
 
 def _portable_plans(coverage: Coverage) -> tuple[list[Plan], list[Plan]]:
-    """Those with eager's results, and those with dense ones."""
+    """Returns the plans that lay out their results as eager does, and then the dense plans."""
     eager = [results.portable(f.recording.plan) for f in coverage.plans if not f.is_dense]
     dense = [results.portable(f.recording.plan) for f in coverage.plans if f.is_dense]
     return eager, dense
@@ -233,12 +236,12 @@ def _reads_multiprocessors(coverage: Coverage) -> bool:
 
 
 def _promises(coverage: Coverage) -> tuple[object, ...]:
-    """What headers and engines are told of an overload, and what its build warns about."""
+    """Returns what headers and engines are told of an overload, and what its build warns about."""
     eager, dense = _portable_plans(coverage)
     return (
         results.outline(coverage.calls.overload.name, eager, dense),
         results.common_shapes(dense, coverage.calls.space),
         coverage.distinct,
         coverage.refusals.warnings.keys(),
-        {name: choice["tuned"] for name, choice in coverage.choices.items()},
+        {name: kernel["tuned"] for name, kernel in coverage.autotuned.items()},
     )

@@ -6,7 +6,6 @@ import marshal
 import pkgutil
 import sys
 import types
-from typing import Any
 
 import cloudpickle
 
@@ -14,12 +13,12 @@ from ...callables.function import Function
 from ...compat import triton_api
 from ...tracing.hooks.python_hooks import LRU_CACHE
 
-# A decorator's product takes the name of the function, where pickle would look for the function.
+# Each of these takes its function's name in the module, so pickle cannot find the function there.
 _DECORATED = (triton_api.JITCallable, triton_api.Autotuner, triton_api.Heuristics, Function)
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, (*_DECORATED, LRU_CACHE)) and (name := _importable_name(value)):
             return pkgutil.resolve_name, (name,)
         if isinstance(value, triton_api.JITCallable):
@@ -31,7 +30,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _importable_name(value: Any) -> str | None:
+def _importable_name(value: object) -> str | None:
     module = triton_api.innermost(value).__module__
     if module == "__main__" or module not in sys.modules:
         return None
@@ -39,7 +38,7 @@ def _importable_name(value: Any) -> str | None:
     return next((f"{module}:{name}" for name in names), None)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     with io.BytesIO() as file:
         _Pickler(file).dump(value)
         return file.getvalue()

@@ -9,11 +9,12 @@ import functools
 import pickle
 import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from ... import disk_cache, overrides
 from ...compat import torch_api
@@ -22,14 +23,14 @@ from ...shim import devices
 from ...tracing.hooks import python_hooks
 from ...tracing.hooks.device_hooks import StandIn
 from ...user_code import is_library
-from .target import Built, Options, Target
+from .target import Built, Options, Report, Target, WithRealGpu
 
 
 @dataclass(frozen=True)
 class Job:
     options: Options
     build_dir: Path
-    torch_settings: tuple[Any, ...]
+    torch_settings: tuple[torch.dtype, str, bool]
     load_overloads: bytes  # A pickled function. Unpickling it already imports the user's modules.
 
 
@@ -42,7 +43,7 @@ def main(descriptor: int) -> None:
             parent.send(("failed", (_sendable(error), traceback.format_exc())))
 
 
-def _build(job: Job, report: Callable[[str, Any], None]) -> Built:
+def _build(job: Job, report: Report) -> Built:
     disk_cache.set_build_dir(job.build_dir)
     torch_api.adopt_settings(*job.torch_settings)
     device = devices.stand_in(job.options.capability)
@@ -55,14 +56,12 @@ def _build(job: Job, report: Callable[[str, Any], None]) -> Built:
 
 
 @contextlib.contextmanager
-def standing_in(
-    stand_in: StandIn,
-) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
-    """Gives what lifts it for a while. torch and Triton themselves are imported without it."""
+def standing_in(stand_in: StandIn) -> Iterator[WithRealGpu]:
+    """Applies the stand-in, but not while torch or Triton is imported. Yields what suspends it."""
     hooks = stand_in.hooks()
     lifted = functools.partial(overrides.applied, hooks, lifted=True)
 
-    def import_module(name: str, *args: Any) -> Any:
+    def import_module(name: str, *args: object) -> object:
         with lifted() if is_library(name) else overrides.applied(hooks):
             return python_hooks.find_and_load(name, *args)
 
@@ -71,7 +70,7 @@ def standing_in(
 
 
 def _sendable(error: Exception) -> Exception:
-    """An exception of a class that the parent is sure to have."""
+    """Returns the error as an instance of a class that the parent is sure to have."""
     if type(error).__module__ in ("builtins", Error.__module__):
         return error
     return Error(f"{type(error).__name__}: {error}")

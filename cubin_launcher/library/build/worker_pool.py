@@ -38,7 +38,7 @@ def run_workers(
     name: str, jobs: Sequence[Job], on_tuned: Callable[[list[Tuned]], None]
 ) -> list[Built]:
     waiting, built = list(enumerate(jobs)), {}
-    running: dict[Any, tuple[int, subprocess.Popen[bytes]]] = {}
+    running: dict[Connection, tuple[int, subprocess.Popen[bytes]]] = {}
     interval = 0.1 if sys.stderr.isatty() else 10
     try:
         with tqdm(desc=name, total=0, unit=" CUBINs", mininterval=interval, miniters=1) as bar:
@@ -49,6 +49,7 @@ def run_workers(
                     running[connection] = (index, process)
                     connection.send(job)
                 for ready in wait(running):
+                    assert isinstance(ready, Connection)
                     index, process = running[ready]
                     kind, value = _receive(ready, process, jobs[index])
                     if kind == "wanted":
@@ -77,7 +78,7 @@ def _start() -> tuple[Connection, subprocess.Popen[bytes]]:
         )
 
 
-def _receive(connection: Any, process: subprocess.Popen[bytes], job: Job) -> tuple[str, Any]:
+def _receive(connection: Connection, process: subprocess.Popen[bytes], job: Job) -> tuple[str, Any]:
     try:
         kind, value = connection.recv()
     except (EOFError, ConnectionError):
@@ -90,7 +91,7 @@ def _receive(connection: Any, process: subprocess.Popen[bytes], job: Job) -> tup
     return kind, value
 
 
-def _stop(connection: Any, process: subprocess.Popen[bytes]) -> None:
+def _stop(connection: Connection, process: subprocess.Popen[bytes]) -> None:
     connection.close()
     process.kill()
     process.wait()

@@ -21,7 +21,7 @@ MULTIPROCESSORS = expr.fact("multiprocessors")
 
 _TYPICAL_SIZE = 1024
 _TYPICAL_NUMBERS: dict[str, Number] = {"int": 64, "float": 0.5}
-# Every tensor may lie anywhere in this window, which shows each alignment and each order of two.
+# A tensor may lie anywhere in one window, which allows every alignment and any order of tensors.
 _FIRST_ADDRESS, _ADDRESS_SPACING = 2**40, 2**32
 
 
@@ -33,7 +33,9 @@ class DeclaredCalls:
     def __init__(
         self, overload: Overload, device: Device, multiprocessors: tuple[int, int]
     ) -> None:
-        self.overload, self._device = overload, device
+        self.overload, self.device = overload, device
+        self.subject = f"{overload.name} for sm_{device.capability}"  # For messages.
+        self._labels = tuple(parameter.name for parameter in overload.parameters)
         self.dims: dict[Expr, Dim] = {}
         self.numbers: list[Expr] = []  # The int and float parameters, which have no range.
         self.addresses: list[Expr] = []
@@ -58,9 +60,9 @@ class DeclaredCalls:
         return tuple(self._size(size, "size", index, dim) for dim, size in enumerate(spec.shape))
 
     def _size(self, size: int | Dim, op: str, *place: int) -> Expr:
-        """A Dim is read where it first appears."""
+        """Returns the expression of a size. A Dim is one leaf, read where it first appears."""
         if not isinstance(size, Dim) or size.min == size.max:
-            return expr.const(getattr(size, "min", size))  # type: ignore[arg-type]
+            return expr.const(size.min if isinstance(size, Dim) else size)
         if known := [leaf for leaf, dim in self.dims.items() if dim == size]:
             return known[0]
         step = size.multiple_of
@@ -72,32 +74,25 @@ class DeclaredCalls:
     def request(self, point: Point) -> Request:
         values, arguments = expr.Values(point.__getitem__), []
         for index, (_, spec) in enumerate(self.overload.parameters):
-            given = tuple(values[item] for item in self._declared[index])
+            given = values.each(self._declared[index])
             if isinstance(spec, TensorSpec):
-                arguments.append(
-                    dense_argument(index, spec.dtype, given, values[_address(index, spec)])
-                )
+                address = values[_address(index, spec)]
+                arguments.append(dense_argument(index, spec.dtype, given, address))
             else:
                 kind = "float" if spec is float else "int"
                 arguments.append(FlatArgument(kind, 0, expr.bits_of(given[0]), None))
-        labels = tuple(parameter.name for parameter in self.overload.parameters)
-        device = replace(self._device, multiprocessors=values[MULTIPROCESSORS])
-        facts = [0] * len(torch_api.FACTS)
-        return Request(self.overload.name, arguments, labels, device, 0, facts, self._declared)
+        device = replace(self.device, multiprocessors=values[MULTIPROCESSORS])
+        name, facts = self.overload.name, [0] * len(torch_api.FACTS)
+        return Request(name, arguments, self._labels, device, 0, facts, self._declared)
 
     def sizes_of(self, index: int) -> tuple[Expr, ...]:
         return self._declared[index]
 
     def printer(self) -> Printer:
-        labels = [parameter.name for parameter in self.overload.parameters]
-        return Printer(labels, {leaf: dim.name for leaf, dim in self.dims.items()})
+        return Printer(self._labels, {leaf: dim.name for leaf, dim in self.dims.items()})
 
     def input_bytes(self, point: Point) -> int:
-        infos = [
-            argument.tensor
-            for argument in self.request(point).arguments
-            if argument.kind == "tensor"
-        ]
+        infos = [each.tensor for each in self.request(point).arguments if each.kind == "tensor"]
         return sum(math.prod(i.shape) * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
 
     def differ_outside_ranges(self, point: Point, other: Point) -> bool:
@@ -105,7 +100,7 @@ class DeclaredCalls:
         return any(point[leaf] != other[leaf] for leaf in self.numbers + self.addresses)
 
     def round_sizes(self, space: Space) -> Space:
-        """`space`, with each Dim only at multiples of 16 if it has any."""
+        """Returns `space` with each Dim limited to multiples of 16, if its range has any."""
         ranges = dict(space.ranges)
         for leaf, dim in self.dims.items():
             step = math.lcm(dim.multiple_of, 16)
@@ -117,7 +112,5 @@ class DeclaredCalls:
         return [leaf for leaf in leaves_of(guard.left, guard.right) if leaf in self.numbers]
 
     def describe(self, point: Point) -> str:
-        show = self.printer()
-        return ", ".join(
-            f"{show.expr(leaf)} = {point[leaf]}" for leaf in (*self.dims, *self.numbers)
-        )
+        show, leaves = self.printer(), (*self.dims, *self.numbers)
+        return ", ".join(f"{show.expr(leaf)} = {point[leaf]}" for leaf in leaves)

@@ -5,29 +5,26 @@ import sys
 import threading
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+_T = TypeVar("_T")
 _MODULE_NAME = "__library__"
 _thread = threading.local()
 
 
 class _BuildCalled(BaseException):
-    """Ends the file where it would start a build of its own."""
+    """Stops running the file at the point where it would start a build of its own."""
 
 
-def intercept_build(library: Any) -> None:
+def intercept_build(library: object) -> None:
     if getattr(_thread, "is_finding", False):
         raise _BuildCalled(library)
 
 
-def split(file: str) -> tuple[Path, str | None]:
-    path, _, name = file.rpartition(":")
-    return (Path(path), name) if path and name.isidentifier() else (Path(file), None)
-
-
-def find(file: str, kind: type) -> Any:
-    """The named object, or what it returns if it is a function; or the file's one `kind`."""
-    path, name = split(file)
+def find(file: str, kind: type[_T]) -> _T:
+    """Runs the file. Returns the named object (a function is called), or else its only `kind`."""
+    stem, _, suffix = file.rpartition(":")
+    path, name = (Path(stem), suffix) if stem and suffix.isidentifier() else (Path(file), None)
     if not path.is_file():
         raise ValueError(f"expected FILE.py or FILE.py:object, got {file!r}, and {path} is no file")
     loader = SourceFileLoader(_MODULE_NAME, str(path.absolute()))
@@ -38,7 +35,7 @@ def find(file: str, kind: type) -> Any:
     built = []
     _thread.is_finding = True
     try:
-        # From the text: a .pyc would miss an edit of the same size within the same second.
+        # Compile the text, since a .pyc would miss an edit of the same size in the same second.
         exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
     except _BuildCalled as called:
         built = list(called.args)

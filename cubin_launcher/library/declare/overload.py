@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ...callables.function import check_wrapper, describe
 from ...shim import objects
@@ -24,12 +24,11 @@ class Parameter(NamedTuple):
         if isinstance(self.spec, TensorSpec):
             sizes = ", ".join(str(getattr(size, "name", size)) for size in self.spec.shape)
             return f"{self.name}: {self.spec.dtype}[{sizes}]"
-        return (
-            f"{self.name}: {self.spec.name if isinstance(self.spec, Dim) else self.spec.__name__}"
-        )
+        kind = self.spec.name if isinstance(self.spec, Dim) else self.spec.__name__
+        return f"{self.name}: {kind}"
 
 
-def _is_parameter(value: object) -> bool:
+def _is_parameter(value: object) -> TypeGuard[TensorSpec | Dim | type[int] | type[float]]:
     return isinstance(value, (TensorSpec, Dim)) or value is int or value is float
 
 
@@ -38,12 +37,12 @@ class Overload:
         self, name: str, wrapper: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         check_wrapper("Library.add", wrapper)
-        self.name, self._wrapper = name, wrapper
+        self.name, self.__wrapped__ = name, wrapper
         self.parameters: list[Parameter] = []
         labels = labels_for(describe(wrapper)[1], len(args))
         for label, value in (*zip(labels, args, strict=False), *kwargs.items()):
             self._find_parameters(label, value)
-        # A copy, so that changing a list after Library.add does not change the export.
+        # Containers are copied, so that changing a list after Library.add leaves the export alone.
         self.args, self.kwargs = objects.groups.map_call(objects.plain_scalar, args, kwargs)
         self.dims: dict[str, Dim] = {}
         for dim in (dim for parameter in self.parameters for dim in parameter.dims):
@@ -58,18 +57,14 @@ class Overload:
         return f"{self.name}({', '.join(map(str, self.parameters))})" + f", {ranges}" * bool(ranges)
 
     def hides(self, later: Overload) -> bool:
-        """Whether this one plainly takes every call that `later` does."""
+        """Whether the parameters alone show that this overload takes every call of `later`."""
 
-        def takes(ours: Any, theirs: Any) -> bool:
+        def takes(ours: object, theirs: object) -> bool:
             is_number = theirs is int or isinstance(theirs, Dim)
             return bool(ours == theirs or (ours in (int, float) and is_number))
 
         specs = ([parameter.spec for parameter in each.parameters] for each in (self, later))
         return len(self.parameters) == len(later.parameters) and all(map(takes, *specs))
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self._wrapper
 
     def __call__(self, *values: object) -> object:
         """Calls the wrapper with `values` in the places of the parameters."""
@@ -77,9 +72,9 @@ class Overload:
         args, kwargs = objects.groups.map_call(
             lambda leaf: next(remaining) if _is_parameter(leaf) else leaf, self.args, self.kwargs
         )
-        return self._wrapper(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
-    def _find_parameters(self, label: str, value: Any) -> None:
+    def _find_parameters(self, label: str, value: object) -> None:
         if _is_parameter(value):
             taken = [parameter.name for parameter in self.parameters]
             self.parameters.append(Parameter(parameter_name(label, taken), value))
@@ -95,6 +90,5 @@ class Overload:
             if isinstance(value, dict):
                 keys = tuple(str(key) for key in value for _ in range(2))
             for index, item in enumerate(group[1]):
-                self._find_parameters(
-                    f"{label}_{keys[index] if index < len(keys) else index}", item
-                )
+                part = keys[index] if index < len(keys) else index
+                self._find_parameters(f"{label}_{part}", item)

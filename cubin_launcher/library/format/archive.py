@@ -1,7 +1,7 @@
-"""The section of a library that holds its manifest, plans and CUBINs.
+"""The archive: the section of a library's file that holds its manifest, plans and CUBINs.
 
-One line of JSON, {"format": 1, "adler32": ..., "parts": {name: size}}, and then the parts in that
-order. "manifest" is one; each of the others is named by its SHA-256.
+It is one line of JSON, {"format": 1, "adler32": ..., "parts": {name: size}}, and then the parts in
+that order. One part is named "manifest"; each plan and CUBIN is named by its SHA-256.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from .manifest import Manifest
 FORMAT = 1
 SECTION = ".cubin_launcher"
 
-_ROOM_FOR_CODE = 2**25  # So that whatever is built can be read.
+_ROOM_FOR_CODE = 2**25  # The limit on reading applies to the whole file, which also holds code.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def pack(parts: Mapping[str, bytes]) -> bytes:
 
 
 def read_archive(path: Path) -> Archive:
-    """Of a library's file, or of the folder that a build wrote. Runs none of its code."""
+    """Reads the archive of a library, given its file or its folder. Runs none of its code."""
     if (own := path / f"lib{path.absolute().name}.so").is_file():
         path = own
     elif path.is_dir() and len(found := list(path.glob("lib*.so"))) == 1:
@@ -56,7 +56,7 @@ def read_archive(path: Path) -> Archive:
 
 
 def unpack(data: bytes, path: Path = Path("<bytes>")) -> Archive:
-    """The reverse of `pack`. Messages name `path`."""
+    """Reverses `pack`. `path` is the file that error messages name."""
     with reading(path):
         line, _, body = data.partition(b"\n")
         table = json.loads(line)
@@ -74,7 +74,7 @@ def unpack(data: bytes, path: Path = Path("<bytes>")) -> Archive:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blames the file for whatever goes wrong. pyelftools alone raises all kinds of error."""
+    """Reports any error but ours as damage to the file, since pyelftools raises all kinds."""
     try:
         yield
     except Error:

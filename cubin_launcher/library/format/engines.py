@@ -4,34 +4,31 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ... import dtypes
 from ...errors import CompileError
-from .manifest import Manifest, written_parameters
+from .manifest import ExportFields, Manifest, written_parameters
 
 
 @dataclass(frozen=True)
 class Engine:
-    """`name` is that of the build's option, and of its adapter in csrc/engines/."""
-
-    name: str
+    name: str  # It names the option of Library.build, and the adapter in csrc/engines/.
     title: str
     header: str
     subfolders: tuple[str, ...]  # Where packages put the header, under an include folder.
-    source: str  # Of the header, for the user.
-    symbols: tuple[str, ...]
-    dtypes: Mapping[str, int]  # The engine's number for each that it has.
-    max_rank: int | None = None  # Set if it must know shapes as formulas, before it has sizes.
+    source: str  # Where the user can get the header.
+    symbols: tuple[str, ...]  # What the engine looks up in the shared library.
+    dtypes: Mapping[str, int]  # The engine's number for each dtype that it supports.
+    max_rank: int | None = None  # Set only if the engine needs every shape as a formula.
 
     def file_name(self, library: str) -> str:
         return f"lib{library}_{self.name}.so"
 
     def find_headers(self, given: bool | str | os.PathLike[str]) -> Path:
-        """`given` is True to search the system, or the folder, or that of an installation."""
+        """Returns the header's folder. `given` is that folder, a prefix, or True to search."""
         if not isinstance(given, (bool, str, os.PathLike)):
             raise TypeError(f"'{self.name}' must be True or the headers' folder, got {given!r}")
         variable = f"{self.name.upper()}_INCLUDE_DIR"
@@ -85,31 +82,20 @@ def domain_of(library: str) -> str:
 
 
 def describe_nodes(engine: Engine, manifest: Manifest, digest: str) -> bytes:
-    """What csrc/engines/node.cc reads. Raises ValueError for an export that cannot be a node."""
+    """Returns the JSON for csrc/engines/node.cc. Raises ValueError if an export makes no node."""
     types = [
         node_type | {"export": index}
         for index, (name, export) in enumerate(manifest["exports"].items())
         for node_type in _node_types(engine, name, export)
     ]
-    name = manifest["name"]
-    return json.dumps(
-        {"name": name, "domain": domain_of(name), "digest": digest, "types": types}
-    ).encode()
+    library = manifest["name"]
+    nodes = {"name": library, "domain": domain_of(library), "digest": digest, "types": types}
+    return json.dumps(nodes).encode()
 
 
-def _shapes(overload: Mapping[str, Any], written: Sequence[int]) -> dict[str, list[Any]]:
-    """Those of the inputs as declared, and those of the outputs as formulas or None."""
-    parameters = overload["parameters"]
-    copies = [
-        [["size", at, axis] for axis in range(len(parameters[at]["shape"]))] for at in written
-    ]
-    return {
-        "inputs": [parameter["shape"] for parameter in parameters if "shape" in parameter],
-        "outputs": [result["shape"] for result in overload["result_tensors"]] + copies,
-    }
+def _node_types(engine: Engine, name: str, export: ExportFields) -> list[dict[str, object]]:
+    """Returns a node type for each combination of input dtypes that the export takes."""
 
-
-def _node_types(engine: Engine, name: str, export: Mapping[str, Any]) -> list[dict[str, Any]]:
     def refuse(need: str, got: str, remedy: str) -> ValueError:
         return ValueError(f"for {engine.title}, {name}() must {need}, got {got}; {remedy}")
 
@@ -121,54 +107,49 @@ def _node_types(engine: Engine, name: str, export: Mapping[str, Any]) -> list[di
             for dtype in names
         ]
 
-    written, forms = written_parameters(export["overloads"]), set()
-    shapes_for: dict[tuple[str, ...], list[Any]] = {}
+    written, outlines = written_parameters(export["overloads"]), set()
+    shapes_for: dict[tuple[str, ...], list[object]] = {}
     outputs_for: dict[tuple[str, ...], tuple[str, ...]] = {}
     for overload in export["overloads"]:
         parameters, results = overload["parameters"], overload["result_tensors"]
-        forms.add(
-            (*("" if "dtype" in p else p["name"] + p["kind"] for p in parameters), len(results))
-        )
-        if len(forms) > 1:
-            raise refuse(
-                "have overloads with the same parameters and as many results",
-                overload["signature"],
-                "export that one under another name",
-            )
+        signature = overload["signature"]
+        scalars = ("" if "dtype" in p else p["name"] + p["kind"] for p in parameters)
+        outlines.add((*scalars, len(results)))
+        if len(outlines) > 1:
+            need = "have overloads with the same parameters and as many results"
+            raise refuse(need, signature, "export that one under another name")
         inputs = tuple(parameter["dtype"] for parameter in parameters if "dtype" in parameter)
         outputs = tuple(dtype for result in results for dtype in result["dtypes"])
+        has_several_dtypes = len(outputs) > len(results)
         outputs += tuple(parameters[position]["dtype"] for position in written)
         if not inputs or not outputs:
-            raise refuse(
-                "take a tensor, and return or write one", overload["signature"], "leave it out"
-            )
-        if outputs_for.setdefault(inputs, outputs) != outputs or len(outputs) > len(results) + len(
-            written
-        ):
-            raise refuse(
-                "have result dtypes that follow from its inputs'",
-                f"several for {', '.join(inputs)}",
-                "add an export for each",
-            )
-        shapes_for.setdefault(inputs, []).append(shapes := _shapes(overload, written))
-        every = shapes["inputs"] + shapes["outputs"]
-        if engine.max_rank and any(s is None or len(s) > engine.max_rank for s in every):
+            raise refuse("take a tensor, and return or write one", signature, "leave it out")
+        if outputs_for.setdefault(inputs, outputs) != outputs or has_several_dtypes:
+            need = "have result dtypes that follow from its inputs'"
+            raise refuse(need, f"several for {', '.join(inputs)}", "add an export for each")
+
+        # An input that is written is also an output of the node, with the same shape.
+        output_shapes = [result["shape"] for result in results]
+        for at in written:
+            output_shapes.append([["size", at, i] for i in range(len(parameters[at]["shape"]))])
+        input_shapes = [parameter["shape"] for parameter in parameters if "shape" in parameter]
+        shapes_for.setdefault(inputs, []).append({"inputs": input_shapes, "outputs": output_shapes})
+        shapes = (*input_shapes, *output_shapes)
+        if engine.max_rank and any(s is None or len(s) > engine.max_rank for s in shapes):
             raise refuse(
                 "have results whose shapes are sums, products and quotients of its inputs' sizes, "
                 f"and ranks up to {engine.max_rank}",
-                overload["signature"],
+                signature,
                 "leave that result out, or narrow the Dims",
             )
-    parameters = [
-        {"name": p["name"], "kind": p["kind"]} for p in export["overloads"][0]["parameters"]
-    ]
+    declared = export["overloads"][0]["parameters"]
     return [
         {
-            "parameters": parameters,
-            "inputs": tensors(a),
-            "outputs": tensors(b),
+            "parameters": [{"name": p["name"], "kind": p["kind"]} for p in declared],
+            "inputs": tensors(inputs),
+            "outputs": tensors(outputs),
             "written": written,
-            "shapes": shapes_for[a],
+            "shapes": shapes_for[inputs],
         }
-        for a, b in outputs_for.items()
+        for inputs, outputs in outputs_for.items()
     ]

@@ -4,7 +4,7 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .manifest import OverloadFields, ResultType
 from .names import FORMS
@@ -17,10 +17,10 @@ def common_type(a: ResultType, b: ResultType) -> ResultType:
 
 
 class Typed(NamedTuple):
-    """One overload in one form."""
+    """The parameters and the result type of one overload in one form."""
 
     names: list[str]
-    parameters: tuple[str, ...]  # Kinds; also "optional" for a tensor or None.
+    parameters: tuple[str, ...]  # The kind of each; "optional" is a tensor or None.
     result: ResultType
     doc: str
 
@@ -59,7 +59,7 @@ def typed(overload: OverloadFields, suffix: str) -> Typed:
 
 
 def keywords(overloads: Sequence[OverloadFields], suffix: str) -> tuple[str | None, ...]:
-    """For each position, the name by which it can be given: one that means it in every overload."""
+    """Returns each position's keyword, or None where the overloads disagree about the name."""
     places = {place for each in overloads for place in enumerate(typed(each, suffix).names)}
     positions, names = Counter(at for at, _ in places), Counter(name for _, name in places)
     agreed = {at: name for at, name in places if positions[at] == names[name] == 1}
@@ -67,7 +67,7 @@ def keywords(overloads: Sequence[OverloadFields], suffix: str) -> tuple[str | No
 
 
 def distinct(overloads: Sequence[OverloadFields], suffix: str) -> list[Typed]:
-    """The overloads, with those merged that a type system cannot tell apart."""
+    """Returns the overloads in one form, merging those that a type system cannot tell apart."""
     merged: dict[tuple[str, ...], Typed] = {}
     for form in (typed(overload, suffix) for overload in overloads):
         key = tuple("tensor" if kind == "optional" else kind for kind in form.parameters)
@@ -80,12 +80,12 @@ def distinct(overloads: Sequence[OverloadFields], suffix: str) -> list[Typed]:
 
 
 def forms(name: str, overloads: Sequence[OverloadFields]) -> dict[str, dict[str, str]]:
-    """For each symbol, what tvm-ffi's get_function_metadata and get_function_doc return."""
+    """Returns, by symbol, what tvm-ffi's get_function_metadata and get_function_doc will give."""
     described = {}
     for suffix in FORMS:
         first, *others = distinct(overloads, suffix)
-        schema: dict[str, Any] = {"type": "ffi.Function"}
-        if not others:  # Otherwise it takes several lists of arguments, which a schema cannot say.
+        schema: dict[str, object] = {"type": "ffi.Function"}
+        if not others:  # A schema cannot describe several lists of arguments.
             schema["args"] = [_schema(kind) for kind in (first.result, *first.parameters)]
         signatures = [overload["signature"] for overload in overloads]
         metadata = {"type_schema": json.dumps(schema), "signatures": signatures}
@@ -101,7 +101,7 @@ _PURPOSES = {
 }
 
 
-def _schema(kind: ResultType) -> dict[str, Any]:
+def _schema(kind: ResultType) -> dict[str, object]:
     if kind == "optional":
         return {"type": "Optional", "args": [_schema("tensor")]}
     if isinstance(kind, str):

@@ -1,12 +1,12 @@
 """The fields of a library's manifest, as JSON holds them. docs/formats.md says what each means."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from ...symbolic.formulas import Formula
 
-# A result's type: the kind of a leaf, "any" where plans differ, or a group's kind and its items.
-ResultType = str | tuple[Any, ...]
+# A kind such as "tensor"; "any" where plans differ; or a group's kind and then its items' types.
+ResultType = str | tuple["ResultType", ...]
 
 
 class _NamedParameter(TypedDict):
@@ -15,10 +15,10 @@ class _NamedParameter(TypedDict):
 
 
 class ParameterFields(_NamedParameter, total=False):
-    dtype: str  # These three are a tensor's.
+    dtype: str  # Only a tensor has this field and the next two.
     dlpack_dtype: int
     shape: list[int | str]  # Each size is fixed, or is the name of a Dim.
-    dim: str | None  # An integer's.
+    dim: str | None  # Only an integer has this: the name of its Dim, or None if it has no range.
 
 
 class ResultFields(TypedDict):
@@ -27,14 +27,20 @@ class ResultFields(TypedDict):
     shape: list[Formula] | None
 
 
+class AutotunedFields(TypedDict):
+    tuned: bool
+    chosen: list[dict[str, object]]
+    configs: list[dict[str, object]]
+
+
 class TargetFields(TypedDict):
     capability: int
     multiprocessors: dict[str, int]
     writes: list[str]
     distinct: list[tuple[int, int]]
     refuses: list[str]
-    autotuned: dict[str, dict[str, Any]]
-    cubins: list[str]  # Like the plans, each is named by its digest.
+    autotuned: dict[str, AutotunedFields]
+    cubins: list[str]  # These three lists hold digests, which name parts of the archive.
     plans: list[str]
     dense_plans: list[str]
 
@@ -53,23 +59,30 @@ class ExportFields(TypedDict):
     forms: dict[str, dict[str, str]]
 
 
+class CubinFields(TypedDict):
+    file: str
+    kernel: str
+    arch: str
+    bytes: int
+    registers: int
+    static_shared_bytes: int
+    toolkit: int
+    dynamic_shared_bytes: int | None
+
+
 class Manifest(TypedDict):
     format: int
     name: str
     built_with: dict[str, str]
     archs: dict[str, dict[str, int | None]]
     exports: dict[str, ExportFields]
-    cubins: dict[str, dict[str, Any]]
+    cubins: dict[str, CubinFields]
 
 
 def written_parameters(overloads: Sequence[OverloadFields]) -> list[int]:
-    """The positions of those that any plan of an export writes."""
-    return sorted(
-        {
-            position
-            for overload in overloads
-            for position, parameter in enumerate(overload["parameters"])
-            for target in overload["targets"].values()
-            if parameter["name"] in target["writes"]
-        }
-    )
+    """Returns the positions of the parameters that any plan of these overloads writes."""
+    positions: set[int] = set()
+    for overload in overloads:
+        names = {name for target in overload["targets"].values() for name in target["writes"]}
+        positions |= {at for at, each in enumerate(overload["parameters"]) if each["name"] in names}
+    return sorted(positions)

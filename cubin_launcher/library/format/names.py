@@ -1,4 +1,4 @@
-"""The names that reach generated code. Nothing else of the user's does."""
+"""Checking the user's names, which are the only text of theirs that reaches generated code."""
 
 import ctypes
 import keyword
@@ -39,12 +39,12 @@ def check_name(function: str, name: object) -> str:
             f"{function}(): 'name' must not be reserved in C++, Python or the generated header, "
             f"got {name!r}; choose another"
         )
-    return str.__str__(name)  # An enum of text would be formatted as Class.member.
+    return str.__str__(name)  # str() of a string enum would give "Class.member".
 
 
 def check_library_name(name: object) -> str:
     checked = check_name("Library", name)
-    if hasattr(ctypes.CDLL("libm.so.6"), checked):  # It also finds those of libc.
+    if hasattr(ctypes.CDLL("libm.so.6"), checked):  # This also finds the functions of libc.
         raise ValueError(
             f"Library(): 'name' becomes a C++ namespace, so it must not be a function of C, got "
             f"{name!r}; choose another"
@@ -53,7 +53,7 @@ def check_library_name(name: object) -> str:
 
 
 def labels_for(names: Sequence[str], count: int) -> list[str]:
-    """For `count` positional arguments, of which the first have `names`."""
+    """Returns `names`, followed by made-up labels until `count` positional arguments have one."""
     return [*names, *(f"argument{i}" for i in range(len(names), count))]
 
 

@@ -19,21 +19,21 @@ _OPENING, _CLOSING = f'{{"format": {FORMAT}, "tuned": [', "]}"
 class Tuned(NamedTuple):
     arch: str
     kernel: str
-    key: list[Any]
-    config: dict[str, Any]
+    key: list[Any]  # Triton's autotune key, which holds the user's own values.
+    config: dict[str, object]
     gpu: str
 
 
 _FIELD_TYPES = {"arch": str, "kernel": str, "key": list, "config": dict, "gpu": str}
 _TYPE_NAMES = {str: "text", list: "a list", dict: "an object"}
 
-# Deleting the last line of a list leaves this behind. No JSON string holds the end of a line.
+# Deleting a list's last line leaves such a comma. JSON strings hold no newline, so none can match.
 _LEFT_OVER_COMMA = re.compile(r",(?=[ \t]*\n\s*[\]}])")
 _NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 def read_record(path: Path) -> list[Tuned]:
-    """Empty if there is no such file, or nothing in it."""
+    """Returns the winners in a record, or [] if the file is missing or empty. Raises on damage."""
     if not path.exists():
         return []
     contents = limits.read_file(path)
@@ -64,13 +64,13 @@ def read_record(path: Path) -> list[Tuned]:
     if not (isinstance(record, dict) and "format" in record and type(record.get("tuned")) is list):
         raise damaged(f"it must start with {_OPENING}", 0)
     for index, entry in enumerate(record["tuned"]):
-        if cause := _fault_of(entry):
+        if cause := _damage_in(entry):
             raise damaged(cause, _position_of_entry(_LEFT_OVER_COMMA.sub(" ", text), index))
     return [Tuned(**entry) for entry in record["tuned"]]
 
 
 def _explain_syntax(text: str, error: json.JSONDecodeError) -> tuple[str, int]:
-    """The cause and its position."""
+    """Returns the cause of a syntax error in plain words, and its position in `text`."""
     before, after = text[: error.pos].rstrip(), text[error.pos :]
     if not after.strip():
         return f"it ends early, without {_CLOSING}", len(before)
@@ -81,7 +81,7 @@ def _explain_syntax(text: str, error: json.JSONDecodeError) -> tuple[str, int]:
     return f"it is not JSON from column {error.colno} on ({error.msg})", error.pos
 
 
-def _fault_of(entry: object) -> str | None:
+def _damage_in(entry: object) -> str | None:
     if not isinstance(entry, dict):
         return "an entry must be an object"
     if unknown := [name for name in entry if name not in _FIELD_TYPES]:
@@ -94,16 +94,16 @@ def _fault_of(entry: object) -> str | None:
 
 def _position_of_entry(text: str, index: int) -> int:
     position = opening.end() if (opening := re.search(r'"tuned"\s*:\s*\[\s*', text)) else 0
-    with contextlib.suppress(ValueError):  # The match may be of something else.
+    with contextlib.suppress(ValueError):  # The match may be a nested "tuned", not the list.
         for _ in range(index):
             end = json.JSONDecoder().raw_decode(text, position)[1]
             position = value.start() if (value := _NEXT_VALUE.search(text, end)) else end
     return position
 
 
-def write_record(path: Path, entries: Sequence[Tuned]) -> None:
-    """Sorted, one entry a line, so that changes read well in a review."""
-    lines = ",\n".join(sorted(f"  {json.dumps(entry._asdict())}" for entry in entries))
+def write_record(path: Path, winners: Sequence[Tuned]) -> None:
+    """Writes the winners sorted and one to a line, so that a diff of the file is easy to read."""
+    lines = ",\n".join(sorted(f"  {json.dumps(winner._asdict())}" for winner in winners))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         disk_cache.publish({path: f"{_OPENING}\n{lines}\n{_CLOSING}\n".encode()})
