@@ -21,7 +21,7 @@ struct Device {
 };
 
 // Returns a stand-in GPU, which is enough to resolve a call with no driver.
-inline Device ImaginaryDevice(int capability, int multiprocessors) {
+inline Device StandInDevice(int capability, int multiprocessors) {
   return {0, 0, capability, multiprocessors, 0, "a GPU"};
 }
 

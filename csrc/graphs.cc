@@ -35,7 +35,7 @@ namespace {
 // After this many calls, the extra cost of plain launches is about that of building the graph.
 constexpr int kCallsBeforeGraph = 32;
 constexpr size_t kMaxGraphs = 256;
-constexpr size_t kMaxCandidates = 4096;
+constexpr size_t kMaxSightings = 4096;
 // A graph must be idle for this many calls before it is evicted. A loop over more graphs than fit
 // would otherwise evict each just before its next use.
 constexpr uint64_t kIdleBeforeEviction = 4096;
@@ -92,9 +92,9 @@ class GraphPool {
  private:
   [[gnu::noinline]] Graph* Admit(uint64_t key, cu::Stream handle, unsigned long long stream,
                                  std::span<const GraphNode> nodes, std::string_view subject) {
-    if (candidates_.size() == kMaxCandidates) candidates_.clear();
-    if (++candidates_[key] < kCallsBeforeGraph) return nullptr;
-    candidates_.erase(key);
+    if (sightings_.size() == kMaxSightings) sightings_.clear();
+    if (++sightings_[key] < kCallsBeforeGraph) return nullptr;
+    sightings_.erase(key);
     if (IsInGreenContext(handle, subject)) return nullptr;
     if (graphs_.size() == kMaxGraphs && !Evict(subject)) return nullptr;
     Graph& graph = graphs_[key];
@@ -115,7 +115,7 @@ class GraphPool {
   }
 
   std::unordered_map<uint64_t, Graph> graphs_;
-  std::unordered_map<uint64_t, int> candidates_;  // How often each key without a graph was seen.
+  std::unordered_map<uint64_t, int> sightings_;  // How often each key without a graph was seen.
   uint64_t calls_ = 0;
 };
 

@@ -109,7 +109,7 @@ class Resolver final : public Host {
 
  private:
   static Device StandIn(const Overload::Target& target) {
-    return ImaginaryDevice(target.capability, target.most_multiprocessors);
+    return StandInDevice(target.capability, target.most_multiprocessors);
   }
 
   void Read(std::span<const ffi::AnyView> arguments) {

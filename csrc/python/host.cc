@@ -17,7 +17,9 @@ Ref TorchDType(int64_t packed) {
 }  // namespace
 
 PythonHost::PythonHost(Frame& frame, PyObject* framework, PyObject* torch_tensor)
-    : frame_(frame), framework_(framework), beside_(StreamOverride() ? nullptr : torch_tensor) {
+    : frame_(frame),
+      framework_(framework),
+      torch_argument_(StreamOverride() ? nullptr : torch_tensor) {
   frame.call.host = this;
 }
 
@@ -127,14 +129,14 @@ bool PythonHost::IsTemporary(size_t index) const {
 uint64_t PythonHost::Allocate(int index, const Layout& layout) {
   HoldGil();
   uint64_t address;
-  frame_.owned[index] = beside_ != nullptr && IsTemporary(index)
-                            ? NewTorchStorage(beside_, BytesOf(layout), address)
+  frame_.owned[index] = torch_argument_ != nullptr && IsTemporary(index)
+                            ? NewTorchStorage(torch_argument_, BytesOf(layout), address)
                             : NewTensor(layout, IsTemporary(index), address).release();
   return address;
 }
 
 Ref PythonHost::NewTensor(const Layout& layout, bool is_temporary, uint64_t& address) {
-  if (beside_ != nullptr) return NewTorchTensor(beside_, layout, address);
+  if (torch_argument_ != nullptr) return NewTorchTensor(torch_argument_, layout, address);
   const Call& call = frame_.call;
   const Ref answer =
       Invoke(CUBIN_LAUNCHER_CALLBACK("allocate"), framework_ ? framework_ : Py_None,
@@ -149,7 +151,7 @@ void PythonHost::Release(int index) {
   void* owned = std::exchange(frame_.owned[index], nullptr);
   if (owned == nullptr) return;
   HoldGil();
-  if (beside_ != nullptr && IsTemporary(index)) return ReleaseTorchStorage(owned);
+  if (torch_argument_ != nullptr && IsTemporary(index)) return ReleaseTorchStorage(owned);
   Py_DECREF(static_cast<PyObject*>(owned));
 }
 

@@ -45,7 +45,8 @@ class PythonHost final : public Host {
 
   Frame& frame_;
   PyObject* framework_;
-  PyObject* beside_;  // A tensor argument if torch allocates on its own stream, or else null.
+  PyObject*
+      torch_argument_;  // A tensor argument if torch allocates on its own stream, or else null.
   const Plan* plan_ = nullptr;
   PyThreadState* released_ = nullptr;
 };

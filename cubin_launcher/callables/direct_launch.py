@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Protocol
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..lowering.binding import Binding
 from ..lowering.sites import Candidate, KernelCall, Site
-from ..plan.plan import Plan
 from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic.expr import Values
@@ -57,15 +56,6 @@ def make_entry(
         with Scope(Values(request.read)).entered() as scope:
             binding = Binding(request, scope)
             call = make_call(binding.args[0], binding.args[1:], binding.kwargs)
-        plan = Plan(
-            name=name,
-            capability=request.device.capability,
-            inputs=binding.inputs,
-            labels=request.labels,
-            arguments=binding.storages,
-            guards=scope.guards,
-            steps=[[]],
-        )
-        return Recording(plan, scope, [Site([Candidate([call])])])
+        return Recording(binding.plan(1), scope, [Site([Candidate([call])])])
 
     return PlanCache(name, parameter_names, record, traces=False).make_entry(on_trace)

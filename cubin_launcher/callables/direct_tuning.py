@@ -14,7 +14,7 @@ from triton import Config, KernelInterface
 from .. import dtypes
 from ..compat import torch_api, triton_api
 from ..lowering.binding import Binding
-from ..lowering.sites import like_triton
+from ..lowering.sites import nothing_is_loose
 from ..lowering.triton_call import TritonCall
 from ..lowering.triton_containers import kernel_arguments
 from ..shim.arguments import READ_ONLY, TensorInfo, as_examples, label_arguments, read_arguments
@@ -24,7 +24,7 @@ from ..shim.request import Request, check_usable
 from ..symbolic.expr import Values
 from ..symbolic.scope import Scope
 from ..tuning import policy
-from ..tuning.reach import Reach, span_of
+from ..tuning.reach import Reach, addresses_of
 from ..tuning.trial_memory import TrialMemory
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class _Tuner(triton_api.Autotuner):
 
         def substitute(leaf: object) -> object:
             for tensor in self._writable_tensors([leaf]) if id(leaf) not in made else ():
-                if memory.covers(tensor.address) and (span := span_of(tensor)):
+                if memory.covers(tensor.address) and (span := addresses_of(tensor)):
                     data = memory.bytes_from(tensor.address, span.stop)
                     dtype = torch_api.DTYPES[dtypes.BY_PACKED[tensor.dtype]]
                     # Torch has no negative strides, and a launch takes only the address anyway.
@@ -183,5 +183,5 @@ class _Tuner(triton_api.Autotuner):
         with Scope(values).entered() as scope:
             binding = Binding(request, scope)
             call = TritonCall(function, (1,), tuple(binding.args), binding.kwargs)
-            launch = call.lower(device, like_triton)
+            launch = call.lower(device, nothing_is_loose)
         reach.add_launches([launch], request, values)

@@ -15,7 +15,7 @@ from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
 from ..pickling import Reduced, public
 from ..shim.ffi_functions import as_ffi
-from ..tracing.hooks.interpreted_kernels import is_interpreted
+from ..tracing.hooks.kernel_hooks import is_interpreted
 from ..tracing.tracer import record
 from .native_callable import NativeCallable, check_graphs
 from .plan_cache import PlanCache
@@ -41,7 +41,7 @@ class Function(NativeCallable, Generic[_P, _R]):
     def __init__(self, wrapper: Callable[_P, _R], graphs: bool = False) -> None:
         functools.update_wrapper(self, wrapper, updated=())
         self._wrapper, self._graphs = wrapper, graphs
-        name, names = describe(wrapper)
+        name, names = names_of(wrapper)
         self._plan_cache = PlanCache(name, names, functools.partial(record, wrapper), traces=True)
 
     if TYPE_CHECKING:  # At run time, update_wrapper and NativeCallable provide these.
@@ -107,7 +107,7 @@ class _Interpreted(Function[_P, _R]):
 
     def explain(self) -> str:
         return (
-            f"{describe(self)[0]}: TRITON_INTERPRET was set when it was made, so each call runs "
+            f"{names_of(self)[0]}: TRITON_INTERPRET was set when it was made, so each call runs "
             "the plain wrapper and nothing is traced"
         )
 
@@ -155,7 +155,7 @@ def check_wrapper(function: str, wrapper: object) -> None:
         )
 
 
-def describe(wrapper: Callable[..., object]) -> tuple[str, list[str]]:
+def names_of(wrapper: Callable[..., object]) -> tuple[str, list[str]]:
     """Returns the names that messages use for a wrapper and for its positional parameters."""
     wrapper = wrapper._wrapper if isinstance(wrapper, Function) else wrapper
     owner = getattr(wrapper, "__self__", None)

@@ -14,7 +14,7 @@ from ..errors import Error
 from ..kernels.cubin import Cubin
 from ..lowering.triton_call import TritonCall, bind_arguments
 from ..pickling import public
-from ..tracing.hooks.interpreted_kernels import is_interpreted
+from ..tracing.hooks.kernel_hooks import is_interpreted
 from ..tracing.trace import active_trace
 from .direct_launch import Launchable, Launcher, make_entry
 from .direct_tuning import with_own_tuning

@@ -93,7 +93,7 @@ def _build(arguments: argparse.Namespace) -> None:
     from ..tracing.hooks.device_hooks import StandIn
 
     archs = [name for listed in arguments.arch or () for name in listed.split(",")] or None
-    first = devices.stand_in(library.read_archs(archs)[0])
+    first = devices.stand_in(library.parse_archs(archs)[0])
     with worker.standing_in(StandIn(first)), contextlib.redirect_stdout(sys.stderr):
         found = library.library_in(arguments.file)
     with warnings.catch_warnings():

@@ -23,7 +23,7 @@ from ..shim.loader import native
 from ..symbolic import expr
 from ..symbolic.expr import Expr, Operations, Values, const, node
 from ..symbolic.scope import Guard
-from ..tuning.variants import for_good
+from ..tuning.variants import made_permanent
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ def plan_for(source: PlanCache | Export, call: ExampleCall, *, dense: bool = Fal
     if isinstance(source, Export):
         return _plan_in_library(source, call, dense)
     recording, variants = source.prepare_example(call.arguments(), call.device, call.has_data)
-    return decode(*encode(replace(recording.plan, steps=[[for_good(v)] for v in variants])))
+    return decode(*encode(replace(recording.plan, steps=[[made_permanent(v)] for v in variants])))
 
 
 def _plan_in_library(export: Export, call: ExampleCall, dense: bool) -> DecodedPlan:

@@ -113,12 +113,6 @@ def _cubin_of(item: disk_cache.Item, stored: disk_cache.Stored) -> Cubin:
     layout: dict[str, Any] = {
         key: None if value is None else tuple(value) for key, value in metadata["layout"].items()
     }
-    return Cubin(
-        name=metadata["name"],
-        arch=metadata["arch"],
-        path=item.path(".cubin"),
-        data=stored.files[".cubin"],
-        symbol=metadata["symbol"],
-        layout=elf.KernelLayout(**layout),
-        details=metadata["details"],
-    )
+    stored_as_is = {key: metadata[key] for key in ("name", "arch", "symbol", "details")}
+    path, data = item.path(".cubin"), stored.files[".cubin"]
+    return Cubin(path=path, data=data, layout=elf.KernelLayout(**layout), **stored_as_is)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import dtypes
-from ..plan.plan import BytesArgument
+from ..plan.plan import BytesArgument, Plan, Variant
 from ..plan.views import Storage, View, dense_strides
 from ..shim import objects
 from ..shim.arguments import READ_ONLY, FlatArgument, plain_value
@@ -37,6 +37,12 @@ class Binding:
                 self.kwargs = self._next()
             else:
                 self.args.append(self._next())
+
+    def plan(self, step_count: int) -> Plan:
+        """Returns a plan for these arguments and the scope's guards, with empty steps."""
+        request, steps = self._request, [list[Variant]() for _ in range(step_count)]
+        name, capability, labels = request.function, request.device.capability, request.labels
+        return Plan(name, capability, self.inputs, labels, self.storages, self._scope.guards, steps)
 
     def _next(self) -> Any:
         index, argument = self._position, self._request.arguments[self._position]

@@ -17,7 +17,7 @@ from ..symbolic.numbers import Int
 Loose = Callable[[Int], bool]
 
 
-def like_triton(value: Int) -> bool:
+def nothing_is_loose(value: Int) -> bool:
     """Calls no number loose, which gives the code that Triton's JIT would run."""
     return False
 
@@ -50,7 +50,7 @@ class Candidate:
     calls: Sequence[KernelCall]
     config: Config | None = None
 
-    def lower(self, device: Device, loose: Loose = like_triton) -> tuple[Launch, ...]:
+    def lower(self, device: Device, loose: Loose = nothing_is_loose) -> tuple[Launch, ...]:
         return tuple(call.lower(device, loose) for call in self.calls)
 
 

@@ -31,7 +31,7 @@ _RUNTIME_FOLDERS = (".", "library")
 # files. These files are not on a call's path, so they form a second unit that compiles in parallel.
 _APART = (
     *("error.cc", "json.cc", "plan.cc", "program.cc", "text.cc"),
-    *("library/archive.cc", "library/shapes.cc", "python/exports.cc", "python/xla.cc"),
+    *("library/archive.cc", "library/shapes.cc", "python/ffi_functions.cc", "python/xla.cc"),
 )
 _SPARE_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 

@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -40,18 +41,11 @@ def place_without_tensors() -> tuple[Framework | None, int | None, int | None]:
     return foreign_tensors.TVM_FFI, None, None
 
 
-def allocate(
-    framework: Framework | None,
-    shape: Sizes,
-    strides: Sizes,
-    dtype: int,
-    ordinal: int,
-    stream: int,
-    is_temporary: bool,
-    function: str,
-) -> tuple[object, int]:
+def allocate(framework: Framework | None, *request: Any) -> tuple[object, int]:
+    """Returns a new tensor and its address. `request` is as for a framework's `allocate`."""
     if framework is not None:
-        return framework.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
+        return framework.allocate(*request)
+    shape, strides, dtype, ordinal, stream, *_ = request
     # Allocate on the call's stream, or torch could hand the block out while a kernel uses it.
     with torch_api.working_on(ordinal, stream):
         tensor = torch_api.empty(shape, strides, TORCH_DTYPES[dtype], ordinal)

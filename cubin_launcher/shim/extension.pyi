@@ -33,7 +33,7 @@ _Ints = Sequence[int]
 _Tensor: TypeAlias = tvm_ffi.Tensor
 
 class Exports:
-    """The tvm-ffi functions of csrc/python/exports.cc and xla.cc."""
+    """The tvm-ffi functions of csrc/python/ffi_functions.cc and xla.cc."""
 
     allocate: Callable[[_Ints, _Ints, int, int, int, str], _Tensor]
     view: Callable[[_Tensor, _Ints, _Ints, int, int], _Tensor]

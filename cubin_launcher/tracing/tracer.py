@@ -13,7 +13,6 @@ from ..compat import torch_api
 from ..errors import TraceError
 from ..lowering.binding import Binding
 from ..plan import memory
-from ..plan.plan import Plan
 from ..plan.views import View
 from ..shim.arguments import REQUIRES_GRAD
 from ..shim.request import Request
@@ -33,7 +32,7 @@ from .trace import Trace, tracing_lock
 
 # The facts for `scope_without` where the caller need not be torch. The wrapper then sees torch's
 # modes off, and the first GPU.
-FIXED_FACTS = (*torch_api.FACTS, "capturing", "device")
+ZEROED_FACTS = (*torch_api.FACTS, "capturing", "device")
 
 _T = TypeVar("_T")
 
@@ -79,19 +78,9 @@ def _record(
         steps = [site.storages() for site in sites]
         placed = memory.place(steps, results.buffers, trace.eager_peak)
 
-    plan = Plan(
-        name=request.function,
-        capability=request.device.capability,
-        inputs=binding.inputs,
-        labels=request.labels,
-        arguments=binding.storages,
-        guards=scope.guards,
-        steps=[[] for _ in sites],
-        memory=placed,
-        result_tensors=tuple(results.tensors),
-        result=tuple(results.nodes),
-        version_bumps=tuple(trace.version_bumps),
-    )
+    plan = binding.plan(len(sites))
+    plan.memory, plan.version_bumps = placed, tuple(trace.version_bumps)
+    plan.result_tensors, plan.result = tuple(results.tensors), tuple(results.nodes)
     asked = request.device if trace.asked_stand_in else None
     return Recording(plan, scope, sites, asked, frozenset(trace.observed))
 

@@ -22,7 +22,7 @@ _ADDRESSES = range(2**33, 2**57)  # The driver maps memory in this range.
 _MAX_TABLE_BYTES = 2**20  # Larger memory is taken for data, unless its dtype is that of addresses.
 
 
-def span_of(tensor: TensorInfo) -> range:
+def addresses_of(tensor: TensorInfo) -> range:
     """Returns the addresses from the tensor's lowest byte to its highest."""
     if 0 in tensor.shape:
         return range(0)
@@ -65,7 +65,7 @@ class Reach:
                     self._numbers.update(memoryview(whole_words).cast("q"))
 
     def add_tensor(self, tensor: TensorInfo, *, written: bool) -> None:
-        if span_of(tensor):
+        if addresses_of(tensor):
             self._given.add(tensor)
             self._written |= {tensor} if written else set()
 
@@ -73,7 +73,7 @@ class Reach:
         """Adds a tensor that the autotuner restores or zeroes. Call it after `add_launches`."""
         # A kernel that does not write through the tensor's own pointer would miss a copy of it.
         is_indirect = tensor not in self._written or self._may_write_by_address
-        self._is_in_place |= bool(span_of(tensor)) and is_indirect
+        self._is_in_place |= bool(addresses_of(tensor)) and is_indirect
         self.add_tensor(tensor, written=True)
 
     def trial_memory(self) -> TrialMemory:
@@ -84,7 +84,7 @@ class Reach:
             elsewhere += self._found_by_address(allocations)
         if self._writes_by_address and not elsewhere:
             raise Untunable("it writes to addresses that cannot be found in its arguments")
-        written = [allocations.covering(span_of(tensor)) for tensor in self._written]
+        written = [allocations.covering(addresses_of(tensor)) for tensor in self._written]
         in_place = self._is_in_place or bool(elsewhere)
         return TrialMemory(self._ordinal, [*written, *elsewhere], in_place=in_place)
 
@@ -103,8 +103,8 @@ class Reach:
 
         pending = [number for number in self._numbers if number in _ADDRESSES]
         for tensor in self._given:
-            if _holds_words(tensor) or len(span_of(tensor)) <= _MAX_TABLE_BYTES:
-                pending += addresses_in(span_of(tensor))
+            if _holds_words(tensor) or len(addresses_of(tensor)) <= _MAX_TABLE_BYTES:
+                pending += addresses_in(addresses_of(tensor))
         found: set[range] = set()
         while pending:
             allocation = allocations.around(pending.pop())
@@ -116,7 +116,7 @@ class Reach:
     def _found_by_offset(self, allocations: Allocations) -> Iterator[range]:
         """Yields the allocations that a kernel could reach from a pointer by a table of offsets."""
         for table in filter(_holds_words, self._given):
-            if self._written and len(span := span_of(table)) <= _MAX_TABLE_BYTES:
+            if self._written and len(span := addresses_of(table)) <= _MAX_TABLE_BYTES:
                 offsets = self._words_in(span).unique().tolist()
                 for base in self._written:
                     for unit in {1, dtypes.BY_PACKED[base.dtype].itemsize}:
@@ -127,7 +127,7 @@ class Reach:
         self, ascending: Iterable[int], base: TensorInfo, allocations: Allocations
     ) -> list[range]:
         """Returns the allocations at the addresses, other than that of `base`."""
-        own = allocations.covering(span_of(base))
+        own = allocations.covering(addresses_of(base))
         found: list[range] = []
         for address in ascending:
             if address in own or (found and address in found[-1]):

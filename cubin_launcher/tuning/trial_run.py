@@ -17,7 +17,7 @@ from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic.expr import Values
 from ..symbolic.numbers import peek
-from .reach import span_of
+from .reach import addresses_of
 from .trial_memory import Region, TrialMemory
 
 
@@ -46,7 +46,7 @@ class TrialRun:
     def _bytes_of(self, storage: Storage) -> torch.Tensor:
         if storage.argument is not None:
             tensor = self._request.arguments[storage.argument].tensor
-            return self._memory.bytes_from(tensor.address, span_of(tensor).stop)
+            return self._memory.bytes_from(tensor.address, addresses_of(tensor).stop)
         if storage not in self._buffers:
             size = 0 if storage is NULL else peek(storage.bytes)
             ordinal = self._request.device.ordinal

@@ -47,7 +47,7 @@ def choose_variants(recording: Recording, request: Request, values: Values) -> l
     return _Chooser(recording, request, values).choose_all()
 
 
-def for_good(variant: Variant) -> Variant:
+def made_permanent(variant: Variant) -> Variant:
     """Makes an untuned variant serve every call, for a caller that cannot come back to tune."""
     lasting = tuple(condition for condition in variant.conditions if condition != _WHILE_CAPTURING)
     return replace(variant, conditions=lasting)

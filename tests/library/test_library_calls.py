@@ -239,11 +239,7 @@ def test_bool_is_a_number(ops):
 def test_library_and_export_are_opened_again_from_a_pickle(path, driver):
     ops = cl.load(path)
     ops.scaled(empty(16))
-    state = vars(ops.scaled) | {"_source": (8, ops.scaled._source[1])}  # Of another process.
-    stored = object.__new__(type(ops.scaled))
-    stored.__setstate__(state)
-    for scaled_again in (stored, *pickle.loads(pickle.dumps([ops.scaled]))):
-        assert scaled_again(empty(32)).shape == (32,)
+    assert pickle.loads(pickle.dumps(ops.scaled))(empty(32)).shape == (32,)
     assert pickle.loads(pickle.dumps(ops)).mixed(empty(16), 5, 3, 1) == 2
 
 

@@ -49,8 +49,9 @@ def told(arch, *names):
 
 def test_every_architecture_agrees_with_cccl(tmp_path):
     cccl = find_nvidia_header_directory("cccl")
-    if not Path(cccl, "cuda/__device/arch_traits.h").exists():
-        pytest.skip("this CCCL is older than its table of architectures")
+    headers = Path(cccl).glob("cuda/**/*.h")
+    if not any(b"define _CCCL_KNOWN_CUDA_ARCH_LIST" in path.read_bytes() for path in headers):
+        pytest.skip("this CCCL is older than its list of architectures")
     (tmp_path / "traits.cc").write_text(PRINTS_TRAITS)
     command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", tmp_path / "traits.cc"]
     command += ["-isystem", cccl, "-o", tmp_path / "traits"]

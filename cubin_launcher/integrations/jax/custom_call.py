@@ -23,7 +23,7 @@ from ...shim.devices import Device
 from ...shim.loader import native
 from ...shim.request import Request
 from ...symbolic.expr import BUFFER_ALIGNMENT
-from ...tracing.tracer import FIXED_FACTS, record, scope_without
+from ...tracing.tracer import ZEROED_FACTS, record, scope_without
 from ...tuning.variants import Recording
 from .. import plans
 from ..plans import ExampleCall, ExampleTensor
@@ -169,7 +169,7 @@ class CustomCall:
             return function._wrapper(*args, **kwargs)
 
         def record_for_any_gpu(request: Request) -> Recording:
-            return record(call_wrapper, request, scope_without(request, *FIXED_FACTS), dense=True)
+            return record(call_wrapper, request, scope_without(request, *ZEROED_FACTS), dense=True)
 
         # Outside jax.jit there is data, and so an autotuner can be run.
         if all(_lies_on(array, call.device) for array in arrays):

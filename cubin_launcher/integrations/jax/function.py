@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from ...callables.function import Function, describe
+from ...callables.function import Function, names_of
 from ...library.format.manifest import written_parameters
 from ...library.loaded import Export
 from ...pickling import Reduced, public
@@ -52,7 +52,7 @@ class JaxFunction:
             self._unclear = contract.unclear_keywords(function)
         else:
             self._unclear = ()
-            self.__name__, self._names = describe(function)
+            self.__name__, self._names = names_of(function)
         self._writes, self._is_explicit = writes, writes is not None
         # The parameters whose new values are returned, by position, else by keyword.
         self._returned = contract.read_writes("to_jax", writes, self._names)

@@ -16,7 +16,7 @@ import torch
 
 from ... import disk_cache
 from ...compat import torch_api
-from ...library.build.library import Library, read_archs
+from ...library.build.library import Library, parse_archs
 from ...library.build.output import TVM_FFI_FILE
 from ...library.format import engines
 from ...library.format.archive import Archive, read_archive
@@ -82,7 +82,7 @@ def export_onnx(
                 for path in built.parent.glob(pattern):
                     path.replace(folder / path.name)
 
-    nodes = _Nodes(name, read_archs(arch)[0], least=0)
+    nodes = _Nodes(name, parse_archs(arch)[0], least=0)
     try:
         export(nodes)
     except Exception as error:
@@ -92,7 +92,7 @@ def export_onnx(
         reason = f"{type(error).__name__}: {error}"
     else:
         return folder
-    export(_Nodes(name, read_archs(arch)[0], least=1))
+    export(_Nodes(name, parse_archs(arch)[0], least=1))
     _log.warning(
         "export_onnx(): the nodes take no empty input, because for a size of 0: %s. Give each "
         "torch.export.Dim min=1 if that is meant",

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...callables.function import describe
+from ...callables.function import names_of
 from ...compat import torch_compiler
 from ...library.declare.calls import DeclaredCalls
 from ...library.declare.overload import Overload
@@ -40,7 +40,7 @@ class _NodeBody:
     """Calls the wrapper with each _FromSizes evaluated. With `is_flat`, returns only tensors."""
 
     def __init__(self, wrapper: Callable[..., object], *, is_flat: bool) -> None:
-        self.__wrapped__, self.__name__, self._is_flat = wrapper, describe(wrapper)[0], is_flat
+        self.__wrapped__, self.__name__, self._is_flat = wrapper, names_of(wrapper)[0], is_flat
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         tensors = groups.leaves((args, kwargs), torch.Tensor)
@@ -80,7 +80,7 @@ class NodeCall:
         kwargs: Mapping[str, object],
         least: int,
     ) -> None:
-        self.wrapper, self.name, self._least = wrapper, describe(wrapper)[0], least
+        self.wrapper, self.name, self._least = wrapper, names_of(wrapper)[0], least
         self.tensors: list[torch.Tensor] = groups.leaves((args, kwargs), torch.Tensor)
         self._dims: dict[object, Dim] = {}  # By the SymPy expression of each dynamic size.
         self._places: dict[object, Formula] = {}  # Where each dynamic size first appears.

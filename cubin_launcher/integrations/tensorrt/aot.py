@@ -23,7 +23,7 @@ from ...symbolic.formulas import Formula
 from ...symbolic.numbers import number, peek
 from ...symbolic.scope import Guard, Scope
 from ...symbolic.search import Point
-from ...tracing.tracer import FIXED_FACTS, in_new_thread, record, scope_without
+from ...tracing.tracer import ZEROED_FACTS, in_new_thread, record, scope_without
 from ...tuning.variants import Recording
 from ..torch.operator_plans import TracedPlans
 
@@ -135,7 +135,7 @@ class TracedWrapper:
 
     def _record(self, point: Point) -> Recording:
         overload, request = self._calls.overload, self._calls.request(point)
-        scope = scope_without(request, *FIXED_FACTS)
+        scope = scope_without(request, *ZEROED_FACTS)
         scope.pinned[MULTIPROCESSORS] = self._device.multiprocessors  # An engine is for one GPU.
         return record(overload, request, scope, dense=True)
 

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -40,7 +41,7 @@ def call(function: NativeCallable, args: tuple[object, ...], kwargs: dict[str, o
     return operator.call(values)
 
 
-def _choose(context: object) -> None:
+def _choose(context: Any) -> None:
     handoff.give(None)
     function = torch_compiler.compile_time_object(context, "function")
     function._entry  # noqa: B018 (made here, out of torch.compile's sight)

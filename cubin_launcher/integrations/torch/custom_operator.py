@@ -67,7 +67,7 @@ def operator_behind(function: object) -> Operator | None:
     return next(own, None) or operator_of(function)
 
 
-def _hand_over_hidden_write(context: object) -> None:
+def _hand_over_hidden_write(context: Any) -> None:
     operator = torch_compiler.compile_time_object(context, "self")
     handoff.give(operator._hidden_write(torch_compiler.compile_time_example(context, "args")))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ... import disk_cache, dtypes, limits
-from ...callables.function import Function, describe
+from ...callables.function import Function, names_of
 from ...callables.plan_cache import PlanCache
 from ...compat import torch_api, torch_operators
 from ...library.format.manifest import written_parameters
@@ -142,7 +142,7 @@ class TracedPlans(Plans):
         super().__init__()
         self._function, self._writes, self._is_dense = function, writes, is_dense
         self.wrapper = function._wrapper
-        self.name, names = describe(self.wrapper)
+        self.name, names = names_of(self.wrapper)
         self.parameters, values = schema.from_example(example, names)
         self._is_explicit, self._is_fixed = writes is not None, False
         self.written = self._positions(writes) or frozenset()

@@ -22,7 +22,7 @@ from ...symbolic.numbers import Int, expr_of, peek
 from ...symbolic.scope import Guard, Scope, all_hold
 from ...symbolic.search import Point
 from ...tracing.hooks.device_hooks import StandIn
-from ...tracing.tracer import FIXED_FACTS, record, scope_without
+from ...tracing.tracer import ZEROED_FACTS, record, scope_without
 from ...tuning import policy
 from ...tuning.variants import Recording
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
@@ -95,7 +95,7 @@ class Coverage:
 
     def _serve_plan(self, is_dense: bool, point: Point) -> Iterable[Guard]:
         request = self.calls.request(point)
-        scope = scope_without(request, *FIXED_FACTS)
+        scope = scope_without(request, *ZEROED_FACTS)
         for found in self.plans:
             guards = found.recording.plan.guards
             if found.is_dense == is_dense and all_hold(guards, scope.values):
@@ -115,7 +115,7 @@ class Coverage:
         return scope.guards
 
     def _record(self, request: Request) -> Recording:
-        scope = scope_without(request, *FIXED_FACTS)
+        scope = scope_without(request, *ZEROED_FACTS)
         return record(self.calls.overload, request, scope, self._stand_in)
 
     def _cover_step(

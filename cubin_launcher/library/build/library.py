@@ -92,7 +92,7 @@ class Library:
                 "imports the wrappers' modules again; put the call under "
                 "`if __name__ == '__main__':`"
             )
-        capabilities = read_archs(arch)
+        capabilities = parse_archs(arch)
         counts = _read_multiprocessors(multiprocessors or {}, capabilities)
         if not self._overloads:
             raise ValueError(f"Library.build(): {self._name!r} has no export; call .add() first")
@@ -168,7 +168,7 @@ def _overloads_of(file: str) -> list[Overload]:
     return library_in(file)._overloads
 
 
-def read_archs(arch: str | Sequence[str] | None) -> list[int]:
+def parse_archs(arch: str | Sequence[str] | None) -> list[int]:
     if arch is None:
         return [devices.capability_of(None, "Library.build")]
     names = list(arch) if isinstance(arch, (list, tuple, set)) else [arch]

@@ -25,6 +25,7 @@ def config_fields(config: Config) -> dict[str, object]:
 
 def kernel_name(site: Site) -> str:
     """Returns module.kernel. A script's module is left out: its name depends on how it is run."""
+    assert site.tuner is not None
     function = site.tuner.base_fn
     return f"{function.__module__}." * (function.__module__[:2] != "__") + str(function.__name__)
 

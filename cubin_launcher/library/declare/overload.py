@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from ...callables.function import check_wrapper, describe
+from ...callables.function import check_wrapper, names_of
 from ...shim import objects
 from ...specs import Dim, TensorSpec
 from ..format.names import labels_for, parameter_name
@@ -39,7 +39,7 @@ class Overload:
         check_wrapper("Library.add", wrapper)
         self.name, self.__wrapped__ = name, wrapper
         self.parameters: list[Parameter] = []
-        labels = labels_for(describe(wrapper)[1], len(args))
+        labels = labels_for(names_of(wrapper)[1], len(args))
         for label, value in (*zip(labels, args, strict=False), *kwargs.items()):
             self._find_parameters(label, value)
         # Containers are copied, so that changing a list after Library.add leaves the export alone.

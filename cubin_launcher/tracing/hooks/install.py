@@ -10,7 +10,7 @@ from ...compat import torch_api
 from ...shim.loader import native
 from ..ops.gradients import apply_function
 from ..trace import Trace, activated
-from . import device_hooks, interpreted_kernels, kernel_hooks, python_hooks, shortcuts, torch_hooks
+from . import device_hooks, kernel_hooks, python_hooks, shortcuts, torch_hooks
 from .device_hooks import StandIn
 
 # The thread's id for each open trace. Traces nest if an lru_cache function calls a jit function.
@@ -19,8 +19,7 @@ _redirecting: list[int] = []
 
 @contextlib.contextmanager
 def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
-    trace.hooks = kernel_hooks.HOOKS + torch_hooks.HOOKS + python_hooks.HOOKS
-    trace.hooks += interpreted_kernels.hooks()
+    trace.hooks = kernel_hooks.hooks() + torch_hooks.HOOKS + python_hooks.HOOKS
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
     with (
         torch_api.plain_triton_launches(),

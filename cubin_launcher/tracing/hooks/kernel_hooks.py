@@ -1,5 +1,6 @@
 """Recording the launches of a wrapper instead of making them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -121,6 +122,24 @@ def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
     _init_constexpr(constexpr, kernel_arguments.map(pin, value))
 
 
+def _interpreted_type() -> type | None:
+    """Returns the class of kernels made under TRITON_INTERPRET, or None if there can be none."""
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+
+
+def is_interpreted(kernel: object) -> bool:
+    kind = _interpreted_type()
+    return kind is not None and isinstance(kernel, kind)
+
+
+def _refuse_interpreted(kernel: Any, /, *args: object, **kwargs: object) -> NoReturn:
+    raise refuse(
+        f"the kernel {kernel.fn.__name__} was defined under TRITON_INTERPRET, so it cannot be "
+        "compiled, and only a plain call of a cl.jit function or a cl.triton_kernel can run it",
+        "unset TRITON_INTERPRET before the imports",
+    )
+
+
 HOOKS: list[Hook] = [
     (JITFunction, "run", _record_launch),
     (Autotuner, "run", _record_tuned_launch),
@@ -129,3 +148,8 @@ HOOKS: list[Hook] = [
     (triton_api.CompiledKernel, "__getitem__", _refusing("a precompiled kernel is launched")),
     (tl.constexpr, "__init__", _pin_constexpr),
 ]
+
+
+def hooks() -> list[Hook]:
+    kind = _interpreted_type()
+    return HOOKS if kind is None else [*HOOKS, (kind, "run", _refuse_interpreted)]

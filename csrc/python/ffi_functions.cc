@@ -87,7 +87,7 @@ ffi::Any LibraryPlan(int64_t library, int64_t index, bool dense, int capability,
   const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
   return FindPlan(reinterpret_cast<Library*>(library)->function(index),
                   dense ? Results::kDense : Results::kEager,
-                  ImaginaryDevice(capability, multiprocessors), views);
+                  StandInDevice(capability, multiprocessors), views);
 }
 
 }  // namespace
