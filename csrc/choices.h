@@ -17,7 +17,8 @@ class Choices {
  public:
   void StartCall() { fingerprint_ = 0; }
 
-  // Returns the first index below `count` for which `accepts` holds, or else `count`. The last call
+  // Returns an index below `count` for which `accepts` holds: a remembered one, or else the first.
+  // Returns `count` if there is none. The last call
   // of `accepts` is with the returned index, so the state that it leaves can be used.
   template <typename Accepts>
   size_t First(uint64_t list, size_t count, const Call& call, Accepts accepts) {

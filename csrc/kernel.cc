@@ -31,7 +31,7 @@ void Kernel::Prepare(const Device& device, int64_t threads, int64_t shared_bytes
                      int cluster_size) {
   OnDevice& here = devices_[device.ordinal];
   const uint8_t readiness = here.readiness.load(std::memory_order_acquire);
-  if (!(readiness & kLoaded)) Reach(device, kLoaded);
+  if (!(readiness & kLoaded)) GetReady(device, kLoaded);
 
   const Limits& limits = here.limits;
   if (threads > limits.max_threads) {
@@ -45,9 +45,9 @@ void Kernel::Prepare(const Device& device, int64_t threads, int64_t shared_bytes
           limits.static_shared_bytes, " static; use smaller tiles or fewer stages");
   }
   const bool large_shared = shared_bytes + limits.static_shared_bytes > kDefaultSharedBytes;
-  if (large_shared && !(readiness & kLargeShared)) Reach(device, kLargeShared);
+  if (large_shared && !(readiness & kLargeShared)) GetReady(device, kLargeShared);
   if (cluster_size > kPortableClusterSize && !(readiness & kLargeCluster)) {
-    Reach(device, kLargeCluster);
+    GetReady(device, kLargeCluster);
   }
 }
 
@@ -79,7 +79,7 @@ void Kernel::Load(const Device& device, OnDevice& here) {
                       cu::KernelAttribute::kSharedSizeBytes, handle_, device.handle);
 }
 
-[[gnu::noinline]] void Kernel::Reach(const Device& device, Readiness step) {
+[[gnu::noinline]] void Kernel::GetReady(const Device& device, Readiness step) {
   std::lock_guard lock(mutex_);
   OnDevice& here = devices_[device.ordinal];
   if (here.readiness & step) return;

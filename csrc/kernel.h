@@ -51,7 +51,7 @@ class Kernel {
       : name_(name), symbol_(symbol), image_(image) {}
 
   void Load(const Device& device, OnDevice& here);
-  void Reach(const Device& device, Readiness step);
+  void GetReady(const Device& device, Readiness step);
 
   std::string name_;
   std::string symbol_;

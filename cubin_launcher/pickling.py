@@ -25,6 +25,15 @@ def public(value: _T) -> _T:
     return value
 
 
+class NeverCopied:
+    """A copy of such an object is the object itself, as for a plain function."""
+
+    def __copy__(self: _T, memo: object = None) -> _T:
+        return self
+
+    __deepcopy__ = __copy__
+
+
 class Call(NamedTuple):
     """A value that is unpickled as the result of `function(*args)`."""
 

@@ -223,7 +223,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
       Ref answer = Invoke(info.handler, object);
       const int64_t number = AsInt(answer);
       if (number == kOpaqueConstant) return AddOpaque(object);
-      if (!PyLong_CheckExact(answer)) Keep(std::move(answer));  // A Number keeps its object alive.
+      if (!PyLong_CheckExact(answer)) Keep(std::move(answer));  // It keeps its object alive.
       return void(call_.Add(Kind::kConstant, number));
     }
     case Category::kConverted: {

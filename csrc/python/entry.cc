@@ -255,8 +255,7 @@ Ref MakeEntryType() {
       FastMethod("place", PlaceCall, "The device and stream that a call would use, or None."),
       FastMethod("into", CallMethod<Mode::kInto>, "The _into form of a library's export."),
       FastMethod("node", CallMethod<Mode::kNode>,
-                 "The call in an engine. A last tuple has the bits of the unused results, then all "
-                 "results."),
+                 "The call in an engine. Its last argument is (mask of unused results, *results)."),
       FastMethod("outputs", CallMethod<Mode::kOperator>, "The call, as a torch operator."),
       FastMethod("copied_outputs", CallMethod<Mode::kOperatorWithCopies>,
                  "The same, with no shared buffer."),

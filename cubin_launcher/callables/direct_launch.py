@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..lowering.binding import Binding
 from ..lowering.sites import Candidate, KernelCall, Site
+from ..pickling import NeverCopied
 from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic.expr import Values
@@ -29,7 +30,7 @@ class Launcher(Protocol):
         """The same launch as a tvm-ffi function, which takes its arguments by position."""
 
 
-class Launchable:
+class Launchable(NeverCopied):
     @property
     def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
         """A Launcher calls the first of these if its grid is plain, and the second if callable."""
@@ -39,9 +40,6 @@ class Launchable:
         # The shim may not be loaded at import, so the first use installs the native method.
         Launchable.__getitem__ = native().subscript  # type: ignore[method-assign]
         return self[config]
-
-    def __deepcopy__(self, memo: object) -> Launchable:
-        return self  # A plain function is not copied either.
 
 
 def make_entry(

@@ -82,6 +82,9 @@ class Function(NativeCallable, Generic[_P, _R]):
         variants = self._plan_cache.compile(arch, self._entry.describe(*args, **kwargs))
         return [launch.cubin for variant in variants for launch in variant.launches]
 
+    def __copy__(self, memo: object = None) -> Function[_P, _R]:
+        return Function(self._wrapper, self._graphs)  # It starts with no plans.
+
     def __reduce__(self) -> str | Reduced:
         wrapper = self._wrapper
         if own := pickling.find(self, wrapper):

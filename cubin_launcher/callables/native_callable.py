@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import locks
+from ..pickling import NeverCopied
 from ..shim.loader import native
 from . import adapters
 
@@ -21,17 +22,14 @@ def check_graphs(function: str, graphs: object) -> None:
         )
 
 
-class NativeCallable:
+class NativeCallable(NeverCopied):
     _graphs: bool
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Only the first call and torch.compile come here. `_entry` makes later calls skip Python.
+        # Once any instance has an `_entry`, the class calls that natively, except under Dynamo.
         if torch.compiler.is_dynamo_compiling():
             return adapters.call_under_torch_compile(self, args, kwargs)
         return self._entry(*args, **kwargs)
-
-    def __deepcopy__(self, memo: object) -> "NativeCallable":
-        return self  # A plain function is not copied either.
 
     def _make_entry(self) -> "Entry":
         raise NotImplementedError

@@ -1,7 +1,5 @@
 """Torch's private names for its dispatcher, its custom operators and their storage."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

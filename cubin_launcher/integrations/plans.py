@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -146,31 +146,27 @@ def leaf_value(values: Values | None, leaf: ResultNode) -> object:
     return number % 2**64 if leaf.kind == "unsigned" else number
 
 
-def build_result(
-    nodes: Iterable[ResultNode],
-    tensors: Iterable[object],
+def result_builder(
+    nodes: Iterator[ResultNode],
     value_of: Callable[[ResultNode], object],
-    *,
     key_of: Callable[[ResultNode], object] | None = None,
     make_group: Callable[[int, list[Any]], object] = objects.make_group,
-) -> object:
-    """Builds a plan's result around `tensors`. `value_of` gives every other leaf, except that the
-    keys of dicts come from `key_of` if that is given."""
-    remaining, next_tensor = iter(nodes), iter(tensors).__next__
+) -> Callable[[Iterator[Any]], object]:
+    """Returns a function that builds a plan's result around its tensors. `value_of` gives every
+    other leaf, except that the keys of dicts come from `key_of` if that is given."""
+    part = next(nodes)
+    if part.kind == "tensor":
+        return next
+    if part.kind != "group":
+        value = value_of(part)
+        return lambda _: value
+    assert isinstance(part.value, int)
+    is_dict = issubclass(objects.constant(part.tag), dict)
+    turns = (key_of if key_of and is_dict else value_of, value_of)
+    items = [result_builder(nodes, turns[i % 2], key_of, make_group) for i in range(part.value)]
+    return lambda tensors: make_group(part.tag, [item(tensors) for item in items])
 
-    def build(leaf_of: Callable[[ResultNode], object]) -> object:
-        part = next(remaining)
-        if part.kind != "group":
-            return next_tensor() if part.kind == "tensor" else leaf_of(part)
-        assert isinstance(part.value, int)
-        is_dict = issubclass(objects.constant(part.tag), dict)
-        turns = (key_of if key_of and is_dict else value_of, value_of)
-        return make_group(part.tag, [build(turns[i % 2]) for i in range(part.value)])
 
-    return build(value_of)
-
-
-def gradients_like(plan: DecodedPlan, values: Values, gradients: Iterable[object]) -> object:
-    """Builds the result's containers around its tensors' gradients, with None for other values."""
-    key_of = functools.partial(leaf_value, values)
-    return build_result(plan.result, gradients, lambda _: None, key_of=key_of)
+def gradient_builder(plan: DecodedPlan) -> Callable[[Iterator[Any]], object]:
+    """Returns what puts the result's containers around gradients, with None for other values."""
+    return result_builder(iter(plan.result), lambda _: None, functools.partial(leaf_value, None))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypedDict
 
 from .. import disk_cache, locks
-from ..pickling import Reduced
+from ..pickling import NeverCopied, Reduced
 from . import elf
 
 _log = logging.getLogger("cubin_launcher")
@@ -44,7 +44,7 @@ class Details(TritonMetadata, total=False):
 
 
 @dataclass(frozen=True, eq=False)
-class Cubin:
+class Cubin(NeverCopied):
     """A compiled kernel: `data` is the CUBIN, and `path` its file in the build directory."""
 
     name: str

@@ -9,7 +9,7 @@ from .. import dtypes
 from ..symbolic import expr
 from ..symbolic.expr import COMPARISONS, FLOAT_RESULTS, OPERATIONS, Expr, const, float_from_bits
 from ..symbolic.scope import Guard
-from .plan import Copy, Input, Layout, ResultNode, ResultTensor
+from .plan import Copy, Layout, ResultNode, ResultTensor
 from .views import Storage
 
 _TAKE_FLOATS = FLOAT_RESULTS - {"float"} | {"trunc", "floor", "ceil", "round", "feq", "flt", "fle"}
@@ -19,7 +19,7 @@ _TAKE_FLOATS = FLOAT_RESULTS - {"float"} | {"trunc", "floor", "ceil", "round", "
 class DecodedPlan:
     """What an adapter needs of a plan. The launches stay in `text` and `images` for the runtime."""
 
-    inputs: tuple[Input, ...]
+    kinds: tuple[str, ...]  # Of the flat arguments, such as "tensor" or "float".
     guards: tuple[Guard, ...]
     buffers: Mapping[Storage, Layout]  # The layout in which each is allocated.
     outputs: tuple[ResultTensor, ...]  # One for each place in the result that has a tensor.
@@ -36,12 +36,9 @@ class DecodedPlan:
 def decode(text: str, images: Mapping[str, bytes]) -> DecodedPlan:
     """Reads a plan's JSON. `images` maps digests to CUBINs, and has at least the plan's own."""
     fields = json.loads(text)
-    inputs = tuple(
-        Input(**item | {"data": None if item["data"] is None else bytes.fromhex(item["data"])})
-        for item in fields["inputs"]
-    )
-    program = _Program(fields["program"], inputs)
-    storages = [Storage(f"argument {index}", index) for index in range(len(inputs))]
+    kinds = tuple(item["kind"] for item in fields["inputs"])
+    program = _Program(fields["program"], kinds)
+    storages = [Storage(f"argument {index}", index) for index in range(len(kinds))]
     buffers = {Storage("buffer"): program.layout(buffer) for buffer in fields["buffers"]}
     storages += buffers
     tensors = [
@@ -57,7 +54,7 @@ def decode(text: str, images: Mapping[str, bytes]) -> DecodedPlan:
         for tensor in fields["result_tensors"]
     ]
     return DecodedPlan(
-        inputs=inputs,
+        kinds=kinds,
         guards=tuple(program.guards),
         buffers=buffers,
         outputs=tuple(tensors[n["value"]] for n in fields["result"] if n["kind"] == "tensor"),
@@ -71,7 +68,7 @@ def decode(text: str, images: Mapping[str, bytes]) -> DecodedPlan:
 class _Program:
     """Turns the instructions back into expressions and guards."""
 
-    def __init__(self, instructions: list[list[Any]], inputs: tuple[Input, ...]) -> None:
+    def __init__(self, instructions: list[list[Any]], kinds: tuple[str, ...]) -> None:
         self._slots: dict[int, Expr] = {}
         self.guards: list[Guard] = []
         for slot, (op, *rest) in enumerate(instructions):
@@ -82,7 +79,7 @@ class _Program:
             elif op == "const":
                 self._slots[slot] = const(*rest)
             else:
-                reads_float = op == "scalar" and inputs[rest[0]].kind == "float"
+                reads_float = op == "scalar" and kinds[rest[0]] == "float"
                 is_float = reads_float or op in FLOAT_RESULTS
                 self._slots[slot] = expr.node(op, operands, tuple(rest[count:]), is_float=is_float)
 

@@ -55,17 +55,10 @@ def _current() -> Device:
     return real_device(ordinal)
 
 
-def current_or_stand_in() -> Device:
-    try:
-        return _current()
-    except DriverError:
-        return stand_in(90)
-
-
-def device_for_example(ordinal: int) -> Device:
+def device_for_example(ordinal: int | None) -> Device:
     """Returns that GPU, or else a stand-in, since a compiler asks for shapes even with no GPU."""
     try:
-        return real_device(ordinal)
+        return _current() if ordinal is None else real_device(ordinal)
     except DriverError:
         return stand_in(90)
 

@@ -1,7 +1,7 @@
 """The numbers by which plans know constants and types of container.
 
 No table here keeps an object alive, since a closure or a class may hold a model's weights. Only a
-`Number` does, and therefore any plan that holds one. A number is never given out twice.
+`ObjectId` does, and therefore any plan that holds one. A number is never given out twice.
 """
 
 import functools
@@ -17,7 +17,7 @@ TUPLE, LIST, DICT, KEYWORDS = range(4)
 OPAQUE = -1  # Stands for any object that cannot be given a number.
 
 
-class Number(int):
+class ObjectId(int):
     """A number that keeps alive the object that it stands for."""
 
     anchor: object
@@ -31,7 +31,7 @@ class _Content:
 
     __slots__ = ("__weakref__", "key", "number", "value")
     key: Hashable
-    number: Number
+    number: ObjectId
     value: object
 
 
@@ -51,9 +51,9 @@ def constant(number: int) -> Any:
     return anchor.value if isinstance(anchor, _Content) else anchor
 
 
-def held(number: int) -> Number:
-    """Returns `number` as a Number. Its object must still be alive."""
-    made = Number(number)
+def held(number: int) -> ObjectId:
+    """Returns `number` as an ObjectId. Its object must still be alive."""
+    made = ObjectId(number)
     made.anchor = _anchors[number]()
     return made
 
@@ -81,8 +81,8 @@ def _forget(number: int, identity: int, _: object) -> None:
 
 
 def by_content(key: object, value: object = None) -> int:
-    """Returns the Number that equal keys of one type share, or OPAQUE if the key cannot be hashed.
-    The Number stands for `value`, or else for the key itself."""
+    """Returns the ObjectId that equal keys of one type share, or OPAQUE for an unhashable key.
+    The ObjectId stands for `value`, or else for the key itself."""
     try:
         references = _by_hash.get(hash(key), ())
     except TypeError:
@@ -104,7 +104,7 @@ def constexpr_by_content(constexpr: Any) -> int:
     return by_content((repr(constexpr.value), constexpr.value), constexpr)
 
 
-def _add_content(value: object, key: Hashable) -> Number:
+def _add_content(value: object, key: Hashable) -> ObjectId:
     while _stale_hashes:
         stale = _stale_hashes.pop()
         if alive := tuple(each for each in _by_hash.get(stale, ()) if each() is not None):

@@ -50,7 +50,7 @@ def category_of(value: object) -> Category:
 
 
 def number_of(value: object) -> int:
-    """Returns the Number that equal values of one type share, or OPAQUE for an unhashable value."""
+    """Returns the ObjectId that equal values of one type share, or OPAQUE if it has no hash."""
     number = _numberer(type(value))(value)
     return number if number == OPAQUE else numbering.held(number)
 
@@ -58,7 +58,9 @@ def number_of(value: object) -> int:
 def _numberer(kind: type) -> Callable[[object], int]:
     if kind.__name__ == "constexpr":
         return numbering.constexpr_by_content
+    # A type with a __hash__ of its own must be asked: a mutable one, as in ctypes, raises there.
     is_identity = kind.__eq__ is object.__eq__ and kind.__weakrefoffset__ != 0
+    is_identity &= issubclass(kind, _IDENTITIES)
     return numbering.by_identity if is_identity or kind in _TORCH_ENUMS else numbering.by_content
 
 

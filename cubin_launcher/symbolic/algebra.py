@@ -27,10 +27,16 @@ def build(op: str, *operands: Expr, literals: Literals = ()) -> Expr:
 
 def _integer_node(op: str, *operands: Expr) -> Expr:
     low, high, *_ = estimate(op, [*map(_span, operands)]) or (-math.inf, math.inf)
+    if op in ("rshift", "floordiv", "bit_length") and _may_overflow(operands[0]):
+        low, high = low if low >= 0 else -math.inf, math.inf  # These could make _HUGE look small.
     bounds = (-math.inf if low < INT_MIN else low, math.inf if high > INT_MAX else high)
     multiples = [operand.multiple for operand in operands]
     multiple = {"add": math.gcd(*multiples), "mul": math.prod(multiples)}.get(op, 1)
     return node(op, operands, bounds=bounds, multiple=math.gcd(multiple, 2**16))
+
+
+def _may_overflow(item: Expr) -> bool:
+    return item.low < INT_MIN or item.high > INT_MAX
 
 
 def _span(item: Expr) -> Span:

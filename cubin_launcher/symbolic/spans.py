@@ -7,17 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .expr import (
-    FLOAT_RESULTS,
-    INT_MAX,
-    INT_MIN,
-    OPERATIONS,
-    Expr,
-    Fault,
-    Literals,
-    Number,
-    compute,
-)
+from . import expr
+from .expr import INT_MAX, INT_MIN, Expr, Fault, Number
 
 _MAX_LISTED = 64
 
@@ -101,13 +92,13 @@ def _exactly(item: Expr, lists: Sequence[Sequence[Number]]) -> Span | None:
     results = []
     for values in itertools.product(*lists):
         try:
-            results.append(compute(item.op, values, item.literals))
+            results.append(expr.compute(item.op, values, item.literals))
         except Fault:
             continue
     return ANY_FLOAT if any(result != result for result in results) else Span.of(results)
 
 
-def estimate(operation: str, operands: Sequence[Span], literals: Literals = ()) -> Span | None:
+def estimate(operation: str, operands: Sequence[Span], literals: expr.Literals = ()) -> Span | None:
     """Returns bounds on an operation's results, even beyond 64 bits, or None if none are known."""
     a, b, op = operands[0], operands[-1], str(literals[0]) if operation == "math" else operation
     if op == "float32_bits":
@@ -128,11 +119,11 @@ def estimate(operation: str, operands: Sequence[Span], literals: Literals = ()) 
 
     ends = [(max(s.low, _LOWEST_OPERAND.get(op, s.low)), s.high) for s in operands]
     try:
-        corners = [OPERATIONS[operation](*at, *literals) for at in itertools.product(*ends)]
+        corners = [expr.OPERATIONS[operation](*at, *literals) for at in itertools.product(*ends)]
     except (ArithmeticError, ValueError):
         return None
     low, high = min(corners), max(corners)
-    if operation in FLOAT_RESULTS:
+    if operation in expr.FLOAT_RESULTS:
         return None if any(corner != corner for corner in corners) else Span(low, high)
     if op == "next_power_of_2":
         powers = (0, *(2**k for k in range(64)))

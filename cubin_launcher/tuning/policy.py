@@ -19,7 +19,7 @@ from ..compat.triton_api import Autotuner
 from ..errors import CompileError
 from ..lowering.triton_containers import kernel_arguments
 from ..shim.devices import Device
-from .allocations import Untunable
+from .reach import Untunable
 from .trial_memory import Region, repeatable
 
 _T = TypeVar("_T")

@@ -97,6 +97,13 @@ def test_function_with_no_name_of_its_own_is_made_again(driver, round_trip):
     assert len(driver.launches) == 1
 
 
+def test_shallow_copies_work(driver):
+    kernel = cl.triton_kernel(sample_kernels.increment)
+    cubin = kernel.compile("sm_90", cl.TensorSpec((8,), "float32"), 8, 8)
+    assert copy.copy(kernel) is kernel and copy.deepcopy(cubin) is cubin
+    assert copy.copy(cl.jit(tail))(empty(4)).shape == (3,)
+
+
 def test_local_function_needs_a_pickler_that_sends_code(driver):
     @cl.jit
     def local(x):

@@ -9,7 +9,7 @@ import torch
 import fake_driver
 from cubin_launcher import disk_cache
 from cubin_launcher.compat import installation, torch_api
-from cubin_launcher.tuning import allocations
+from cubin_launcher.tuning import reach
 
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -85,7 +85,7 @@ def stand_in_for_torch_cuda(patch):
         return gpu(torch.empty_strided(shape, strides, dtype=dtype), device)
 
     patch.setattr(torch_api, "empty", allocate)
-    patch.setattr(allocations, "torch_segments", lambda device: [])
+    patch.setattr(reach, "torch_segments", lambda device: [])
     patch.setattr(torch_api, "bytes_at", _bytes_at)
     patch.setattr(torch_api, "working_on", lambda device, stream: contextlib.nullcontext())
 

@@ -1,5 +1,6 @@
 """cl.to_jax under JAX's transformations. The real target gets XLA's CPU buffers as a GPU's."""
 
+import copy
 import enum
 import gc
 import weakref
@@ -274,3 +275,9 @@ def test_dropped_function_is_freed(driver):
     del wrapper
     gc.collect()
     assert reference() is None
+
+
+def test_copy_keeps_the_writes_that_the_first_call_showed(driver):
+    function = cl.to_jax(lambda x, y: [bumped(y), None][1] if len(x) < 5 else None)
+    jax.eval_shape(function, jnp.ones(3), jnp.ones(3))
+    assert jax.eval_shape(copy.copy(function), jnp.ones(8), jnp.ones(8)).shape == (8,)

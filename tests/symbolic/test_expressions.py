@@ -102,3 +102,12 @@ def test_half_precision_rounds_once_to_nearest_even(driver):
     for value in values:
         launch(x, value)
     assert [sent.params[1] for sent in driver.launches] == [struct.pack("<e", v) for v in values]
+
+
+def test_number_that_overflows_and_shrinks_again_is_still_guarded(driver):
+    for function in (
+        lambda a: (math.prod([a] * 9) >> 500) < 5000,
+        lambda a: math.prod([a] * 9).bit_length() < 520,
+    ):
+        jitted = cl.jit(function)
+        assert [jitted(2), jitted(2**62)] == [True, False]

@@ -1,6 +1,7 @@
 """What cl.jit must not let through silently: host reads, captured state, dropped gradients."""
 
 import contextlib
+import ctypes
 import functools
 
 import pytest
@@ -160,6 +161,13 @@ def test_overlapping_update_raises_as_in_eager(driver):
         with pytest.raises(RuntimeError, match="overlaps an input"):
             call()
     assert (len(driver.launches), copy.trace_count) == (2, 1)
+
+
+def test_object_whose_hash_raises_is_refused(driver):
+    pair = type("Pair", (ctypes.Structure,), {"_fields_": [("value", ctypes.c_int)]})
+    for mutable in (pair(1), ctypes.c_int(1)):
+        with pytest.raises(TypeError, match="could change unnoticed"):
+            cl.jit(lambda x, given: given.value)(empty(4), mutable)
 
 
 def test_objects_that_could_go_stale_are_refused(driver):

@@ -1,7 +1,5 @@
 """One call in a JAX program: its shapes and static values, their plan, and the custom call."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -86,14 +84,15 @@ class CustomCall:
         if isinstance(function, Export):
             plan, inputs = self._from_library(function, ExampleCall(flat, device)), self._places
             # An integer may have been given for a float.
-            kinds = (item.kind for item in plan.inputs)
+            kinds = plan.kinds
             flat = [float(x) if kind == "float" else x for kind, x in zip(kinds, flat, strict=True)]
         else:  # The static values are built into the plan.
             flat, inputs = [flat[place] for place in self._places], [*range(len(examples))]
             plan = self._from_trace(function, ExampleCall(flat, device), examples)
-        self._plan, self._values = plan, plans.values_in(flat, device)
-        self._shapes = [self._values.each(output.layout.shape) for output in plan.outputs]
-        self._value_of = functools.cache(functools.partial(plans.leaf_value, self._values))
+        self._plan, values = plan, plans.values_in(flat, device)
+        self._shapes = [values.each(output.layout.shape) for output in plan.outputs]
+        value_of = functools.partial(plans.leaf_value, values)
+        self._build_result = plans.result_builder(iter(plan.result), value_of)
         self.written = [inputs.index(index) for index in plan.written]
         # A result that only reshapes an input costs JAX nothing, so its copy is declined.
         # But JAX would differentiate a written input as if it were unchanged.
@@ -224,13 +223,13 @@ class CustomCall:
                 next(computed) if source is None else current[source].reshape(shape)
                 for source, shape in zip(self._reshapes, self._shapes, strict=True)
             ]
-        return plans.build_result(self._plan.result, outputs, self._value_of)
+        return self._build_result(iter(outputs))
 
     def gradients(self, cotangents: Arrays) -> object:
         """Puts the cotangents in the result's containers. JAX itself differentiates reshapes."""
         computed = (None if c.dtype == jax.dtypes.float0 else c for c in cotangents)
         gradients = [next(computed) if source is None else None for source in self._reshapes]
-        return plans.gradients_like(self._plan, self._values, gradients)
+        return plans.gradient_builder(self._plan)(iter(gradients))
 
     def array_gradients(self, gradients: object) -> tuple[object, ...]:
         """Returns each array's gradient, from a tree like the arguments with None for any part."""

@@ -62,7 +62,7 @@ class JaxFunction:
         self._prepared: dict[Hashable, _Prepared] = {}
 
     def __reduce__(self) -> Reduced:
-        return to_jax, (self._function, self._backward, self._writes)
+        return to_jax, (self._function, self._backward, self._writes), {"_returned": self._returned}
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         if kwargs:

@@ -20,7 +20,7 @@ from ...symbolic import formulas
 from ...symbolic.formulas import Formula
 from ...tracing.tracer import in_new_thread, record
 from ...user_code import refusal
-from ..plans import build_result, leaf_value
+from ..plans import leaf_value, result_builder
 
 
 class _FromSizes:
@@ -123,7 +123,7 @@ class NodeCall:
         def key_of(leaf: ResultNode) -> object:
             return leaf_value(None, leaf) if leaf.kind in ("text", "int") else value_of(leaf)
 
-        return build_result(plan.result, tensors, value_of, key_of=key_of)
+        return result_builder(iter(plan.result), value_of, key_of)(iter(tensors))
 
     def _add_size(self, size: int | torch.SymInt, index: int, axis: int) -> None:
         found = torch_compiler.dynamic_size(size, self._least)

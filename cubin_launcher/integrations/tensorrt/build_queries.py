@@ -134,7 +134,7 @@ class TracedAnswers:
             return TensorSpec(dims, operand.dtype)
 
         declared = map_tensors(declare, values)
-        return TracedWrapper(self._plans, declared, typical, devices.current_or_stand_in())
+        return TracedWrapper(self._plans, declared, typical, devices.device_for_example(None))
 
 
 def _guesses(operands: Sequence[Operand], examples: Sequence[Shapes]) -> Iterator[Shapes]:

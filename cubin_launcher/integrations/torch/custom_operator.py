@@ -17,7 +17,7 @@ from ...shim.devices import Device
 from ...shim.objects import plain_scalar
 from ...tracing.trace import active_trace
 from .. import contract
-from ..plans import gradients_like, values_in
+from ..plans import gradient_builder, values_in
 from . import aliases, autograd, handoff, schema
 from .conditions import conditions_of
 from .operator_plans import ExportedPlans, TracedPlans, device_of, gpu_of
@@ -86,10 +86,9 @@ class Operator:
             written = [self._names[position] for position in self._written]
             raise contract.refuse_backward_with_writes("to_torch", plans.name, written)
         # A gradient belongs to one result, so with a backward no two results may share a buffer.
-        self._copies_views = backward is not None
-        self._result_maker = functools.cache(
-            functools.partial(write_result_maker, copies_views=self._copies_views)
-        )
+        self._copies_views = copies = backward is not None
+        self._result_maker = functools.cache(functools.partial(write_result_maker, copies))
+        self._gradient_builder = functools.cache(gradient_builder)
         form = plans.entry.copied_outputs if backward else plans.entry.outputs
         launch = plans.checking_copies(form)
         run = self._marking_writes(launch)
@@ -187,6 +186,7 @@ class Operator:
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if is_compiling:
             return handoff.take()(schema.flatten(args), outputs)
+        args = tuple(map(schema.Parameter.as_declared, self.plans.parameters, args))
         gpu = gpu_of(args)
         return self._result_maker(self._plan(args, gpu), gpu)(schema.flatten(args), outputs)
 
@@ -302,6 +302,6 @@ class Operator:
             g if x.is_floating_point() or x.is_complex() else None
             for x, g in zip(outputs, grads, strict=True)
         ]
-        placed = gradients_like(plan, values_in(flat, gpu, SYMBOLIC_OPERATIONS), own)
-        returned = self._backward(tuple(args), results, contract.as_tuple(placed))
+        placed = contract.as_tuple(self._gradient_builder(plan)(iter(own)))
+        returned = self._backward(tuple(args), results, placed)
         return contract.read_gradients(self.plans.name, returned, len(args))

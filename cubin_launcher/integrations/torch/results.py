@@ -16,7 +16,7 @@ from ...plan.plan import ResultNode
 from ...shim import objects
 from ...shim.devices import Device
 from ...symbolic.expr import Expr, postorder
-from ..plans import build_result, leaf_value, values_in
+from ..plans import leaf_value, result_builder, values_in
 from .symbolic_sizes import SYMBOLIC_OPERATIONS
 from .views import restride
 
@@ -26,11 +26,11 @@ ResultMaker = Callable[[Sequence[object], Sequence[torch.Tensor]], object]
 _READS = {"scalar": "a[{:d}]", "size": "a[{:d}].shape[{:d}]", "stride": "a[{:d}].stride({:d})"}
 
 
-def write_result_maker(plan: DecodedPlan, device: Device, *, copies_views: bool) -> ResultMaker:
+def write_result_maker(copies_views: bool, plan: DecodedPlan, device: Device) -> ResultMaker:
     """`copies_views` says that the operator has copied each view that autograd could not follow."""
     writer = _Writer(plan, device)
     tensors = [writer.tensor(position, copies_views) for position in range(len(plan.outputs))]
-    result = build_result(plan.result, tensors, writer.leaf, make_group=writer.group)
+    result = result_builder(iter(plan.result), writer.leaf, None, writer.group)(iter(tensors))
     text = "\n  ".join(["def make_result(a, outputs):", *writer.lines, f"return {result}"])
     exec(compile(text, "<result>", "exec"), writer.names)
     make_result: ResultMaker = writer.names["make_result"]

@@ -18,6 +18,7 @@ from ..plans import ExampleTensor
 
 _SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 _SCALAR_TYPES[torch.SymInt] = "SymInt"
+_NUMBER_TYPES = {"bool": bool, "SymInt": int, "float": float}
 
 
 class Parameter(NamedTuple):
@@ -38,6 +39,14 @@ class Parameter(NamedTuple):
                 f"got {found or value.__class__.__name__}; register another operator for this call"
             )
         return self.container(value) if self.type.endswith("[]") else value
+
+    def as_declared(self, value: object) -> object:
+        """Returns a value that torch has accepted, with each number converted as torch did."""
+        if (plain := _NUMBER_TYPES.get(self.type.removesuffix("[]"))) is None:
+            return value
+        return sequences.map(
+            lambda x: x if isinstance(x, torch.types.py_sym_types) else plain(x), value
+        )
 
 
 def type_of(value: object) -> str | None:

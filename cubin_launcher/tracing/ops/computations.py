@@ -255,8 +255,10 @@ def _binary(
 
     shape = broadcast_shape(tensors[0].shape, tensors[-1].shape)
     if into is None:
-        steps = strides.for_elementwise(shape, list(map(view_of, tensors)), len(tensors) == 1)
-        result = _computed(allocate(shape, steps, dtype), a, b)
+        element_strides = strides.for_elementwise(
+            shape, list(map(view_of, tensors)), len(tensors) == 1
+        )
+        result = _computed(allocate(shape, element_strides, dtype), a, b)
     elif shape != into.shape or not torch.can_cast(dtype, into.dtype):
         raise RuntimeError(
             f"a {dtype} result of shape {shown(shape)} does not fit the {into.dtype} output of "
