@@ -50,9 +50,9 @@ def bind(session, x, y):
 def test_model_built_with_no_gpu_and_moved_matches_torch_at_three_batch_sizes(
     tmp_path, monkeypatch
 ):
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())  # Before the GPU is hidden.
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")  # For the process that builds.
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
         model, folder = export(normed_and_gated, tmp_path / "built", arch)
     session = cl.load_onnx(shutil.move(folder, tmp_path / "server"), strict_options())
     for rows in (1, 7, 64):
