@@ -14,8 +14,9 @@ INCLUDES += $(addprefix -isystem ,$(ONNXRUNTIME_INCLUDE_DIR) $(TENSORRT_INCLUDE_
 UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
 	$(if $(TENSORRT_INCLUDE_DIR),,csrc/engines/tensorrt.cc)
 
-tests = $(foreach name,$(1),$(filter-out tests/gpu/%,\
-	$(wildcard tests/test_$(name).py tests/*/test_$(name).py)))
+tests = $(foreach name,$(1),$(or \
+	$(filter-out tests/gpu/%,$(wildcard tests/test_$(name).py tests/*/test_$(name).py)),\
+	$(error No file test_$(name).py under tests. Correct the name in the Makefile)))
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CUBIN_LAUNCHER_BUILD_DIR ?= $(CURDIR)/build
