@@ -10,7 +10,7 @@ namespace {
 // Hashes the call. Only an address's alignment counts, since that is what conditions read.
 uint64_t Fingerprint(const Call& call) {
   constexpr uint64_t kAlignment = 16;
-  uint64_t hash = Mix(call.device->ordinal, call.device->multiprocessors);
+  uint64_t hash = call.device ? Mix(call.device->ordinal, call.device->multiprocessors) : 1;
   for (const Argument& argument : call.arguments) {
     hash = Mix(hash + static_cast<uint64_t>(argument.kind), argument.value + argument.tag * 64ull);
     for (char byte : argument.kind == Kind::kText ? argument.data : "") hash = Mix(hash, byte);

@@ -31,6 +31,9 @@ class Choices {
     return index;
   }
 
+  // Returns the index that was last stored here for such a call, or else one past any list's end.
+  uint32_t& Remembered(uint64_t list, const Call& call) { return Recall(list, call).index; }
+
  private:
   static constexpr size_t kQuickerToTry = 3;
   static constexpr size_t kSets = 2048;

@@ -324,10 +324,9 @@ FrameLease::FrameLease() : idle_(idle_frames), frame_(idle_ ? idle_ : NewFrame()
 }
 
 FrameLease::~FrameLease() {
-  frame_->call.ClearArguments();
+  frame_->ForgetArguments();
   frame_->call.host = nullptr;
   frame_->call.uses_graphs = false;
-  frame_->choices.StartCall();
   frame_->plan_owner.reset();
   frame_->next_idle = std::exchange(idle_, frame_);
 }

@@ -33,6 +33,12 @@ struct Frame {
   Frame* next_idle = nullptr;
 
   Layout Concretize(const SymbolicLayout& layout);
+
+  void ForgetArguments() {
+    call.ClearArguments();
+    call.device = nullptr;
+    choices.StartCall();
+  }
 };
 
 // Borrows a frame from the thread's pool; calls nest when a host's allocator runs other code.

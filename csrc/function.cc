@@ -30,10 +30,9 @@ std::mutex& NextMutex() {
 
 }  // namespace
 
-GrowingFunction::GrowingFunction(std::string name)
-    : Function(std::move(name)), mutex_(NextMutex()) {}
+PlanTable::PlanTable() : mutex_(NextMutex()) {}
 
-const Plan* GrowingFunction::Find(Frame& frame) {
+const Plan* PlanTable::Find(Frame& frame) {
   if (frame.call.device == nullptr) return nullptr;
   std::unique_lock lock(mutex_);
   const Table& table = *table_;
@@ -47,15 +46,7 @@ const Plan* GrowingFunction::Find(Frame& frame) {
   return chosen < count ? table.plans[chosen].plan.get() : nullptr;
 }
 
-const Plan& GrowingFunction::Select(Frame& frame) {
-  if (const Plan* plan = Find(frame)) return *plan;
-  OnMiss(frame.call);
-  if (const Plan* plan = Find(frame)) return *plan;
-  Throw("RuntimeError", name(),
-        "(): the plan made for this call does not accept it; please report this as a bug");
-}
-
-void GrowingFunction::Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan) {
+void PlanTable::Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan) {
   std::lock_guard lock(mutex_);
   auto table = std::make_shared<Table>();
   std::vector<Held>& plans = table->plans = table_->plans;
@@ -63,6 +54,18 @@ void GrowingFunction::Install(size_t index, int64_t revision, std::shared_ptr<co
   if (revision <= plans[index].revision) return;
   plans[index] = {std::move(plan), revision};
   table_ = std::move(table);
+}
+
+void ThrowUnserved(const std::string& function) {
+  Throw("RuntimeError", function,
+        "(): the plan made for this call does not accept it; please report this as a bug");
+}
+
+const Plan& GrowingFunction::Select(Frame& frame) {
+  if (const Plan* plan = plans_.Find(frame)) return *plan;
+  OnMiss(frame.call, plans_);
+  if (const Plan* plan = plans_.Find(frame)) return *plan;
+  ThrowUnserved(name());
 }
 
 }  // namespace cubin_launcher

@@ -29,16 +29,13 @@ class Function {
   std::string name_;
 };
 
-// A Function that gains a plan on each miss.
-class GrowingFunction : public Function {
+// Plans that are added while other threads call them.
+class PlanTable {
  public:
-  explicit GrowingFunction(std::string name);
+  PlanTable();
 
-  const Plan& Select(Frame& frame) final;
-
- protected:
-  // Installs a plan that serves the call, or throws the reason why there can be none.
-  virtual void OnMiss(const Call& call) = 0;
+  // Resolves the call with a plan that lives as long as the frame's lease, or returns null.
+  const Plan* Find(Frame& frame);
 
   // Adds plan `index`, or replaces it if `revision` is later than the one held.
   void Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan);
@@ -53,11 +50,27 @@ class GrowingFunction : public Function {
     std::vector<Held> plans;
   };
 
-  const Plan* Find(Frame& frame);
-
-  std::mutex& mutex_;  // A few functions share it. It is never held across a fork.
+  std::mutex& mutex_;  // A few tables share it. It is never held across a fork.
   // The table is replaced, never changed, so that a call resolves without holding the lock.
   std::shared_ptr<const Table> table_ = std::make_shared<Table>();
+};
+
+// Throws for a call that the plan made for it does not serve.
+[[noreturn]] void ThrowUnserved(const std::string& function);
+
+// A Function that gains a plan on each miss.
+class GrowingFunction : public Function {
+ public:
+  using Function::Function;
+
+  const Plan& Select(Frame& frame) final;
+
+ protected:
+  // Installs a plan that serves the call, or throws the reason why there can be none.
+  virtual void OnMiss(const Call& call, PlanTable& plans) = 0;
+
+ private:
+  PlanTable plans_;
 };
 
 }  // namespace cubin_launcher

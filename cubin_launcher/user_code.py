@@ -1,6 +1,8 @@
 """Finding the user's own line on the stack."""
 
+import itertools
 import sys
+import traceback
 from types import FrameType
 
 from .errors import TraceError
@@ -18,6 +20,13 @@ def user_line() -> str:
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
+
+
+def user_depth() -> int:
+    """The `stacklevel` with which the caller's warning names the user's line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    modules = (frame.f_globals.get("__name__") for frame in frames)
+    return 1 + len([*itertools.takewhile(is_library, modules)])
 
 
 def refusal(what: str, remedy: str) -> TraceError:

@@ -24,6 +24,7 @@ PRELOADED = (
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu, on the real driver")
     parser.addoption("--mutations", type=int, default=300, help="for each reader of files")
+    parser.addoption("--state-calls", type=int, default=4000, help="of wrappers with state")
     parser.addoption("--mutation-seed", type=int, default=0)
 
 

@@ -5,6 +5,7 @@ SCRIPT = """
     import functools, os, signal, threading, time, torch, traceback, triton
     import cubin_launcher as cl
     from cubin_launcher.compat import triton_api
+    from cubin_launcher.shim import objects
     from sample_kernels import scaled
     from routes import foreign
 
@@ -68,12 +69,12 @@ SCRIPT = """
     before = state()
     fork_while_paused("first trace", lambda x: pause())
     fork_while_paused("main thread's trace", lambda x: pause(), in_main=True)
-    fork_while_paused("cached helper", lambda x: functools.cache(pause)())
+    fork_while_paused("cached helper", lambda x, cached=functools.cache(pause): cached())
     inner = cl.jit(lambda x: pause())
     nest = functools.cache(lambda: len(inner.compile("sm_90", spec)))
     fork_while_paused("nested trace", lambda x: nest())
     fork_while_paused("making the entry", SlowSignature())
-    fork_while_paused("numbering", lambda x: SlowHash())
+    fork_while_paused("numbering", lambda x: objects.number_of(SlowHash()) and None)
 
     specialize, finished = triton_api.specialize, []
     def slow_specialize(*args):

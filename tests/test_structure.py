@@ -63,7 +63,7 @@ def test_only_compat_uses_private_names_of_torch_and_triton():
 
 def test_stub_lists_what_the_shim_has():
     stub = (PACKAGE / "shim/extension.pyi").read_text()
-    entry, exports, shim = (
+    entry, _, exports, shim = (
         {
             name
             for line in re.findall(r"(?m)^    (?:def \w+|\w+:|[\w =]+= )", part)

@@ -86,8 +86,12 @@ DLDataType CupyDType(PyObject* dtype) {
 }
 
 // Some producers set the attribute on each array, so a look at the type would not find it.
+// The object's __getattr__ is not asked: a module's takes a microsecond to say no.
 bool HasArrayInterface(PyObject* object) {
-  return PyObject_HasAttr(object, CUBIN_LAUNCHER_NAME("__cuda_array_interface__"));
+  PyObject* found = _PyObject_GenericGetAttrWithDict(
+      object, CUBIN_LAUNCHER_NAME("__cuda_array_interface__"), nullptr, /*suppress=*/1);
+  Py_XDECREF(found);
+  return found != nullptr;
 }
 
 Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
@@ -119,7 +123,8 @@ Ref DescribePayload(const Argument& argument) {
   if (argument.kind == Kind::kText || argument.kind == Kind::kBytes) {
     return Ref(PyBytes_FromStringAndSize(argument.data.data(), argument.data.size()));
   }
-  return Ref::Borrow(argument.owner ? static_cast<PyObject*>(argument.owner) : Py_None);
+  const bool is_opaque = argument.kind == Kind::kConstant && argument.owner != nullptr;
+  return Ref::Borrow(is_opaque ? static_cast<PyObject*>(argument.owner) : Py_None);
 }
 
 }  // namespace
@@ -167,12 +172,14 @@ void ArgumentReader::Add(PyObject* object) {
   } else if (PyBool_Check(object)) {
     call_.Add(Kind::kBool, object == Py_True);
   } else if (PyUnicode_CheckExact(object)) {
-    call_.Add(Kind::kText).data = AsText(object);
+    Argument& added = call_.Add(Kind::kText);
+    added.data = AsText(object);
+    added.owner = object;
   } else if (PyTuple_CheckExact(object)) {
     AddGroup(kTuple, object);
   } else if (PyBytes_CheckExact(object)) {
     call_.Add(Kind::kBytes).data = AsBytes(object);
-  } else if (PyList_CheckExact(object)) {
+  } else if (PyList_CheckExact(object) && !spelling_.takes_objects) {
     // The list is copied, because another thread may change it while the driver runs.
     AddGroup(kList, Keep(Ref(PyList_AsTuple(object))));
   } else {
@@ -203,7 +210,9 @@ void ArgumentReader::AddGroup(int32_t tag, PyObject* tuple) {
   struct Leave {
     ~Leave() { Py_LeaveRecursiveCall(); }
   } leave;
-  call_.Add(Kind::kGroup, PyTuple_GET_SIZE(tuple)).tag = tag;
+  Argument& added = call_.Add(Kind::kGroup, PyTuple_GET_SIZE(tuple));
+  added.tag = tag;
+  added.owner = tuple;
   for (PyObject* item : ItemsOf(tuple)) Add(item);
 }
 
@@ -219,6 +228,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kForeignTensor:
       return AddForeignTensor(object, kOther);
     case Category::kConstant: {
+      if (spelling_.takes_objects) return AddOpaque(object);
       if (AddAsNumber(object)) return;
       Ref answer = Invoke(info.handler, object);
       const int64_t number = AsInt(answer);
@@ -232,6 +242,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
       return converted == object ? AddForeignTensor(object, kOther) : Add(converted);
     }
     case Category::kGroup:
+      if (spelling_.takes_objects) return AddOpaque(object);
       return AddGroup(info.tag, Keep(Invoke(info.handler, object)));
     case Category::kOpaque:
       if (AddAsNumber(object)) return;
@@ -245,7 +256,8 @@ void ArgumentReader::AddForeignTensor(PyObject* object, TensorKinds kind) {
   call_.AddTensor(object);
 }
 
-// No plan accepts an opaque object, so it reaches Python, which names the argument in its error.
+// Only a checklist can tell opaque objects apart. Without one, no plan accepts such an argument, so
+// it reaches Python, which names it in an error.
 void ArgumentReader::AddOpaque(PyObject* object) {
   call_.Add(Kind::kConstant, kOpaqueConstant).owner = object;
 }
@@ -362,7 +374,13 @@ PyObject* ArgumentReader::Place(std::string_view function) {
   return torch_api_ != nullptr ? nullptr : framework;
 }
 
-Ref DescribeArguments(const std::vector<Argument>& arguments) {
+Ref OwnersOf(std::span<const Argument> arguments) {
+  return MakeTuple(arguments.size(), [&](size_t i) {
+    return Ref::Borrow(arguments[i].owner ? static_cast<PyObject*>(arguments[i].owner) : Py_None);
+  });
+}
+
+Ref DescribeArguments(std::span<const Argument> arguments) {
   return MakeTuple(arguments.size(), [&](size_t i) {
     const Argument& argument = arguments[i];
     const bool is_numbered = argument.kind == Kind::kConstant && argument.value != kOpaqueConstant;

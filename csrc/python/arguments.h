@@ -15,6 +15,8 @@ struct Spelling {
   bool sees_requires_grad;
   // This is set for a library, which has no wrapper that could tell an IntEnum from its value.
   bool has_plain_numbers = false;
+  // This is set where a checklist will look at the objects, so that only tuples are opened here.
+  bool takes_objects = false;
 };
 
 // Appends to a Call's arguments, and keeps alive whatever it had to make for them.
@@ -23,6 +25,14 @@ class ArgumentReader {
   ArgumentReader(const Spelling& spelling, Call& call) : spelling_(spelling), call_(call) {}
 
   void Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names);
+
+  // Appends one more argument, which the caller keeps alive.
+  void Add(PyObject* object);
+
+  bool HasTensors() const { return kinds_ != 0; }
+
+  // Returns whether all sizes are known already. Those of other tensors come with Place.
+  bool HasDescribedAll() const { return (kinds_ & ~(kTorch | kCupy)) == 0; }
 
   // Returns whether the call has tensors, and all of them are JAX arrays.
   bool HasOnlyJaxArrays() const { return kinds_ == kJax; }
@@ -40,7 +50,6 @@ class ArgumentReader {
  private:
   enum TensorKinds : uint8_t { kTorch = 1, kCupy = 2, kJax = 4, kOther = 8 };
 
-  void Add(PyObject* object);
   void AddInteger(PyObject* object);
   bool AddAsNumber(PyObject* object);
   void AddGroup(int32_t tag, PyObject* tuple);
@@ -67,7 +76,10 @@ class ArgumentReader {
 const DLPackExchangeAPI* TorchApiOf(PyObject* object);
 
 // Returns the tuples that shim/arguments.py reads.
-Ref DescribeArguments(const std::vector<Argument>& arguments);
+Ref DescribeArguments(std::span<const Argument> arguments);
+
+// Returns the object that each argument is, with None for a number and for the keywords' group.
+Ref OwnersOf(std::span<const Argument> arguments);
 
 }  // namespace cubin_launcher::python
 

@@ -5,8 +5,8 @@
 
 #include "../ffi_call.h"
 #include "../library/library.h"
-#include "arguments.h"
 #include "host.h"
+#include "jit_call.h"
 
 namespace cubin_launcher::python {
 namespace {
@@ -38,28 +38,22 @@ class ServedFunction final : public GrowingFunction {
       : GrowingFunction(std::move(name)), on_miss_(on_miss) {}
 
  private:
-  void OnMiss(const Call& call) override {
-    if (dynamic_cast<PythonHost*>(call.host) != nullptr) return AskPython(call);
+  void OnMiss(const Call& call, PlanTable& plans) override {
+    if (dynamic_cast<PythonHost*>(call.host) != nullptr) return AskPython(call, plans);
     // A C++ thread has Python state, and so an exception, only for as long as it holds the GIL.
     Gil gil;
     try {
-      AskPython(call);
+      AskPython(call, plans);
     } catch (const PythonError&) {
       RethrowAsFfiError();
     }
   }
 
-  void AskPython(const Call& call) {
-    Ref device = call.device ? FromInt(call.device->ordinal) : Ref::Borrow(Py_None);
-    Ref facts = MakeTuple(static_cast<size_t>(Fact::kCapturing),
-                          [&](size_t fact) { return FromInt(call.host->Ask(Fact(fact))); });
+  void AskPython(const Call& call, PlanTable& plans) {
+    const Ref device = call.device ? FromInt(call.device->ordinal) : Ref::Borrow(Py_None);
     const Ref answer = Invoke(on_miss_, DescribeArguments(call.arguments), device,
-                              Ref(PyLong_FromVoidPtr(call.stream)), facts);
-    const auto fields = ItemsOf(answer);
-    auto find_image = [&](const std::string& digest) {
-      return AsBytes(Ref(PyMapping_GetItemString(fields[3], digest.c_str())));
-    };
-    Install(AsInt(fields[0]), AsInt(fields[1]), ReadPlan(AsText(fields[2]), find_image));
+                              Ref(PyLong_FromVoidPtr(call.stream)), DescribeFacts(*call.host));
+    InstallPlan(ItemsOf(answer), plans);
   }
 
   PyObject* on_miss_;  // Held by the entry.
@@ -73,6 +67,7 @@ struct EntryState {
   Ref on_trace;  // Called in the entry's place while this thread traces another function.
   Ref on_jax;    // Called in the entry's place for JAX arrays, unless it is None.
   bool uses_graphs;
+  std::optional<JitCaller> jit;  // A jit function's calls from Python go here, not to `function`.
 };
 
 struct Entry {
@@ -116,20 +111,48 @@ PyObject* CallEntry(PyObject* entry, PyObject* const* arguments, size_t count, P
   });
 }
 
+PyObject* CallJitEntry(PyObject* entry, PyObject* const* arguments, size_t count,
+                       PyObject* keywords) {
+  EntryState& state = StateOf(entry);
+  if (tracing) return PyObject_Vectorcall(state.on_trace, arguments, count, keywords);
+  return Guarded([&] {
+    if (Ref result = state.jit->Call(arguments, PyVectorcall_NARGS(count), keywords)) return result;
+    return Ref(PyObject_Vectorcall(state.on_jax, arguments, count, keywords));
+  });
+}
+
+PyObject* UseChecklists(PyObject* entry, PyObject* arguments) {
+  PyObject *wrapper, *checklists, *on_miss;
+  if (!PyArg_ParseTuple(arguments, "OO!O", &wrapper, &PyList_Type, &checklists, &on_miss)) {
+    return nullptr;
+  }
+  return Guarded([&] {
+    EntryState& state = StateOf(entry);
+    state.jit.emplace(state.function->name(), state.spelling, wrapper, checklists, on_miss,
+                      state.uses_graphs);
+    reinterpret_cast<Entry*>(entry)->vectorcall = CallJitEntry;
+    return Ref::Borrow(Py_None);
+  });
+}
+
 template <Mode kMode>
 PyObject* CallMethod(PyObject* entry, PyObject* const* arguments, Py_ssize_t count,
                      PyObject* keywords) {
   return CallEntry<kMode>(entry, arguments, count, keywords);
 }
 
+template <bool kWithOwners>
 PyObject* DescribeCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t count,
                        PyObject* keywords) {
   return Guarded([&] {
+    const EntryState& state = StateOf(entry);
     Call call;
-    ArgumentReader reader(StateOf(entry).spelling, call);
+    ArgumentReader reader(kWithOwners ? state.jit.value().spelling() : state.spelling, call);
     reader.Read(arguments, count, keywords);
     reader.ImportForeignTensors();
-    return DescribeArguments(call.arguments);
+    Ref described = DescribeArguments(call.arguments);
+    if (!kWithOwners) return described;
+    return Ref(PyTuple_Pack(2, described.get(), OwnersOf(call.arguments).get()));
   });
 }
 
@@ -229,7 +252,7 @@ int TraverseEntry(PyObject* entry, visitproc visit, void* arg) {
   Py_VISIT(state.source.get());
   Py_VISIT(state.on_trace.get());
   Py_VISIT(state.on_jax.get());
-  return 0;
+  return state.jit ? state.jit->Traverse(visit, arg) : 0;
 }
 
 void DeleteEntry(PyObject* entry) {
@@ -251,7 +274,12 @@ PyMethodDef FastMethod(const char* name,
 
 Ref MakeEntryType() {
   static PyMethodDef methods[] = {
-      FastMethod("describe", DescribeCall, "The flat arguments of a call, which is not made."),
+      FastMethod("describe", DescribeCall<false>,
+                 "The flat arguments of a call, which is not made."),
+      FastMethod("describe_with_owners", DescribeCall<true>,
+                 "The same for checklists, with the object that each is."),
+      {"use_checklists", UseChecklists, METH_VARARGS,
+       "Takes a wrapper, its list of checklists, and what serves misses from Python."},
       FastMethod("place", PlaceCall, "The device and stream that a call would use, or None."),
       FastMethod("into", CallMethod<Mode::kInto>, "The _into form of a library's export."),
       FastMethod("node", CallMethod<Mode::kNode>,

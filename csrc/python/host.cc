@@ -29,9 +29,13 @@ PythonHost::~PythonHost() {
   frame_.owned.clear();
 }
 
-void PythonHost::Launch(const Plan& plan) {
+void PythonHost::Begin(const Plan& plan) {
   plan_ = &plan;
   frame_.owned.resize(plan.buffers.size() + 1 + plan.result_tensors.size());
+}
+
+void PythonHost::Launch(const Plan& plan) {
+  Begin(plan);
   Run(plan, frame_);
   HoldGil();
   BumpVersions(plan);
@@ -41,6 +45,15 @@ Ref PythonHost::Execute(const Plan& plan) {
   Launch(plan);
   const ResultNode* node = plan.result.data();
   return MakeResult(plan, node);
+}
+
+// The GIL is held from the checks to the early stores, so that threads can share a counter.
+Ref PythonHost::ExecuteWithStores(const Plan& plan, Checklist& checklist, Findings& found) {
+  Begin(plan);
+  const ResultNode* node = plan.result.data() + 1;
+  checklist.StoreEarly(MakeResult(plan, node), found);
+  Launch(plan);
+  return checklist.StoreLate(MakeResult(plan, node), found);
 }
 
 Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {

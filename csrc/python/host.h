@@ -4,7 +4,7 @@
 #define CUBIN_LAUNCHER_PYTHON_HOST_H_
 
 #include "../executor.h"
-#include "callbacks.h"
+#include "checklist.h"
 
 namespace cubin_launcher::python {
 
@@ -17,6 +17,10 @@ class PythonHost final : public Host {
   ~PythonHost();
 
   Ref Execute(const Plan& plan);
+
+  // Runs a plan whose result is a pair: what it computes for the early stores, and for the late.
+  Ref ExecuteWithStores(const Plan& plan, Checklist& checklist, Findings& found);
+
   Ref ExecuteInto(const Plan& plan);
 
   // Writes into results whose shapes an engine chose. If bit `i` of `unused` is set and result `i`
@@ -35,6 +39,7 @@ class PythonHost final : public Host {
 
  private:
   void HoldGil();
+  void Begin(const Plan& plan);
   void Launch(const Plan& plan);
   Ref NewTensor(const Layout& layout, bool is_temporary, uint64_t& address);
   bool IsTemporary(size_t index) const;

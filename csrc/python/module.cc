@@ -2,7 +2,10 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include "../tensors.h"
+#include "arguments.h"
+#include "checklist.h"
 #include "entry.h"
+#include "frames.h"
 #include "launcher.h"
 #include "owner.h"
 #include "redirect.h"
@@ -93,6 +96,59 @@ PyObject* IsInDebugger(PyObject*, PyObject*) {
   return PyBool_FromLong(PyThreadState_Get()->tracing > 0);
 }
 
+PyObject* GetFrameItem(PyObject*, PyObject* arguments) {
+  PyObject* frame;
+  int index;
+  if (!PyArg_ParseTuple(arguments, "Oi", &frame, &index)) return nullptr;
+  return Guarded([&] {
+    PyObject* item = FrameItem(frame, index);
+    return item ? Ref::Borrow(item) : CUBIN_LAUNCHER_CALLBACK("ABSENT");
+  });
+}
+
+PyObject* ReplaceFrameItem(PyObject*, PyObject* arguments) {
+  PyObject *frame, *value;
+  int index;
+  if (!PyArg_ParseTuple(arguments, "OiO", &frame, &index, &value)) return nullptr;
+  return Guarded([&] { return SetFrameItem(frame, index, value), Ref::Borrow(Py_None); });
+}
+
+PyObject* StartEvents(PyObject*, PyObject* arguments) {
+  PyObject *on_start, *on_instruction, *folder;
+  if (!PyArg_ParseTuple(arguments, "OOU", &on_start, &on_instruction, &folder)) return nullptr;
+  return Guarded(
+      [&] { return StartFrameEvents(on_start, on_instruction, folder), Ref::Borrow(Py_None); });
+}
+
+PyObject* StopEvents(PyObject*, PyObject*) { return PyBool_FromLong(StopFrameEvents()); }
+
+// Many native classes have a __getattribute__ of their own that is only `object`'s by another name.
+PyObject* IsUsualGetattribute(PyObject*, PyObject* method) {
+  return PyBool_FromLong(Py_IS_TYPE(method, &PyWrapperDescr_Type) &&
+                         reinterpret_cast<PyWrapperDescrObject*>(method)->d_wrapped ==
+                             reinterpret_cast<void*>(PyObject_GenericGetAttr));
+}
+
+// Returns the dict in which Python looks up the object's attributes, or None.
+PyObject* GetAttributes(PyObject*, PyObject* object) {
+  if (PyObject* attributes = PyObject_GenericGetDict(object, nullptr)) return attributes;
+  PyErr_Clear();
+  Py_RETURN_NONE;
+}
+
+// Returns the flat arguments that a checklist's input would add to a call.
+PyObject* DescribeInput(PyObject*, PyObject* object) {
+  return Guarded([&] {
+    const Spelling spelling{Ref(), Ref(), true, false, true};
+    Call call;
+    ArgumentReader reader(spelling, call);
+    reader.Add(object);
+    reader.ImportForeignTensors();
+    CommonDevice(call.arguments);
+    return DescribeArguments(call.arguments);
+  });
+}
+
 // Makes a class's instances call their `_entry`, and leaves its Python __call__ for others to read.
 PyObject* CallThroughEntry(PyObject*, PyObject* type) {
   reinterpret_cast<PyTypeObject*>(type)->tp_call = [](PyObject* self, PyObject* arguments,
@@ -126,6 +182,13 @@ PyMethodDef module_methods[] = {{"set_callbacks", SetCallbacks, METH_O, nullptr}
                                 {"start_idle_profiler", StartIdleProfiler, METH_O, nullptr},
                                 {"has_profiler", HasProfiler, METH_NOARGS, nullptr},
                                 {"is_in_debugger", IsInDebugger, METH_NOARGS, nullptr},
+                                {"frame_item", GetFrameItem, METH_VARARGS, nullptr},
+                                {"set_frame_item", ReplaceFrameItem, METH_VARARGS, nullptr},
+                                {"start_frame_events", StartEvents, METH_VARARGS, nullptr},
+                                {"stop_frame_events", StopEvents, METH_NOARGS, nullptr},
+                                {"is_usual_getattribute", IsUsualGetattribute, METH_O, nullptr},
+                                {"attributes_of", GetAttributes, METH_O, nullptr},
+                                {"describe_input", DescribeInput, METH_O, nullptr},
                                 {"stop_freeing", Do<StopFreeing>, METH_NOARGS, nullptr},
                                 {}};
 
@@ -138,6 +201,7 @@ PyMODINIT_FUNC PyInit_cubin_launcher_shim() {
   return Guarded([] {
     Ref module(PyModule_Create(&module_definition));
     if (PyModule_AddObjectRef(module, "Entry", MakeEntryType()) != 0) throw PythonError();
+    if (PyModule_AddObjectRef(module, "Checklist", MakeChecklistType()) != 0) throw PythonError();
     if (PyModule_AddObjectRef(module, "Owner", MakeOwnerType()) != 0) throw PythonError();
     if (PyModule_AddObjectRef(module, "subscript", MakeSubscript()) != 0) throw PythonError();
     return module;

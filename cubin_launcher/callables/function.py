@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
+import torch
 import triton
 
 from .. import locks, pickling
 from ..compat import triton_api
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
+from ..outside.state import Forwarding
 from ..pickling import Reduced, public
 from ..shim.ffi_functions import as_ffi
 from ..tracing.hooks.kernel_hooks import is_interpreted
-from ..tracing.tracer import record
+from .jit_plans import JitPlans
+from .module import JitModule, jit_module
 from .native_callable import NativeCallable, check_graphs
-from .plan_cache import PlanCache
 
 if TYPE_CHECKING:
     from ..shim.extension import Entry
@@ -28,21 +32,23 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class Function(NativeCallable, Generic[_P, _R]):
+class Function(NativeCallable, Forwarding, Generic[_P, _R]):
     """A wrapper that is traced on its first call, and again whenever no plan's guards hold.
 
     Call it as you would the wrapper. It raises TraceError for what cannot be traced, TypeError or
     ValueError for a bad argument, and whatever the wrapper itself raises; nothing is then launched.
     """
 
-    def __new__(cls, *args: object, **kwargs: object) -> Function[_P, _R]:
-        return super().__new__(_Interpreted if triton.knobs.runtime.interpret else cls)
+    def __new__(cls, wrapper: object, graphs: bool = False) -> Function[_P, _R]:
+        is_method = _takes_self(wrapper)
+        if triton.knobs.runtime.interpret:
+            return super().__new__(_InterpretedMethod if is_method else _Interpreted)
+        return super().__new__(_Method if is_method else cls)
 
     def __init__(self, wrapper: Callable[_P, _R], graphs: bool = False) -> None:
         functools.update_wrapper(self, wrapper, updated=())
         self._wrapper, self._graphs = wrapper, graphs
-        name, names = names_of(wrapper)
-        self._plan_cache = PlanCache(name, names, functools.partial(record, wrapper), traces=True)
+        self._plan_cache = JitPlans(*names_of(wrapper), wrapper)
 
     if TYPE_CHECKING:  # At run time, update_wrapper and NativeCallable provide these.
         __name__: str
@@ -52,10 +58,12 @@ class Function(NativeCallable, Generic[_P, _R]):
 
     def _make_entry(self) -> Entry:
         # Do not look through a decorator: it may treat keywords differently from what it wraps.
-        parameters = _positional(self._wrapper, follow_wrapped=False)
+        # The shim notices an edit of a function's parameters, but not of another callable's.
+        is_function = inspect.isfunction(getattr(self._wrapper, "__func__", self._wrapper))
+        parameters = _positional(self._wrapper, follow_wrapped=False) if is_function else []
         keywords = tuple(p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None for p in parameters)
         defaults = tuple(p.default for p in parameters if p.default is not p.empty)
-        return self._plan_cache.make_entry(
+        entry = self._plan_cache.make_entry(
             self._wrapper,
             keywords,
             defaults,
@@ -63,6 +71,8 @@ class Function(NativeCallable, Generic[_P, _R]):
             on_jax=self._call_on_jax_arrays,
             graphs=self._graphs,
         )
+        self._plan_cache.attach(entry)
+        return entry
 
     @locks.cached_property
     def ffi(self) -> tvm_ffi.Function:
@@ -79,11 +89,25 @@ class Function(NativeCallable, Generic[_P, _R]):
 
         A TensorSpec or a CPU tensor stands for a tensor. Returns the CUBIN of each launch.
         """
-        variants = self._plan_cache.compile(arch, self._entry.describe(*args, **kwargs))
+        described = self._entry.describe_with_owners(*args, **kwargs)
+        variants = self._plan_cache.compile(arch, *described)
         return [launch.cubin for variant in variants for launch in variant.launches]
 
+    def _for(self, wrapper: Callable[_P, _R]) -> Function[_P, _R]:
+        """Returns a jit function with the same options and no plans."""
+        return Function(wrapper, self._graphs)
+
     def __copy__(self, memo: object = None) -> Function[_P, _R]:
-        return Function(self._wrapper, self._graphs)  # It starts with no plans.
+        return self._for(self._wrapper)
+
+    def __deepcopy__(self, memo: Any = None) -> Function[_P, _R]:
+        """A bound method, a partial or a module is copied with its state, as the plain one is."""
+        wrapper = self._wrapper
+        copied = copy.deepcopy(wrapper, memo)
+        if memo and id(self) in memo:  # The wrapper's object holds this function too.
+            return memo[id(self)]  # type: ignore[no-any-return]
+        is_same = copied is wrapper or (inspect.ismethod(wrapper) and copied == wrapper)
+        return self if is_same else self._for(copied)
 
     def __reduce__(self) -> str | Reduced:
         wrapper = self._wrapper
@@ -94,8 +118,15 @@ class Function(NativeCallable, Generic[_P, _R]):
         return functools.partial(jit, graphs=self._graphs), (found if is_shadowed else wrapper,)
 
     def explain(self) -> str:
-        """Describes each plan's arguments, guards, buffers, launches and written inputs."""
+        """Describes each plan's inputs, guards, stores, buffers, launches and written inputs."""
         return self._plan_cache.explain()
+
+
+class _Method(Function[_P, _R]):
+    """A jit function whose first parameter is `self`. In a class, it is bound as a method is."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 class _Interpreted(Function[_P, _R]):
@@ -115,6 +146,10 @@ class _Interpreted(Function[_P, _R]):
         )
 
 
+class _InterpretedMethod(_Interpreted[_P, _R], _Method[_P, _R]):
+    pass
+
+
 @overload
 def jit(wrapper: Callable[_P, _R], *, graphs: bool = False) -> Function[_P, _R]: ...
 
@@ -127,13 +162,20 @@ def jit(*, graphs: bool = False) -> Callable[[Callable[_P, _R]], Function[_P, _R
 def jit(wrapper: Any = ..., *, graphs: bool = False) -> object:
     """Makes one native call of a function that allocates tensors and launches kernels.
 
+    The wrapper may be any callable. For a torch module the result is a module with the same state.
     With `graphs`, calls that keep having the same grids are sent as one CUDA graph. Without a
     wrapper it gives a decorator.
     """
     check_graphs("jit", graphs)
     if wrapper is ...:
         return functools.partial(jit, graphs=graphs)
+    function = function_of(wrapper, graphs)
+    return jit_module(function) if isinstance(function._wrapper, torch.nn.Module) else function
+
+
+def function_of(wrapper: Any, graphs: bool = False) -> Function[..., Any]:
     check_wrapper("jit", wrapper)
+    wrapper = wrapper._entry if isinstance(wrapper, JitModule) else wrapper
     if isinstance(wrapper, Function):
         return Function(wrapper._wrapper, graphs or wrapper._graphs)
     return Function(wrapper, graphs)
@@ -151,16 +193,19 @@ def check_wrapper(function: str, wrapper: object) -> None:
             f"{function}(): expected a function, got {type(wrapper).__name__}; launch a kernel "
             "from a wrapper that allocates its results"
         )
-    if inspect.isfunction(wrapper) and [*inspect.signature(wrapper).parameters][:1] == ["self"]:
-        raise TypeError(
-            f"{function}(): expected a function, got the method {wrapper.__qualname__}, whose "
-            "object could change unnoticed; jit a function of the tensors and settings instead"
-        )
+
+
+def _takes_self(wrapper: Any) -> bool:
+    return inspect.isfunction(wrapper) and names_of(wrapper)[1][:1] == ["self"]
 
 
 def names_of(wrapper: Callable[..., object]) -> tuple[str, list[str]]:
     """Returns the names that messages use for a wrapper and for its positional parameters."""
-    wrapper = wrapper._wrapper if isinstance(wrapper, Function) else wrapper
+    wrapper = wrapper._wrapper if isinstance(wrapper, (Function, JitModule)) else wrapper
+    if isinstance(wrapper, torch.nn.Module):
+        forward = getattr(type(wrapper), "forward", None)  # An unpickled module may still be empty.
+        names = names_of(forward)[1][1:] if inspect.isfunction(forward) else []
+        return type(wrapper).__name__, names
     owner = getattr(wrapper, "__self__", None)
     named = getattr(wrapper, "func", wrapper)
     name = getattr(named, "__name__", type(named).__name__)
@@ -172,7 +217,8 @@ def names_of(wrapper: Callable[..., object]) -> tuple[str, list[str]]:
 
 
 def _positional(wrapper: Callable[..., object], *, follow_wrapped: bool) -> list[inspect.Parameter]:
-    if inspect.isbuiltin(wrapper):  # It has no signature. A newer torch's Function.apply is one.
+    try:
+        parameters = inspect.signature(wrapper, follow_wrapped=follow_wrapped).parameters
+    except ValueError:  # Native code may have none, as a newer torch's Function.apply does not.
         return []
-    parameters = inspect.signature(wrapper, follow_wrapped=follow_wrapped).parameters
     return [parameter for parameter in parameters.values() if parameter.kind in _POSITIONAL]

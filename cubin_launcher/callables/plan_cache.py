@@ -4,7 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import limits, locks
@@ -17,7 +17,6 @@ from ..shim import devices
 from ..shim.arguments import (
     Described,
     FlatArgument,
-    as_examples,
     describe_input,
     label_arguments,
     read_arguments,
@@ -25,8 +24,10 @@ from ..shim.arguments import (
 from ..shim.loader import native
 from ..shim.request import Request, check_usable
 from ..symbolic.expr import Fault, Values
+from ..symbolic.scope import Guard
 from ..tracing.trace import tracing_lock
 from ..tuning.variants import Recording, choose_variants
+from ..user_code import user_depth
 from .plan_index import PlanIndex
 
 if TYPE_CHECKING:
@@ -38,19 +39,19 @@ _log = logging.getLogger("cubin_launcher")
 _RETRACES_BEFORE_WARNING = 8
 
 
-class _Mismatch(NamedTuple):
+class Mismatch(NamedTuple):
     progress: int  # How many checks passed. The plan that passed the most is the one reported.
     value: str  # The argument or expression that differs.
     text: str
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     position: int
     recording: Recording
     variants: list[Variant]
 
 
-_OVERFLOW = _Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
+_OVERFLOW = Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
 
 
 class PlanCache:
@@ -92,11 +93,6 @@ class PlanCache:
             self._name, keywords, defaults, sees_requires_grad, serve, on_trace, on_jax, graphs
         )
 
-    def compile(self, arch: object, described: Described) -> list[Variant]:
-        """Does for a stand-in GPU all that a first call does before it launches."""
-        device = devices.stand_in(devices.capability_of(arch, self._name))
-        return self.prepare_example(as_examples(read_arguments(described)), device)[1]
-
     def prepare_example(
         self, arguments: list[FlatArgument], device: devices.Device, has_data: bool = False
     ) -> tuple[Recording, list[Variant]]:
@@ -112,7 +108,8 @@ class PlanCache:
             lines = []
             for number, recording in enumerate(self.recordings, 1):
                 lines.append(f"{self._name}: plan {number}, for sm_{recording.plan.capability}")
-                lines += [f"  {line}" for line in describe_plan(recording.plan, describe_input)]
+                outside = recording.checklist and recording.checklist.describe()
+                lines += [f"  {x}" for x in describe_plan(recording.plan, describe_input, outside)]
         return "\n".join(lines) or f"{self._name}: no plan yet; call it, or its .compile()"
 
     def _check(self, arguments: list[FlatArgument]) -> tuple[str, ...]:
@@ -131,10 +128,14 @@ class PlanCache:
             position, recording, _ = self._prepare(request)
             with self._lock:
                 if self.recordings[position] is recording:
-                    encoded = encoding.encode(recording.plan, memo=self._memos[position])
-                    return position, recording.revision, *encoded
+                    return position, *self._encoded(position)
 
-    def _prepare(self, request: Request) -> _Found:
+    def _encoded(self, position: int) -> tuple[int, str, dict[str, bytes]]:
+        """Returns the plan's revision, its JSON and its CUBINs. The caller holds the lock."""
+        recording = self.recordings[position]
+        return recording.revision, *encoding.encode(recording.plan, memo=self._memos[position])
+
+    def _prepare(self, request: Request) -> Found:
         while True:
             position, recording, _ = found = self._find_or_trace(request)
             with tracing_lock:
@@ -147,29 +148,41 @@ class PlanCache:
                         self._memos.pop(position, None)
                         self.recordings[position] = better
 
-    def _find_or_trace(self, request: Request) -> _Found:
-        values = Values(request.read)
-        inputs = [argument.as_input(keep_bytes=self._traces) for argument in request.arguments]
+    def _find_or_trace(self, request: Request) -> Found:
         while True:
-            mismatches: list[_Mismatch] = []
-            with self._lock:
-                count = len(self.recordings)
-                for position in self._index.look_up(request.device.capability, inputs, values):
-                    recording = self.recordings[position]
-                    mismatch = _mismatch(recording, request, inputs, values)
-                    if mismatch is None:
-                        with contextlib.suppress(Fault):
-                            variants = _variants_for(recording, request, values)
-                            return _Found(position, recording, variants)
-                    mismatches.append(mismatch or _OVERFLOW)
+            count, mismatches = len(self.recordings), list[Mismatch]()
+            if found := self._find(self._index, request, mismatches):
+                return found
             with tracing_lock:
                 if len(self.recordings) == count:  # Otherwise another thread has just traced.
-                    position, recording = self._add_plan(request, mismatches)
+                    with self._tracing(mismatches):
+                        position = self._add(self._record(request), self._index)
                     break
-        with self._lock:
-            return _Found(position, recording, _variants_for(recording, request, values))
+        return self._with_variants(position, request)
 
-    def _add_plan(self, request: Request, mismatches: list[_Mismatch]) -> tuple[int, Recording]:
+    def _find(self, index: PlanIndex, request: Request, mismatches: list[Mismatch]) -> Found | None:
+        """Adds to `mismatches` why the closest plans do not serve the request."""
+        values = Values(request.read)
+        inputs = [argument.as_input(keep_bytes=self._traces) for argument in request.arguments]
+        with self._lock:
+            for position in index.look_up(request.device.capability, inputs, values):
+                recording = self.recordings[position]
+                mismatch = _mismatch(recording, request, inputs, values)
+                if mismatch is None:
+                    with contextlib.suppress(Fault):
+                        return Found(position, recording, _variants_for(recording, request, values))
+                mismatches.append(mismatch or _OVERFLOW)
+        return None
+
+    def _with_variants(self, position: int, request: Request) -> Found:
+        with self._lock:
+            recording = self.recordings[position]
+            variants = _variants_for(recording, request, Values(request.read))
+            return Found(position, recording, variants)
+
+    @contextlib.contextmanager
+    def _tracing(self, mismatches: list[Mismatch]) -> Iterator[None]:
+        """Logs why the block traces, and counts that cause. Raises if there are too many plans."""
         closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
         if closest and len(self.recordings) >= limits.MAX_PLANS:
             raise TraceError(
@@ -179,46 +192,54 @@ class PlanCache:
             )
         if self._traces:
             _log.info("tracing %s: %s", self._name, closest.text if closest else "first call")
-        recording = self._record(request)
+        yield
+        if closest and self._traces:
+            self._count_cause(closest)
+
+    def _add(self, recording: Recording, *indices: PlanIndex) -> int:
         with self._lock, locks.between_forks:
             position = len(self.recordings)
             self.recordings.append(recording)
-            self._index.add(position, recording.plan)
-        if closest and self._traces:
-            self._count_cause(closest)
-        return position, recording
+            for index in indices:
+                index.add(position, recording.plan)
+        return position
 
-    def _count_cause(self, cause: _Mismatch) -> None:
+    def _count_cause(self, cause: Mismatch) -> None:
         self._causes[cause.value] += 1
         if self._causes[cause.value] == _RETRACES_BEFORE_WARNING:
             warnings.warn(
                 f"{self._name} keeps being traced because of {cause.value}: {cause.text}. Hashing "
                 "or formatting a number, range() and indexing a list all fix its value in the "
                 "plan; see .explain()",
-                stacklevel=7,
+                stacklevel=user_depth(),
             )
 
 
 def _mismatch(
     recording: Recording, request: Request, inputs: Sequence[Input], values: Values
-) -> _Mismatch | None:
+) -> Mismatch | None:
     plan, device = recording.plan, request.device
     if plan.capability != device.capability or recording.stand_in not in (None, device):
-        return _Mismatch(-1, "the GPU", f"the GPU is now {device.name}")
+        return Mismatch(-1, "the GPU", f"the GPU is now {device.name}")
     for index, (old, new) in enumerate(zip(plan.inputs, inputs, strict=False)):
         if old != new:
             label = request.labels[index] or "a keyword"
             before, after = describe_input(old), describe_input(new)
             change = f"was {before} and is now {after}" if before != after else "changed"
-            return _Mismatch(index, label, f"{label} {change}")
+            return Mismatch(index, label, f"{label} {change}")
     if len(plan.inputs) != len(inputs):
-        return _Mismatch(0, "the arguments", "the number of arguments changed")
-    for index, (guard, line) in enumerate(plan.guards.items()):
+        return Mismatch(0, "the arguments", "the number of arguments changed")
+    return broken_guard(plan.guards, plan.labels, values, len(inputs))
+
+
+def broken_guard(
+    guards: Mapping[Guard, str], labels: Sequence[str], values: Values, progress: int
+) -> Mismatch | None:
+    for index, (guard, line) in enumerate(guards.items(), progress):
         if not guard.holds(values):
-            show = Printer(plan.labels)
+            show = Printer(labels)
             value = show.expr(guard.right if guard.left.is_constant else guard.left)
-            text = f"{show.guard(guard)}, from {line}, no longer holds"
-            return _Mismatch(len(inputs) + index, value, text)
+            return Mismatch(index, value, f"{show.guard(guard)}, from {line}, no longer holds")
     return None
 
 

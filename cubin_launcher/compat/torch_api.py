@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import re
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,60 @@ AUTOGRAD_APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
 
 SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
 PROFILER_RANGE = "_record_function"  # It sees a profiler's range by names that start with this.
+
+
+# The tracer does not observe this code. It switches modes, asks about the GPU, or leads to a hook.
+UNOBSERVED_MODULES = (
+    *("torch._tensor", "torch.overrides", "torch._ops", "torch._library", "torch.library"),
+    *("torch.autograd.function", "torch.autograd.grad_mode", "torch.autograd.profiler"),
+    *("torch.amp", "torch.cuda.amp", "torch.utils._contextlib", "torch.utils._python_dispatch"),
+    *("torch.cuda.", "torch.cuda._utils", "torch.cuda.nvtx", "torch.accelerator", "torch._utils"),
+    *("torch._dynamo", "torch.compiler.", "torch.profiler", "torch._jit_internal"),
+)
+ENTER_AUTOCAST = torch.autocast.__enter__.__code__
+
+# A hook, a fact or the GPU of the plan decides what these answer, or else they do not matter.
+_ANSWERED = re.compile(
+    r"is_grad_enabled|_set_grad_enabled|is_inference_mode_enabled|_get_tracing_state|_is_tracing"
+    r"|_has_torch_function\w*|_are_functorch_transforms_active|_log_api_usage_once|apply"
+    r"|_cuda_getDevice(Count)?|_cuda_isInBadFork|device|Size|[fi]info|Disable\w+"
+)
+_GETTER = re.compile(r"(^|_)(get|is|has|are|can)(_|[A-Z]|env)|_enabled$|warn_only$")
+_OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested")}
+
+
+def is_answered_by_tracer(function: Any, args: Sequence[object]) -> bool:
+    """Whether a native function of torch reaches the tracer's hooks, or needs none."""
+    name = getattr(function, "__name__", "")
+    if name in ("is_autocast_enabled", "get_autocast_gpu_dtype"):
+        return all(device == "cuda" for device in args)
+    return (
+        _ANSWERED.fullmatch(name) is not None
+        or function is torch.get_default_dtype
+        or getattr(torch._C._VariableFunctions, name, None) is function
+        or getattr(function, "__module__", None) in _OPERATOR_MODULES
+        or getattr(function, "__objclass__", None) in (torch._C.TensorBase, torch.Size)
+    )
+
+
+def is_getter(name: str) -> bool:
+    """Whether a native function of torch or Triton, to judge by its name, only reads a setting."""
+    return _GETTER.search(name) is not None and not re.search(r"(^|_)set(_|[A-Z])", name)
+
+
+def is_autocast_getter(name: str) -> bool:
+    return "autocast" in name and is_getter(name)
+
+
+def is_legacy_tensor_type(kind: object) -> bool:
+    """Whether `kind` is a class such as torch.cuda.FloatTensor."""
+    return type(kind).__name__ == "tensortype"
+
+
+def uncompiled(function: Any) -> Any:
+    """Returns what a function of torch.compile or torch.compiler.disable wraps, or the function."""
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return getattr(function, "_torchdynamo_orig_callable", function) if is_dynamos else function
 
 
 def dtype_of(torch_dtype: torch.dtype) -> dtypes.DType:
@@ -133,7 +188,10 @@ def view_of(
 
 @uses_private_names
 def make_dataless(subclass: type[_TensorT], dtype: torch.dtype) -> _TensorT:
-    return Tensor._make_wrapper_subclass(subclass, (0,), dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    """Native code that asks this tensor for its sizes reaches the class's __torch_dispatch__."""
+    return Tensor._make_wrapper_subclass(
+        subclass, (0,), dtype=dtype, device="cpu", dispatch_sizes_strides_policy="sizes"
+    )  # type: ignore[arg-type]
 
 
 @uses_private_names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
@@ -173,6 +174,18 @@ def compile_time_object(context: ComptimeContext, name: str) -> Any:
 
 
 @uses_private_names
+def add_guard(holds: Callable[[], bool], text: str) -> None:
+    """Makes the graph that is being compiled serve only calls for which `holds()` is true."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def create(builder: Any, guard: object) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [text], None)
+
+    install_guard(GlobalStateSource().make_guard(create))
+
+
+@uses_private_names
 def compile_time_example(context: ComptimeContext, name: str) -> Any:
     """A local's value, with fake tensors and plain numbers. Raises if no graph could hold it."""
 
@@ -201,6 +214,8 @@ def check_hiding() -> None:
         set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
     except AttributeError:  # hidden_from_dynamo then uses torch.compiler.disable, which is public.
         return
+    if any(map(inspect.isroutine, (sys.gettrace(), sys.getprofile()))):
+        return  # A debugger's own frames would be offered too.
     hidden, is_seen = hidden_from_dynamo(inner), False
     outer = set_compiler(_report_frame)
     try:

@@ -42,11 +42,25 @@ from .triton_description import Description
 
 ACTIVE_DRIVER = (type(driver), "active")
 AUTOTUNER_BENCHMARK = (Autotuner, "_bench")
+DTYPE = triton.language.dtype
+SET_ALLOCATOR = triton.set_allocator
+DRIVER_MODULE = "cuda_utils"  # Triton builds this extension, through which it asks about the GPU.
+
+# The tracer does not observe this code. It launches, asks about the GPU, or computes on constants.
+UNOBSERVED_MODULES = (
+    *("triton.runtime", "triton.backends", "triton.compiler", "triton.language"),
+    *("triton.experimental.gluon._runtime", "triton.experimental.gluon.language", "triton._utils"),
+)
 
 _VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 _read_knob = vars(knobs.env_base)["__get__"]
 
 _DESCRIPTOR_FIELDS = {"base", "shape", "strides", "block_shape", "padding"}
+
+
+def is_device_query(function: object) -> bool:
+    """Whether a native function's answer is fixed for the GPU, which each plan checks anyway."""
+    return getattr(function, "__name__", "") == "get_device_properties"
 
 
 def is_descriptor(value: object) -> bool:

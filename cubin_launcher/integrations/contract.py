@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ..callables.function import Function, jit
+from ..callables.function import Function, function_of
 from ..library.loaded import Export
 
 Writes = Sequence[str | int] | None
@@ -14,7 +14,7 @@ def as_function(adapter: str, function: Callable[..., object]) -> Function[..., 
             f"{adapter}(): expected an export's allocating form, got {function.__name__}; leave "
             "out the suffix"
         )
-    return function if isinstance(function, (Function, Export)) else jit(function)
+    return function if isinstance(function, (Function, Export)) else function_of(function)
 
 
 def plain_number(value: object) -> object:

@@ -27,28 +27,31 @@ class Binding:
         self._tensors: dict[int, object] = {}
         self._position = 0
         self.storages: dict[Storage, int] = {}
-        keep_bytes = make_tensor is not None
-        self.inputs = tuple(each.as_input(keep_bytes=keep_bytes) for each in request.arguments)
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         while self._position < len(request.arguments):
             argument = request.arguments[self._position]
             if argument.kind == "group" and argument.tag == objects.KEYWORDS:
-                self.kwargs = self._next()
+                self.kwargs = self.next_value()
             else:
-                self.args.append(self._next())
+                self.args.append(self.next_value())
 
     def plan(self, step_count: int) -> Plan:
         """Returns a plan for these arguments and the scope's guards, with empty steps."""
         request, steps = self._request, [list[Variant]() for _ in range(step_count)]
-        name, capability, labels = request.function, request.device.capability, request.labels
-        return Plan(name, capability, self.inputs, labels, self.storages, self._scope.guards, steps)
+        name, capability, labels = request.function, request.device.capability, (*request.labels,)
+        keep_bytes = self._make_tensor is not None
+        inputs = tuple(each.as_input(keep_bytes=keep_bytes) for each in request.arguments)
+        return Plan(name, capability, inputs, labels, self.storages, self._scope.guards, steps)
 
-    def _next(self) -> Any:
+    def next_value(self) -> Any:
+        """Takes the next argument, which may have been added to the request since it was bound."""
         index, argument = self._position, self._request.arguments[self._position]
         self._position += 1
         if argument.kind == "group":
-            return objects.make_group(argument.tag, [self._next() for _ in range(argument.value)])
+            return objects.make_group(
+                argument.tag, [self.next_value() for _ in range(argument.value)]
+            )
         if argument.kind in ("int", "unsigned", "float"):
             declared = self._request.declared
             return number(declared[index][0] if declared else expr.scalar(index, argument.kind))

@@ -92,12 +92,18 @@ def _comparisons(guards: Iterable[Guard]) -> list[Guard]:
     return [guard for guard in guards if guard.op != "defined"]
 
 
-def describe_plan(plan: Plan, describe_input: Callable[[Input], str]) -> list[str]:
+def describe_plan(
+    plan: Plan,
+    describe_input: Callable[[Input], str],
+    outside: Mapping[str, list[str]] | None = None,
+) -> list[str]:
+    """`outside` has the sections that say what the wrapper did outside its arguments."""
     show = Printer(plan.labels)
     inputs = zip(plan.labels, plan.inputs, strict=True)
     sections = {
         "arguments": [f"{label}: {describe_input(item)}" for label, item in inputs if label],
         "guards": [f"{show.guard(g)}  # {plan.guards[g]}" for g in _comparisons(plan.guards)],
+        **(outside or {}),
         "buffers": [
             f"{buffer.storage.label}: {show.layout(buffer.layout)}, "
             + ("temporary" if buffer.workspace_offset else "result")

@@ -83,6 +83,8 @@ def describe_input(item: Input) -> str:
         return f"any {item.kind}"
     if item.kind == "bytes":
         return f"{item.value} bytes"
+    if item.kind == "constant" and item.value == objects.OPAQUE:
+        return "an object"
     return repr(plain_value(FlatArgument(item.kind, item.tag, item.value, item.data)))
 
 
@@ -107,6 +109,11 @@ def read_arguments(described: Described) -> list[FlatArgument]:
     ]
 
 
+def is_on_gpu(described: Described) -> bool:
+    first = read_arguments(described)[0]
+    return first.kind == "tensor" and first.tensor.device_type in GPU_DEVICE_TYPES
+
+
 def example_address(index: int) -> int:
     return (index + 1) * _ALIGNED_ADDRESS
 
@@ -129,10 +136,11 @@ def dense_argument(index: int, dtype: str, shape: tuple[int, ...], address: int)
     return FlatArgument("tensor", 0, index, info)
 
 
-def as_examples(arguments: list[FlatArgument]) -> list[FlatArgument]:
-    """Turns each TensorSpec, and each tensor on any device, into a GPU tensor to compile for."""
+def as_examples(arguments: list[FlatArgument], start: int = 0) -> list[FlatArgument]:
+    """Turns each TensorSpec, and each tensor on any device, into a GPU tensor to compile for.
+    `start` is the index of the first argument."""
     examples = []
-    for index, argument in enumerate(arguments):
+    for index, argument in enumerate(arguments, start):
         if argument.kind == "tensor":
             argument = argument.with_tensor(device_type=CUDA, ordinal=0)
         elif argument.kind == "constant" and isinstance(spec := plain_value(argument), TensorSpec):

@@ -1,6 +1,8 @@
 """What the shim's CPython entry asks of Python. csrc/python/ looks these names up."""
 
 import builtins
+import itertools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +10,26 @@ import torch
 
 from .. import errors
 from ..compat import torch_api
+from ..specs import TensorSpec
 from . import foreign_tensors
+from .arguments import is_on_gpu
 from .ffi_functions import as_ffi
 from .foreign_tensors import PACKED_NUMPY_DTYPES, Framework, Sizes, cupy_framework
+from .loader import native
 from .numbering import held
-from .objects import classify, constant, make_group
+from .objects import ABSENT, Category, classify, constant, field_names, is_array, make_group
 
-__all__ = ["PACKED_NUMPY_DTYPES", "classify", "constant", "cupy_framework", "held", "make_group"]
+__all__ = [
+    "ABSENT",
+    "PACKED_NUMPY_DTYPES",
+    "classify",
+    "constant",
+    "cupy_framework",
+    "held",
+    "make_group",
+]
+
+_MAX_OBJECTS_TO_SEARCH = 1000
 
 TORCH_DTYPES = {dtype.packed: torch_dtype for dtype, torch_dtype in torch_api.DTYPES.items()}
 TORCH_FACTS = tuple(torch_api.FACTS.values())
@@ -32,6 +47,26 @@ def adopt(tensors: Sequence[object], stream: int | None) -> tuple[Framework, int
         for made, tensor in zip(imported, tensors, strict=True)
     )
     return foreign_tensors.framework_of(tensors), stream, described
+
+
+def first_tensors(owners: Sequence[object], wrapper: object) -> tuple[object, ...]:
+    """Returns a GPU tensor from the objects of a call that has none among its arguments, if one is
+    easy to find. The trace is made for that tensor's GPU and framework."""
+    is_method = isinstance(wrapper, types.MethodType)
+    found = [*owners, wrapper.__self__ if is_method else wrapper]  # type: ignore[attr-defined]
+    for value in itertools.islice(found, _MAX_OBJECTS_TO_SEARCH):  # The list grows meanwhile.
+        kind = type(value)
+        if is_array(value):
+            is_jax = classify(kind)[0] == Category.JAX_ARRAY
+            if is_jax or (kind is not TensorSpec and is_on_gpu(native().describe_input(value))):
+                return (value,)
+        elif issubclass(kind, (dict, list, tuple)):
+            items = dict.values(value) if issubclass(kind, dict) else value  # type: ignore[arg-type]
+            found += itertools.islice(items, _MAX_OBJECTS_TO_SEARCH)  # type: ignore[arg-type]
+        elif not issubclass(kind, (type, types.ModuleType)):
+            found += (native().attributes_of(value) or {}).values()
+            found += [getattr(value, name, None) for name in field_names(kind)]
+    return ()
 
 
 def place_without_tensors() -> tuple[Framework | None, int | None, int | None]:

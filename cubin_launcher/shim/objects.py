@@ -1,5 +1,6 @@
 """How the shim sees Python objects: as tensors, containers, or constants known by a number."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -37,6 +38,19 @@ _ARRAY_PACKAGES = {
     "jaxlib": Category.JAX_ARRAY,
 }
 
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+# Stands for a name, a key or a variable that has no value.
+ABSENT: Any = _Absent()
+LRU_CACHE = type(functools.cache(int))
+
+# The last key of an opened dict that has attributes too. Its value is a dict of those.
+_ATTRIBUTES_KEY = "__dict__"
+
 _classified = weakref.WeakKeyDictionary[type, tuple[Category, int, object]]()
 
 # These compare by identity, yet count as constants: a wrapper would not expect them to change.
@@ -49,6 +63,25 @@ def category_of(value: object) -> Category:
     return classify(type(value))[0]
 
 
+def is_array(value: object) -> bool:
+    """Whether the shim would take `value` for a tensor, or a compile for the example of one."""
+    kind = type.__call__(type, value)
+    if kind is TensorSpec or classify(kind)[0] >= Category.TORCH_TENSOR:
+        return True
+    return not issubclass(kind, type) and "__cuda_array_interface__" in _own_attributes(value)
+
+
+def _own_attributes(value: object) -> dict[str, object]:
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def is_constexpr(kind: type) -> bool:
+    return kind.__name__ == "constexpr"
+
+
 def number_of(value: object) -> int:
     """Returns the ObjectId that equal values of one type share, or OPAQUE if it has no hash."""
     number = _numberer(type(value))(value)
@@ -56,7 +89,7 @@ def number_of(value: object) -> int:
 
 
 def _numberer(kind: type) -> Callable[[object], int]:
-    if kind.__name__ == "constexpr":
+    if is_constexpr(kind):
         return numbering.constexpr_by_content
     # A type with a __hash__ of its own must be asked: a mutable one, as in ctypes, raises there.
     is_identity = kind.__eq__ is object.__eq__ and kind.__weakrefoffset__ != 0
@@ -80,7 +113,7 @@ def _classify(kind: type) -> tuple[Category, int, object]:
     if issubclass(kind, (numpy.generic, numpy.ndarray)):
         return Category.CONVERTED, 0, from_numpy
     if hasattr(kind, "__dlpack__"):
-        packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+        packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
         known = (_ARRAY_PACKAGES[name] for name in packages if name in _ARRAY_PACKAGES)
         return next(known, Category.FOREIGN_TENSOR), 0, None
     if hasattr(kind, "__cuda_array_interface__"):
@@ -92,7 +125,7 @@ def _classify(kind: type) -> tuple[Category, int, object]:
     if kind in (TensorSpec, Dim, object) or issubclass(kind, _IDENTITIES):
         return Category.CONSTANT, 0, _numberer(kind)
     is_value = kind.__hash__ not in (None, object.__hash__)
-    is_gluon_layout = is_value and kind.__module__.startswith("triton.")
+    is_gluon_layout = is_value and str(kind.__module__).startswith("triton.")
     if not is_gluon_layout and (items := _items_getter(kind)):
         tags = {tuple: TUPLE, list: LIST, dict: DICT}
         return Category.GROUP, tags[kind] if kind in tags else numbering.by_identity(kind), items
@@ -104,11 +137,21 @@ def _classify(kind: type) -> tuple[Category, int, object]:
 def _items_getter(kind: type) -> Callable[[Any], tuple[object, ...]] | None:
     if kind in (tuple, list, torch.Size) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return tuple
-    if issubclass(kind, dict) and kind.__name__ in ("dict", "OrderedDict"):
-        return lambda value: tuple(itertools.chain.from_iterable(value.items()))
-    if fields := field_names(kind):
+    if kind in (dict, collections.OrderedDict):
+        return _keys_and_values
+    if issubclass(kind, dict) and dataclasses.is_dataclass(kind):
+        return lambda value: (*_keys_and_values(value), _ATTRIBUTES_KEY, dict(vars(value)))
+    if (fields := field_names(kind)) and not issubclass(kind, (list, tuple, set, frozenset)):
         return functools.partial(_attributes, fields, dataclasses.is_dataclass(kind))
     return None
+
+
+def _dict_base(kind: type) -> Any:
+    return collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+
+
+def _keys_and_values(value: object) -> tuple[object, ...]:
+    return tuple(itertools.chain.from_iterable(_dict_base(type(value)).items(value)))
 
 
 def _attributes(fields: tuple[str, ...], with_others: bool, value: object) -> tuple[object, ...]:
@@ -148,8 +191,14 @@ def make_group(tag: int, items: Sequence[Any]) -> Any:
     kind = constant(tag)
     if kind is torch.Size and not all(isinstance(item, int) for item in items):
         return tuple(items)
-    if issubclass(kind, dict):
+    if kind in (dict, collections.OrderedDict):
         return kind(zip(items[::2], items[1::2], strict=True))
+    if issubclass(kind, dict):  # None of its own methods run: they have, on these same items.
+        both = dict.__new__(kind)
+        for key, item in zip(items[:-2:2], items[1:-2:2], strict=True):
+            _dict_base(kind).__setitem__(both, key, item)
+        vars(both).update(items[-1])
+        return both
     if issubclass(kind, (tuple, list)):
         return getattr(kind, "_make", kind)(items)
     made = object.__new__(kind)  # Its __init__ has run once already, on these same fields.

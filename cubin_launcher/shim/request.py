@@ -24,13 +24,19 @@ from .devices import Device
 from .loader import native
 
 
-def check_usable(function: str, arguments: Sequence[FlatArgument], labels: Sequence[str]) -> None:
+def check_usable(
+    function: str,
+    arguments: Sequence[FlatArgument],
+    labels: Sequence[str],
+    *,
+    takes_objects: bool = False,
+) -> None:
     """Raises for an argument that no plan could take."""
     first: tuple[str, TensorInfo] | None = None
     for argument, label in zip(arguments, labels, strict=True):
         subject = f"{function}(): {quoted(label or 'a key')}"
         if argument.kind == "constant":
-            _check_constant(subject, argument)
+            _check_constant(subject, argument, takes_objects)
         elif argument.kind == "tensor":
             _check_tensor(subject, argument)
             first = first or (label, argument.tensor)
@@ -41,7 +47,7 @@ def check_usable(function: str, arguments: Sequence[FlatArgument], labels: Seque
                 )
 
 
-def _check_constant(subject: str, argument: FlatArgument) -> None:
+def _check_constant(subject: str, argument: FlatArgument, takes_objects: bool) -> None:
     value = plain_value(argument)
     if isinstance(value, TensorSpec):
         raise TypeError(
@@ -49,7 +55,7 @@ def _check_constant(subject: str, argument: FlatArgument) -> None:
         )
     if argument.value != objects.OPAQUE:
         return
-    if isinstance(value, int):
+    if type(value) is int:
         raise ValueError(f"{subject} must fit in 64 bits, got {value}; pass a smaller number")
     if isinstance(value, torch.Tensor):
         raise TypeError(
@@ -61,11 +67,12 @@ def _check_constant(subject: str, argument: FlatArgument) -> None:
             f"{subject} must have a dtype that torch has, and strides of whole elements, got "
             f"{value.dtype} with strides {value.strides}; pass a copy of one field"
         )
-    raise TypeError(
-        f"{subject} must be a tensor, a number, an immutable value, or a tuple, list, dict or "
-        f"dataclass of these, got {type(value).__name__}, which could change unnoticed; pass its "
-        "fields instead, or bind it with functools.partial"
-    )
+    if not takes_objects:
+        raise TypeError(
+            f"{subject} must be a tensor, a number, an immutable value, or a tuple, list, dict or "
+            f"dataclass of these, got {type(value).__name__}, which could change unnoticed; pass "
+            "its fields instead, or call a cl.jit function from Python, which takes any object"
+        )
 
 
 def _check_tensor(subject: str, argument: FlatArgument) -> None:
@@ -99,7 +106,7 @@ def _check_tensor(subject: str, argument: FlatArgument) -> None:
 class Request:
     function: str
     arguments: Sequence[FlatArgument]
-    labels: tuple[str, ...]
+    labels: Sequence[str]
     device: Device
     stream: int
     facts: Sequence[int]  # In the order of torch_api.FACTS.

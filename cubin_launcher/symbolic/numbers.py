@@ -114,6 +114,19 @@ class SymInt(Symbolic):
         return apply("bit_length", self)
 
 
+class Identity(SymInt):
+    """What id() gives. As a key it pins nothing, since it can equal only another identity."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, address: Symbolic) -> Identity:
+        return cls(address._expr, address._scope)
+
+    def __hash__(self) -> int:
+        return hash(peek(self))
+
+
 class SymFloat(Symbolic):
     __slots__ = ()
     _plain_type = float
@@ -152,14 +165,18 @@ def number(expr: Expr) -> Any:
 
 
 def settle(value: _T) -> _T:
-    """Returns `value`, as a plain number if it is pinned or left over from an earlier trace."""
+    """Returns `value`, as a plain number if it is pinned or left over from an earlier trace. It
+    pins a number that another thread uses, or code for which its trace is suspended."""
     if not isinstance(value, Symbolic):
         return value
     scope = active_scope()
     if scope is not None and value._expr.sources <= {"fact", "const"}:
         return scope.pinned.get(value._expr, value)  # A fact means the same in every trace.
     if scope is None or value._scope not in (scope, scope.parent):
-        return value._scope.values[value._expr]
+        if not value._scope.is_tracing:
+            return value._scope.values[value._expr]
+        with value._scope.entered():  # Nothing here could record what is done with the number.
+            return pin(value)
     return scope.pinned.get(value._expr, value)
 
 

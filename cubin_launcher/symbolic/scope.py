@@ -52,7 +52,8 @@ class Scope:
         self.guards: dict[Guard, str] = {}  # In order, each with the line that caused it.
         self.pinned: dict[Expr, Any] = dict(parent.pinned) if parent else {}
         self.pins: set[Guard] = set()  # The guards that come from `pin`, not from a comparison.
-        self.refusal: TraceError | None = None
+        self.refusal: Exception | None = None
+        self.is_tracing = False  # Whether the wrapper is running, perhaps suspended.
 
     def assume(self, guard: Guard) -> None:
         if guard in self.guards or (self.parent and guard in self.parent.guards):

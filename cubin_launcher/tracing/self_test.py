@@ -19,7 +19,6 @@ import triton.language as tl
 from ..compat import torch_api
 from ..compat.torch_compiler import check_hiding
 from ..errors import Error
-from ..lowering.binding import Binding
 from ..shim import devices
 from ..shim.arguments import FlatArgument, dense_argument, example_address
 from ..shim.request import Request
@@ -30,7 +29,8 @@ from ..symbolic.scope import Scope
 from .hooks.install import hooked
 from .hooks.interrupts import whole_contexts
 from .hooks.shortcuts import outside_debugger
-from .tensor import TracedTensor, make_tensor
+from .inputs import Inputs
+from .tensor import TracedTensor
 from .trace import Trace, active_trace, current_trace, tracing_lock
 
 # More calls than the interpreter needs to give a call site its shortcut.
@@ -66,8 +66,9 @@ def _run_probes() -> dict[str, Exception | None]:
     request = Request("probe", arguments, ("x", "n", "a"), device, 0, facts, None, False)
     trace, probes = Trace(request, Scope(Values(request.read))), _make_probes()
     failures: dict[str, Exception | None] = {}
+    inputs = Inputs(trace, None)
     with whole_contexts(), trace.scope.entered(), hooked(trace, None):
-        symbolic = Binding(request, trace.scope, lambda view, _: make_tensor(view, None)).args
+        symbolic = inputs.bind().args
         for name, probe in probes.items():
             trace.scope.pinned.clear()  # A failed probe pins a number that the next one needs free.
             try:
@@ -126,6 +127,7 @@ def _make_probes() -> dict[str, _Probe]:
         "sum()": lambda x, n, a: peek(add_up([2.0**53, a, a, a])) == expected_sum,
         "math.pow()": _follows(math.pow, lambda x, n, a: (a, 2.0)),
         **{f"math.{f}()": _follows(getattr(math, f), lambda x, n, a: (a,)) for f in math_names},
+        "Python's instructions": _sees_instructions,
         "functools.lru_cache": lambda *_: is_for_real(),
         "autograd.Function.apply": lambda x, n, a: _HasPlainContext.apply(x) is True,
         "torch.is_grad_enabled()": observes_mode,
@@ -135,6 +137,19 @@ def _make_probes() -> dict[str, _Probe]:
         "Triton's autotuner": lambda x, n, a: _is_recorded(_tuned, x),
         "tl.constexpr": lambda x, n, a: not isinstance(tl.constexpr(n).value, Symbolic),
     }
+
+
+# This is compiled under another name, since the package's own files are not observed.
+_READING = compile("lambda: setting.items[0] + len(f'{setting.name}')", "<probe>", "eval")
+
+
+def _sees_instructions(*_: object) -> bool:
+    """Whether reads of a global, an attribute and an item are each guarded, and come out right."""
+    state = current_trace().outside
+    setting = types.SimpleNamespace(items=[_SIZE], name="four")
+    answer = state.call(eval(_READING, {"setting": setting}))
+    labels = {access.label for access in state.accesses if access.test}
+    return bool(answer == _SIZE + 4) and {"setting", "setting.items[0]", "setting.name"} <= labels
 
 
 class _HasPlainContext(torch.autograd.Function):

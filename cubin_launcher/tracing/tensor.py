@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..compat import torch_api
 from ..errors import TraceError
+from ..outside.handover import opened
 from ..plan.views import View
 from ..symbolic.numbers import Int
 from ..symbolic.scope import refuse
@@ -80,6 +81,9 @@ class TracedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self._view.dtype} tensor of rank {self._view.rank}>"
 
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
     __hash__ = object.__hash__
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -131,8 +135,22 @@ def record_gradient(tensor: Tensor) -> None:
 def _escaped() -> TraceError:
     return refuse(
         "a tensor from an earlier trace is used, which has no data",
-        "a jitted wrapper must not keep tensors between calls; pass such a tensor as an argument",
+        "native code or another thread has kept it; pass such a tensor as an argument",
     )
+
+
+def refuse_outside(array: object, described: str) -> Exception:
+    """Returns the error for using the data of an array that could not become an input."""
+    trace = current_trace()
+    known = trace.outside.find(array)
+    if known is None or known.unusable is None:
+        name = f" ({known.label})" if known else ""
+        what = f"a real {described} is captured from outside the arguments{name}"
+        return refuse(what, "pass it as an argument")
+    if not isinstance(error := known.unusable, TraceError):
+        trace.scope.refusal = trace.scope.refusal or error
+        return error
+    return refuse(*error.args)
 
 
 def traced(tensor: object) -> TracedTensor:
@@ -140,10 +158,12 @@ def traced(tensor: object) -> TracedTensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor, got {tensor.__class__.__name__}")
     if not isinstance(tensor, TracedTensor):
+        known = current_trace().outside.find(tensor)
+        if known is not None and isinstance(known.seen, TracedTensor):
+            return known.seen
         with suspended():
             described = f"{tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-        what = f"a real {described} is captured from outside the arguments"
-        raise refuse(what, "pass it as an argument")
+        raise refuse_outside(tensor, described)
     if tensor._trace is not active_trace():
         raise _escaped()
     return tensor
@@ -187,8 +207,9 @@ def operation(*names: str) -> Callable[[_F], _F]:
 
         @functools.wraps(function)
         def checked(*args: object, **kwargs: object) -> object:
-            if active_trace() is None:
+            if (trace := active_trace()) is None:
                 raise _escaped()
+            args, kwargs = opened(trace.outside, (args, kwargs))
             if "input" in kwargs:
                 args = (kwargs.pop("input"), *args)
             try:

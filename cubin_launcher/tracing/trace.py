@@ -2,21 +2,27 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
 import torch
 
 from .. import limits, locks, overrides
 from ..dtypes import DType
 from ..lowering.sites import Candidate, KernelCall, Site
+from ..outside import observer
+from ..outside.state import State
 from ..overrides import Hook
 from ..plan.plan import Copy
 from ..plan.views import Storage, View
+from ..shim import objects
 from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic import expr
-from ..symbolic.numbers import Int, number, peek, pin
+from ..symbolic.numbers import Int, Symbolic, number, peek, pin
 from ..symbolic.scope import Scope, outside_any_scope, refuse
+
+_T = TypeVar("_T")
 
 
 class Lifetime:
@@ -31,6 +37,8 @@ class Lifetime:
 
 
 class Trace:
+    outside: State  # The tracer sets this, since it needs to make tensors.
+
     def __init__(self, request: Request, scope: Scope) -> None:
         self.request, self.scope = request, scope
         self.device = torch.device("cuda", request.device.ordinal)
@@ -116,7 +124,8 @@ def activated(trace: Trace | None) -> Iterator[None]:
     outer, was_tracing = active_trace(), native().swap_tracing(trace is not None)
     _thread.trace = trace
     try:
-        yield
+        with observer.directed_to(trace and trace.outside):
+            yield
     finally:
         _thread.trace = outer
         native().swap_tracing(was_tracing)
@@ -129,6 +138,19 @@ def suspended(*, keep_device: bool = False) -> Iterator[None]:
     hooks = [] if trace is None else trace.hooks + ([] if keep_device else trace.device_hooks)
     with activated(None), outside_any_scope(), overrides.applied(hooks, lifted=True):
         yield
+
+
+def call_wrapper(wrapper: Callable[..., _T], /, *args: object, **kwargs: object) -> _T:
+    """Calls a user's function for this package's own code, which a trace does not observe."""
+    if (trace := active_trace()) is None:
+        return wrapper(*args, **kwargs)
+    state = trace.outside
+    state.adopt(wrapper)
+    if state.is_frozen:  # The caller has built these in, so they outlive the call.
+        for leaf in objects.groups.leaves((args, kwargs)):
+            if not (isinstance(leaf, (Symbolic, torch.Tensor))):
+                state.adopt(leaf)
+    return state.call(wrapper, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 # One thread traces at a time, because redirects are process-wide. This lock is always taken before

@@ -4,7 +4,8 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,9 +13,10 @@ from ..builtin_kernels import fusion
 from ..compat import torch_api
 from ..errors import TraceError
 from ..lowering.binding import Binding
+from ..outside import ending, trust
+from ..outside.checklist import Read
+from ..outside.state import Forwarding
 from ..plan import memory
-from ..plan.views import View
-from ..shim.arguments import REQUIRES_GRAD
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
@@ -25,9 +27,10 @@ from .hooks.device_hooks import StandIn
 from .hooks.install import hooked
 from .hooks.interrupts import whole_contexts
 from .hooks.shortcuts import outside_debugger
+from .inputs import Inputs, PythonCall
 from .results import Results, UnsupportedResult, made_dense, outline
 from .self_test import check_hooks
-from .tensor import Gradient, make_tensor
+from .tensor import Gradient
 from .trace import Trace, tracing_lock
 
 # The facts for `scope_without` where the caller need not be torch. The wrapper then sees torch's
@@ -49,28 +52,67 @@ def record(
 
     `stand_in` is the GPU that a library is built for, and `dense` asks for a dense plan.
     """
-    scope = scope or Scope(Values(request.read))
+    return _trace(
+        function, Trace(request, scope or Scope(Values(request.read))), None, stand_in, dense
+    ).recording
+
+
+class Traced(NamedTuple):
+    recording: Recording
+    request: Request  # With the inputs that the wrapper found outside its arguments.
+    is_reusable: (
+        bool  # Whether the plan may serve any later call from Python that its checklist passes.
+    )
+    has_number_keys: bool  # Whether the checklist looks something up by a number.
+
+
+def record_call(
+    function: Callable[..., object], request: Request, call: PythonCall | None
+) -> Traced:
+    """Does as `record` for a jit function's own plans. The trace is frozen if there is no `call`."""
+    request = replace(request, arguments=[*request.arguments], labels=[*request.labels])
+    return _trace(function, Trace(request, Scope(Values(request.read))), call, None, False)
+
+
+def _trace(
+    function: Callable[..., object],
+    trace: Trace,
+    call: PythonCall | None,
+    stand_in: StandIn | None,
+    dense: bool,
+) -> Traced:
     check_hooks()
     with tracing_lock:
-        return outside_debugger(lambda: _record(function, Trace(request, scope), stand_in, dense))
+        try:
+            return outside_debugger(
+                lambda: _record(function, trace, Inputs(trace, call), stand_in, dense)
+            )
+        finally:
+            if state := vars(trace).pop("outside", None):
+                vars(
+                    state
+                ).clear()  # It is in cycles, and the caller's tensors must not wait for a collection.
 
 
 def _record(
-    function: Callable[..., object], trace: Trace, stand_in: StandIn | None, dense: bool
-) -> Recording:
-    request, scope = trace.request, trace.scope
-
-    def make_input(view: View, flags: int) -> torch.Tensor:
-        tensor = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
-        return trace.inputs.setdefault(view.storage, tensor)
-
+    function: Callable[..., object],
+    trace: Trace,
+    inputs: Inputs,
+    stand_in: StandIn | None,
+    dense: bool,
+) -> Traced:
+    request, scope, state = trace.request, trace.scope, trace.outside
     with whole_contexts(), _callers_state(request, scope), scope.entered(), hooked(trace, stand_in):
         trace.observe("device")  # What the wrapper learns about its GPU holds for no other.
-        binding = Binding(request, scope, make_input)
+        binding = inputs.bind()
         try:
-            results = _run(function, binding, trace, dense)
+            scope.is_tracing = True
+            checklist, computed, is_reusable = ending.finish(state, _run(function, binding, trace))
+            results = _results(computed, trace, dense)
         except UnsupportedResult as error:
             raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
+        finally:
+            scope.is_tracing = False
         # Steps are not fused in pairs for a library, which has a budget of CUBINs, nor where a
         # caller may skip the steps that copy a result to make it dense.
         pairs = request.declared is None and not trace.copies
@@ -82,7 +124,11 @@ def _record(
     plan.memory, plan.version_bumps = placed, tuple(trace.version_bumps)
     plan.result_tensors, plan.result = tuple(results.tensors), tuple(results.nodes)
     asked = request.device if trace.asked_stand_in else None
-    return Recording(plan, scope, sites, asked, frozenset(trace.observed))
+    observed = frozenset(trace.observed)
+    recording = Recording(plan, scope, sites, asked, observed, checklist, not is_reusable)
+    if state.is_frozen:
+        checklist.take_findings()
+    return Traced(recording, request, is_reusable and not state.needs_owners, state.has_number_keys)
 
 
 def scope_without(request: Request, *facts: str) -> Scope:
@@ -98,21 +144,31 @@ def in_new_thread(function: Callable[..., _T], *args: object) -> _T:
         return thread.submit(function, *args).result()
 
 
-def _run(function: Callable[..., object], binding: Binding, trace: Trace, dense: bool) -> Results:
-    arguments = (binding.args, binding.kwargs)
+def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> object:
+    state, scope = trace.outside, trace.scope
+    # A frozen trace has only copies of the containers that it was given.
+    arguments = (binding.args, binding.kwargs) if state.is_frozen else ()
     before = list(outline(arguments))
+    if isinstance(function, Forwarding) or not trust.is_ours(function):
+        name = getattr(function, "__name__", "self") if inspect.isroutine(function) else "self"
+        function = state.read(Read.WRAPPER, [], name, function)
     try:
-        returned = function(*binding.args, **binding.kwargs)
-    except Exception:
-        if trace.scope.refusal is None:
+        returned = state.call(function, *binding.args, **binding.kwargs)
+    except Exception as error:
+        if scope.refusal is None:
+            ending.fail(state, error)
             raise
-    if trace.scope.refusal is not None:  # A refusal stands even if the wrapper caught it.
-        raise trace.scope.refusal
+    if scope.refusal is not None:  # A refusal stands even if the wrapper caught it.
+        raise scope.refusal
     if [mark for mark, _ in before] != [mark for mark, _ in outline(arguments)]:
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
         )
-    results = Results(made_dense(returned) if dense else returned, trace)
+    return returned
+
+
+def _results(computed: object, trace: Trace, dense: bool) -> Results:
+    results = Results(made_dense(computed) if dense else computed, trace)
     gradient = results.gradient
     if gradient is Gradient.RECORDED or (gradient and trace.observe("grad_enabled")):
         raise UnsupportedResult(

@@ -13,6 +13,7 @@ from ..compat import torch_api
 from ..lowering.checks import check_shared_memory
 from ..lowering.sites import Candidate, Site
 from ..lowering.triton_containers import kernel_arguments
+from ..outside.checklist import Checklist
 from ..plan.plan import Launch, Plan, Variant, expressions_in
 from ..plan.views import View
 from ..shim.arguments import TensorInfo
@@ -39,6 +40,8 @@ class Recording:
     sites: list[Site]
     stand_in: Device | None = None  # The stand-in, if the wrapper asked about its properties.
     observed: frozenset[str] = frozenset()  # The facts, or "requires_grad", that the wrapper read.
+    checklist: Checklist | None = None  # What the wrapper did outside its arguments.
+    leaves_out_stores: bool = False  # The wrapper changed state in a way that is not repeated.
     revision: int = 0  # It rises whenever the plan gains a variant.
 
 

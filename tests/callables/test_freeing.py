@@ -18,7 +18,7 @@ from cubin_launcher.integrations.plans import leaf_value
 from cubin_launcher.plan import encoding
 from cubin_launcher.plan.decoding import decode
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
+pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced", "ignore:a tensor is stored")
 
 
 class Model:
@@ -28,7 +28,7 @@ class Model:
         self.result = None
 
     def run(self, x, setting=None):
-        self.kept = x.new_empty(len(x)), len(x)  # Traced values, which outlive their trace here.
+        self.kept = x.new_empty(len(x)), len(x)
         if setting == "refused":
             x.item()
         return scaled(x), self.result
@@ -88,7 +88,7 @@ def test_model_is_freed_after_it_was_in_an_argument_or_a_result(driver, setting)
 
     assert is_freed_after(lambda model: model.fast(empty(8), make(model)))
     assert is_freed_after(lambda model: model.fast.compile("sm_90", empty(8), make(model)))
-    assert setting == "closure" or is_freed_after(as_result)  # A closure is no result.
+    assert is_freed_after(as_result)
 
 
 def keep_ffi(model):
@@ -102,9 +102,8 @@ def keep_launcher_ffi(model):
 
 
 def be_refused(model):
-    for setting in ("refused", model):
-        with pytest.raises((cl.TraceError, TypeError)):
-            model.fast(empty(8), setting)
+    with pytest.raises(cl.TraceError):
+        model.fast(empty(8), "refused")
 
 
 def pass_subclass_of_tensor(model):
@@ -152,7 +151,7 @@ def test_plan_keeps_the_constants_and_types_that_only_it_has(driver):
         assert (type(made).__name__, made.key.key) == ("Made", key + 1)
         del made
         gc.collect()
-    assert jitted.trace_count == 2 and "Keyed" in jitted.explain()
+    assert jitted.trace_count == 1 and "Keyed" in jitted.explain()
 
 
 def test_encoded_plan_keeps_its_constants_for_a_framework_that_drops_the_plan(driver):

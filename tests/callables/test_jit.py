@@ -37,7 +37,7 @@ def test_one_trace_serves_every_size_and_spelling(driver):
         assert driver.launches[-1].integers[:2] == [x.data_ptr(), y.data_ptr()]
     assert [sent.grid[0] for sent in driver.launches] == [1, 1, 16]
     assert [sent.unpack("QQfiQQ")[2] for sent in driver.launches[1:]] == [0.5, 3.0]
-    assert (len(runs), jitted.trace_count) == (1, 1)
+    assert (len(runs), jitted.trace_count) == (3, 1)
 
 
 def test_a_miss_traces_again_and_the_log_says_why(driver, caplog):
@@ -350,5 +350,5 @@ def test_captured_array_with_only_the_cuda_array_interface_is_refused(driver, on
     array = type("DeviceArray", (), {"__cuda_array_interface__": interface} if on_type else {})()
     array.__cuda_array_interface__ = interface
     kernel = cl.cuda_kernel("__global__ void k(float* x) {}", "k")
-    with pytest.raises(cl.TraceError, match="a real DeviceArray is captured from outside"):
-        cl.jit(lambda: kernel[1, 1](array)).compile("sm_90")
+    with pytest.raises(cl.TraceError, match=r"a real DeviceArray is captured .* \(array\)"):
+        cl.jit(lambda: kernel[1, 1](array)).ffi()

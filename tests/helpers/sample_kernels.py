@@ -24,6 +24,11 @@ __global__ void sigmoid(const float* x, int n, float* y) {
 """
 _sigmoid = cl.cuda_kernel(SIGMOID, "sigmoid")
 
+# It computes nothing. A test looks at what it was given.
+note = cl.cuda_kernel(
+    "__global__ void note(float* x, long n, double value) {}", "note", strided=["x"]
+)
+
 
 def sigmoid(x):
     y = torch.empty_like(x)

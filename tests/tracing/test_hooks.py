@@ -14,6 +14,7 @@ from fake_driver.tensors import empty
 
 import cubin_launcher as cl
 from cubin_launcher.compat import torch_compiler
+from cubin_launcher.outside import observer
 from cubin_launcher.shim import loader
 from cubin_launcher.tracing import self_test
 from cubin_launcher.tracing.hooks import kernel_hooks, python_hooks, shortcuts, torch_hooks
@@ -59,6 +60,7 @@ def test_self_test_names_hooks_of_torch_and_triton_that_do_not_fire(monkeypatch)
 @needs_shortcuts
 def test_interpreter_that_takes_shortcuts_anyway_is_refused_before_any_trace(monkeypatch, driver):
     monkeypatch.setattr(shortcuts, "without_call_shortcuts", contextlib.nullcontext)
+    monkeypatch.setattr(observer, "observing", contextlib.nullcontext)  # It stops them too.
     self_test.check_hooks.cache_clear()
     with pytest.raises(cl.Error, match=r"miss len\(\), type\(\), .*math.sqrt\(\)"):
         cl.jit(lambda x: pytest.fail("traced"))(empty(1))

@@ -1,9 +1,10 @@
-"""What cl.jit must not let through silently: host reads, captured state, dropped gradients."""
+"""What cl.jit must not let through silently: host reads, unusable tensors, dropped gradients."""
 
 import contextlib
 import ctypes
 import functools
 
+import numpy
 import pytest
 import torch
 from fake_driver.tensors import empty
@@ -11,7 +12,7 @@ from sample_kernels import increment, scaled
 
 import cubin_launcher as cl
 
-OUTSIDE = empty(8)
+ON_HOST, ELSEWHERE = torch.empty(8), empty(8, device=1)
 
 
 @functools.cache
@@ -27,10 +28,12 @@ REFUSED = {
     "torch's clamp is not": lambda x: x.clamp(min=len(x) / 2),
     "torch's randn is not": lambda x: torch.randn(len(x), len(x), device=x.device),
     "indexing with a list": lambda x: x[[0, 1]],
-    "real torch.float32 tensor of shape .* is captured": lambda x: increment[(1,)](OUTSIDE, 8, 8),
-    "is captured from outside": lambda x: x + OUTSIDE,
-    "tensor of shape .8,. is captured": lambda x: increment[(1,)](cached_workspace(), 8, 8),
-    "tag is set": lambda x: setattr(x, "tag", 1),
+    "'ON_HOST' must be on a CUDA device": lambda x: increment[(1,)](ON_HOST, 8, 8),
+    "'ELSEWHERE' must be on cuda:0": lambda x: x + ELSEWHERE,
+    r"'cached_workspace\(\)' must be on a CUDA": lambda x: increment[(1,)](
+        cached_workspace(), 8, 8
+    ),
+    "tag is set": lambda x: setattr(x[1:], "tag", 1),
     "put on cpu": lambda x: torch.empty(4),
     "address is used as a plain number": lambda x: hex(x.data_ptr()),
     "streams and events": lambda x: torch.cuda.synchronize(),
@@ -60,15 +63,9 @@ def test_wrapper_cannot_swallow_a_refusal(driver):
         wrapper(empty(1))
 
 
-def test_state_that_a_plan_cannot_replay_is_refused(driver):
-    kept = []
-    with pytest.raises(cl.TraceError, match="changes a list"):
-        cl.jit(lambda items: items.append(1))([empty(1)])
-    with pytest.raises(cl.TraceError, match="result holds a set"):
-        cl.jit(lambda x: {1})(empty(1))
-    cl.jit(lambda x: kept.append(x))(empty(1))
-    with pytest.raises(cl.TraceError, match="from an earlier trace"):
-        cl.jit(lambda x: scaled(kept[0]))(empty(1))
+def test_result_that_a_plan_cannot_make_is_refused(driver):
+    with pytest.raises(cl.TraceError, match="result holds a ndarray"):
+        cl.jit(lambda x: numpy.ones(2))(empty(1))
 
 
 class Scale(torch.autograd.Function):
@@ -163,24 +160,9 @@ def test_overlapping_update_raises_as_in_eager(driver):
     assert (len(driver.launches), copy.trace_count) == (2, 1)
 
 
-def test_object_whose_hash_raises_is_refused(driver):
-    pair = type("Pair", (ctypes.Structure,), {"_fields_": [("value", ctypes.c_int)]})
-    for mutable in (pair(1), ctypes.c_int(1)):
-        with pytest.raises(TypeError, match="could change unnoticed"):
-            cl.jit(lambda x, given: given.value)(empty(4), mutable)
-
-
-def test_objects_that_could_go_stale_are_refused(driver):
-    class Layer:
-        def forward(self, x):
-            return x
-
-    with pytest.raises(TypeError, match="got the method"):
-        cl.jit(Layer.forward)
-    with pytest.raises(TypeError, match="got method, which could change unnoticed"):
-        cl.jit(lambda f: None)(Layer().forward)
-    with pytest.raises(cl.TraceError, match="result holds a function"):
-        cl.jit(lambda n: lambda: n)(5)
+def test_object_is_refused_by_a_direct_launch(driver):
+    with pytest.raises(TypeError, match="got c_int, which could change unnoticed"):
+        cl.triton_kernel(increment)[(1,)](empty(4), ctypes.c_int(1), 8)
 
 
 @pytest.mark.parametrize("wrapper", [scaled, lambda x: x.detach()[1:], lambda x: x.long()])

@@ -21,6 +21,7 @@ from ...shim.devices import Device
 from ...shim.loader import native
 from ...shim.request import Request
 from ...symbolic.expr import BUFFER_ALIGNMENT
+from ...tracing.trace import call_wrapper
 from ...tracing.tracer import ZEROED_FACTS, record, scope_without
 from ...tuning.variants import Recording
 from .. import plans
@@ -163,12 +164,14 @@ class CustomCall:
         self, function: Function[..., object], call: ExampleCall, arrays: Arrays
     ) -> DecodedPlan:
         @functools.wraps(function._wrapper, (), ())
-        def call_wrapper(*tensors: torch.Tensor) -> object:
+        def call_on_tensors(*tensors: torch.Tensor) -> object:
             args, kwargs = self.arguments(tensors, _for_torch)
-            return function._wrapper(*args, **kwargs)
+            return call_wrapper(function._wrapper, *args, **kwargs)
 
         def record_for_any_gpu(request: Request) -> Recording:
-            return record(call_wrapper, request, scope_without(request, *ZEROED_FACTS), dense=True)
+            return record(
+                call_on_tensors, request, scope_without(request, *ZEROED_FACTS), dense=True
+            )
 
         # Outside jax.jit there is data, and so an autotuner can be run.
         if all(_lies_on(array, call.device) for array in arrays):

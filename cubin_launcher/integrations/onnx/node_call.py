@@ -18,6 +18,7 @@ from ...shim.objects import groups
 from ...specs import Dim, TensorSpec
 from ...symbolic import formulas
 from ...symbolic.formulas import Formula
+from ...tracing.trace import call_wrapper
 from ...tracing.tracer import in_new_thread, record
 from ...user_code import refusal
 from ..plans import leaf_value, result_builder
@@ -47,7 +48,7 @@ class _NodeBody:
         args, kwargs = groups.map(
             lambda size: formulas.evaluate(size.formula, tensors), (args, kwargs), _FromSizes
         )
-        result = self.__wrapped__(*args, **kwargs)
+        result = call_wrapper(self.__wrapped__, *args, **kwargs)
         return tuple(groups.leaves(result, torch.Tensor)) if self._is_flat else result
 
 

@@ -24,7 +24,8 @@ from .operator_plans import ExportedPlans, TracedPlans
 _operators: WeakKeyDictionary[object, list[tuple[object, Operator]]] = WeakKeyDictionary()
 _WHY_BROKEN = (
     "a cubin_launcher function stays in the graph only if its arguments fit an operator's schema, "
-    "none requires grad, and it can be traced; for gradients, use cl.to_torch"
+    "none requires grad, it can be traced, and it has no tensors or stores outside its arguments; "
+    "for gradients, use cl.to_torch"
 )
 _serials = itertools.count(1)
 
@@ -49,7 +50,10 @@ def _choose(context: Any) -> None:
     with contextlib.suppress(Exception):
         keywords = torch_compiler.compile_time_example(context, "keywords")
         values = torch_compiler.compile_time_example(context, "values")
-        handoff.give(_operator_for(function, tuple(keywords), values))
+        if operator := _operator_for(function, tuple(keywords), values):
+            text = f"what {operator.plans.name} reads outside its arguments is unchanged"
+            torch_compiler.add_guard(operator.plans.has_same_state, text)
+            handoff.give(operator)
 
 
 def _operator_for(
@@ -60,6 +64,8 @@ def _operator_for(
     kinds = (keywords, [(schema.type_of(x), isinstance(x, tuple)) for x in values])
     known = _operators.setdefault(function, [])
     for operator in (operator for own, operator in known if own == kinds):
+        if not operator.plans.has_same_state():
+            continue
         with contextlib.suppress(ValueError):  # This call writes or returns something else.
             return operator if operator.acts_as_eager(values) else None
 

@@ -237,8 +237,11 @@ class Operator:
         ]
 
     def acts_as_eager(self, args: Sequence[object]) -> bool:
-        """Returns False if the wrapper reads requires_grad, or a mode of torch, that is now on."""
+        """Returns False if the wrapper stores outside its arguments, or if it reads requires_grad,
+        or a mode of torch, that is now on."""
         self._plan(args)
+        if self.plans.leaves_out_stores:
+            return False
         tensors = schema.tensors_among(args)
         is_on = {**torch_api.FACTS, "requires_grad": lambda: any(x.requires_grad for x in tensors)}
         return not any(is_on[mode]() for mode in self.plans.observed_modes)

@@ -29,6 +29,7 @@ from ...symbolic.expr import Values, leaves_of
 from ...symbolic.numbers import always_equal
 from ...symbolic.scope import all_hold
 from ...tracing.tensor import view_of
+from ...tracing.trace import call_wrapper
 from ...tracing.tracer import in_new_thread, record, scope_without
 from ...tuning.variants import Recording
 from .. import contract
@@ -73,6 +74,14 @@ class Plans:
     def digest(self) -> str:
         """Returns a digest of the first plan that was found."""
         return disk_cache.digest(next(iter(self._found)).encode())
+
+    def has_same_state(self) -> bool:
+        """Whether all that the wrapper read outside its arguments is still as the plans have it."""
+        return True
+
+    @property
+    def leaves_out_stores(self) -> bool:
+        return False
 
     def dense_entry(self) -> Entry:
         """Returns an entry whose `node` form runs on results that the caller owns."""
@@ -157,6 +166,14 @@ class TracedPlans(Plans):
         self.find(schema.with_plain_sizes(schema.flatten(values)), gpu_of(values))
         self.example = schema.map_tensors(schema.spec_of, values)
 
+    def has_same_state(self) -> bool:
+        checklists = (recording.checklist for recording in self._plan_cache.recordings)
+        return all(each.native.check(None, ())[0] for each in checklists if each)
+
+    @property
+    def leaves_out_stores(self) -> bool:
+        return any(recording.leaves_out_stores for recording in self._plan_cache.recordings)
+
     def dense_entry(self) -> Entry:
         args, kwargs = self.wrapper_arguments(self.example)
         return TracedPlans(self._function, (*args, kwargs), self._writes, is_dense=True).entry
@@ -201,7 +218,7 @@ class TracedPlans(Plans):
         if unknown:
             raise TypeError(f"{self.name}(): the operator has no parameter {next(iter(unknown))!r}")
         args, kwargs = self.wrapper_arguments(values)
-        return self.wrapper(*args, **kwargs)
+        return call_wrapper(self.wrapper, *args, **kwargs)
 
     def _record(self, request: Request, copies: frozenset[int] = frozenset()) -> Recording:
         owners: list[int] = []

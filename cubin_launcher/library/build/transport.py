@@ -11,7 +11,7 @@ import cloudpickle
 
 from ...callables.function import Function
 from ...compat import triton_api
-from ...tracing.hooks.python_hooks import LRU_CACHE
+from ...shim.objects import LRU_CACHE
 
 # Each of these takes its function's name in the module, so pickle cannot find the function there.
 _DECORATED = (triton_api.JITCallable, triton_api.Autotuner, triton_api.Heuristics, Function)

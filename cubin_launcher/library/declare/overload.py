@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 from ...callables.function import check_wrapper, names_of
 from ...shim import objects
 from ...specs import Dim, TensorSpec
+from ...tracing.trace import call_wrapper
 from ..format.names import labels_for, parameter_name
 
 
@@ -72,7 +73,7 @@ class Overload:
         args, kwargs = objects.groups.map_call(
             lambda leaf: next(remaining) if _is_parameter(leaf) else leaf, self.args, self.kwargs
         )
-        return self.__wrapped__(*args, **kwargs)
+        return call_wrapper(self.__wrapped__, *args, **kwargs)
 
     def _find_parameters(self, label: str, value: object) -> None:
         if _is_parameter(value):

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 from ... import locks, overrides
 from ...compat import torch_api
+from ...outside import observer
 from ...shim.loader import native
+from ...shim.objects import LRU_CACHE
 from ..ops.gradients import apply_function
 from ..trace import Trace, activated
 from . import device_hooks, kernel_hooks, python_hooks, shortcuts, torch_hooks
@@ -27,6 +29,7 @@ def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
         overrides.applied(trace.hooks + trace.device_hooks),
         torch_hooks.TracingMode(),
         shortcuts.without_call_shortcuts(),
+        observer.observing(),
         activated(trace),
     ):
         yield
@@ -43,7 +46,7 @@ def _redirected() -> Iterator[None]:
             for builtin, handler in torch_hooks.redirects().items():
                 shim.redirect(builtin, handler, ())
             shim.redirect_method(torch_api.AUTOGRAD_APPLY, apply_function)
-            shim.redirect_instances(python_hooks.LRU_CACHE, python_hooks.call_cached)
+            shim.redirect_instances(LRU_CACHE, python_hooks.call_cached)
         yield
     finally:
         with locks.between_forks:

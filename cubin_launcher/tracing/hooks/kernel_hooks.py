@@ -10,18 +10,21 @@ import triton.language as tl
 from triton import Config
 
 from ...compat import triton_api
-from ...compat.triton_api import Autotuner, JITFunction
+from ...compat.triton_api import Autotuner, JITFunction, TensorWrapper
 from ...lowering.cuda_call import CudaCall
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments
 from ...lowering.triton_containers import kernel_arguments
+from ...outside import attributes, contents, handover
+from ...outside.kinds import are_same, is_a, like
+from ...outside.state import State
 from ...overrides import Hook
 from ...plan.views import NULL
 from ...shim.objects import plain_scalar
-from ...symbolic.numbers import peek, pin
+from ...symbolic.numbers import Symbolic, peek, pin
 from ...symbolic.scope import refuse
 from ...tuning import policy
-from ..tensor import LAUNCH_DIRECTLY, view_of
+from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
 
 
@@ -33,6 +36,7 @@ def _is_foreign_array(value: object) -> bool:
 
 def _recorded(value: object) -> Any:
     """Returns a snapshot of an argument, with views in place of tensors."""
+    state = current_trace().outside
 
     def convert(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
@@ -40,11 +44,29 @@ def _recorded(value: object) -> Any:
             # In torch an empty tensor has a null data_ptr(), even if it is a view.
             return replace(view, storage=NULL, byte_offset=0) if view.is_empty() else view
         if _is_foreign_array(leaf):
-            what = f"a real {type(leaf).__name__} is captured from outside the arguments"
-            raise refuse(what, "pass it as an argument")
+            raise refuse_outside(leaf, type(leaf).__name__)
+        if not is_a(leaf, Symbolic):
+            leaf = handover.guard_all(state, leaf)  # The kernel is compiled for what it holds.
         return bytes(leaf) if isinstance(leaf, bytearray) else plain_scalar(leaf)
 
-    return kernel_arguments.map(convert, value)
+    return kernel_arguments.map(convert, _as_seen(state, value))
+
+
+def _as_seen(state: State, value: Any) -> Any:
+    """Returns `value` with a copy of each outside container in it, Triton's own among them."""
+    value = handover.opened(state, value)
+    if is_a(value, (tuple, list)):
+        items = [_as_seen(state, item) for item in value]
+        return value if are_same(value, items) else like(value, items)
+    if not (is_a(value, (TensorWrapper, tl.constexpr)) or triton_api.is_descriptor(value)):
+        return value
+    known = state.find(value)
+    own = known and attributes.own_attributes(state, known)
+    fields = contents.whole(state, own) if own else vars(value)
+    vars(copy := object.__new__(type(value))).update(
+        (k, _as_seen(state, v)) for k, v in fields.items()
+    )
+    return copy
 
 
 def record_cuda_call(call: CudaCall) -> None:
@@ -67,7 +89,7 @@ def _record_launch(
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     bound = bind_arguments(kernel, args, kwargs)
-    grid = grid(bound) if callable(grid) else grid
+    grid = current_trace().outside.call(grid, bound) if callable(grid) else grid
     keywords = {name: _recorded(value) for name, value in kwargs.items()}
     current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
     return _NotCompiledYet()
@@ -119,7 +141,7 @@ _init_constexpr = tl.constexpr.__init__
 
 def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
     """Pins the value, since a kernel that the wrapper defines can capture it without a launch."""
-    _init_constexpr(constexpr, kernel_arguments.map(pin, value))
+    _init_constexpr(constexpr, kernel_arguments.map(pin, _as_seen(current_trace().outside, value)))
 
 
 def _interpreted_type() -> type | None:

@@ -5,12 +5,17 @@ import functools
 import importlib
 import math
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...containers import sequences
+from ...outside import attributes, contents, getters, observer
+from ...outside.handover import guard_all
+from ...outside.logged import fixed
+from ...outside.unseen import noticing_changes
 from ...overrides import Hook
 from ...symbolic.expr import MATH_FUNCTIONS
 from ...symbolic.numbers import Int, Symbolic, apply, larger, pin, settle, smaller, to_float
@@ -19,8 +24,6 @@ from ..ops.queries import length
 from ..tensor import Size, TracedTensor
 from ..trace import current_trace, suspended
 from . import summation
-
-LRU_CACHE = type(functools.cache(int))
 
 
 def _unary(function: Callable[[float], object]) -> Callable[..., object]:
@@ -82,6 +85,8 @@ if summation.IS_COMPENSATED:
     REDIRECTS[sum] = (summation.traced_sum, ())
 if hasattr(math, "sumprod"):
     REDIRECTS[math.sumprod] = (summation.traced_sumprod, ())
+if sys.version_info < (3, 12):
+    REDIRECTS[sys.settrace] = (observer.keep_events, ())
 REDIRECTS[len] = (length, (TracedTensor,))
 REDIRECTS[type] = (
     _unary(lambda x: torch.Tensor if isinstance(x, TracedTensor) else x.__class__),
@@ -93,15 +98,23 @@ def call_cached(cached: Any, args: tuple[object, ...], kwargs: dict[str, object]
     """Calls an lru_cache function eagerly on plain values, since its cache outlives the trace."""
     trace, kwargs = current_trace(), kwargs or {}
     module = getattr(cached, "__module__", None) or ""
+    state, is_users, given = trace.outside, not is_library(module), [*args, *kwargs.values()]
     # Einops has a rule of its own for a symbolic shape, which is to go around its cache.
-    if sequences.leaves([*args, *kwargs.values()], TracedTensor) or module.startswith("einops."):
-        return cached.__wrapped__(*args, **kwargs)
-    args, kwargs = sequences.map_call(pin, args, kwargs)
-    is_users = not is_library(module)
-    if is_users and trace.request.device.is_stand_in:
-        trace.asked_stand_in = True
-        return cached.__wrapped__(*args, **kwargs)  # The cache holds answers for the real GPU.
-    with suspended(keep_device=is_users):
+    if sequences.leaves(given, TracedTensor) or module.startswith("einops."):
+        return state.call(attributes.load(state, cached, "__wrapped__"), *args, **kwargs)
+    # A cache or a key that the call has made itself would be new, and so miss, in every call.
+    is_new = state.find(cached) is None or any(contents.is_new_key(state, key) for key in given)
+    if is_users and not is_new and trace.request.device.is_stand_in:
+        trace.asked_stand_in = True  # The cache holds answers for the real GPU.
+        args, kwargs = guard_all(state, (args, kwargs))
+        with observer.directed_to(None):
+            return cached.__wrapped__(*args, **kwargs)
+    if is_users and is_new:
+        return state.call(attributes.load(state, cached, "__wrapped__"), *args, **kwargs)
+    if is_users:
+        return getters.ask_cache(state, cached, args, kwargs, suspended(keep_device=True))
+    args, kwargs = sequences.map_call(pin, fixed(args), fixed(kwargs))
+    with suspended():
         # Copying the arguments outside the trace turns each Size into a real torch.Size.
         args, kwargs = sequences.map_call(lambda value: value, args, kwargs)
         return cached(*args, **kwargs)
@@ -112,7 +125,7 @@ find_and_load = getattr(*IMPORT)
 
 
 def _import_for_real(name: str, *args: object) -> object:
-    with suspended(keep_device=not is_library(name)):
+    with noticing_changes(current_trace().outside), suspended(keep_device=not is_library(name)):
         return find_and_load(name, *args)
 
 

@@ -9,6 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from ...compat import torch_api, torch_operators
 from ...containers import sequences
+from ...outside import getters
+from ...outside.handover import opened
+from ...outside.state import State
 from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
@@ -26,11 +29,14 @@ class TracingMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of(function)
         if active_trace() is None or name in _HARMLESS:
             return function(*args, **kwargs)
+        state = current_trace().outside
+        args, kwargs = opened(state, args), opened(state, dict(kwargs))
         first = args[0] if args else None
         is_real = isinstance(first, torch.Tensor) and not isinstance(first, TracedTensor)
         if is_real and name in queries.QUERIES:
-            with suspended():
-                return function(*args, **kwargs)
+            return getters.ask(
+                state, function, args, kwargs, label=_query_label(state, name, first)
+            )
         with self:  # Torch has taken the mode off for this call, but what follows is still traced.
             if is_real:
                 view_of(args[0])  # This raises the refusal for a real tensor.
@@ -43,6 +49,11 @@ class TracingMode(TorchFunctionMode):
                 with suspended():
                     return function(*args, **kwargs)
         raise refuse_operation(function)
+
+
+def _query_label(state: State, name: str, tensor: object) -> str | None:
+    known = state.find(tensor)
+    return known and f"{known.label}.{name}"
 
 
 def _call_pinned(cls: type, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:

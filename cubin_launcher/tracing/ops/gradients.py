@@ -9,11 +9,12 @@ from torch.autograd import Function
 
 from ...compat import torch_api
 from ...containers import sequences
+from ...outside import attributes
 from ..tensor import Gradient, alias, mark_changed, record_gradient, view_of
-from ..trace import suspended
+from ..trace import current_trace, suspended
 
 
-def without_grad(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+def without_grad(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     with suspended():  # Saving the mode must not count as the wrapper reading it.
         mode = torch.no_grad()
         mode.__enter__()
@@ -51,18 +52,22 @@ def through_autograd(
 
 def apply_function(function: type[Function], /, *args: object, **kwargs: object) -> object:
     """Replaces autograd.Function.apply during a trace."""
+    state = current_trace().outside
+    forward = attributes.load(state, function, "forward")
     if torch_api.has_setup_context(function):
-        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound = inspect.signature(forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     inputs = [*args, *kwargs.values()]
     needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
     context = torch_api.autograd_context(needs)
     if torch_api.has_setup_context(function):
-        result = without_grad(function.forward, *args, **kwargs)
-        without_grad(function.setup_context, context, args, result)
+        result = without_grad(state.call, forward, *args, **kwargs)
+        without_grad(
+            state.call, attributes.load(state, function, "setup_context"), context, args, result
+        )
     else:
-        result = without_grad(function.forward, context, *args, **kwargs)
+        result = without_grad(state.call, forward, context, *args, **kwargs)
     for tensor in context.dirty_tensors:
         mark_changed(tensor)
     return through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)

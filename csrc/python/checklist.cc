@@ -1,0 +1,304 @@
+#include "checklist.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace cubin_launcher::python {
+namespace {
+
+PyObject* Referent(PyObject* reference) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(reference)->wr_object;
+  return object == Py_None || Py_REFCNT(object) == 0 ? nullptr : object;
+}
+
+// Unlike ==, this tells 1 from True and from 1.0, and 0.0 from -0.0.
+[[gnu::noinline]] bool AreEqual(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_Check(a)) {
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
+  }
+  if (PyTuple_Check(a)) return std::ranges::equal(ItemsOf(a), ItemsOf(b), AreEqual);
+  const int answer = PyObject_RichCompareBool(a, b, Py_EQ);
+  if (answer < 0) throw PythonError();
+  return answer;
+}
+
+bool AreDistinct(std::span<PyObject*> objects) {
+  constexpr size_t kQuickerInPairs = 8;
+  if (objects.size() <= kQuickerInPairs) {
+    for (size_t i = 1; i < objects.size(); ++i) {
+      if (std::ranges::count(objects.first(i), objects[i]) != 0) return false;
+    }
+    return true;
+  }
+  static auto& table = *new std::vector<PyObject*>;  // The GIL guards it.
+  table.assign(std::bit_ceil(2 * objects.size()), nullptr);
+  for (PyObject* object : objects) {
+    size_t place = reinterpret_cast<uintptr_t>(object) * 0x9E3779B97F4A7C15 >> 32;
+    while (PyObject* other = table[place &= table.size() - 1]) {
+      if (other == object) return false;
+      ++place;
+    }
+    table[place] = object;
+  }
+  return true;
+}
+
+// These ask the built-in container itself, whatever methods a subclass has.
+PyObject* ItemOf(PyObject* container, PyObject* key) {
+  if (PyDict_Check(container)) return PyDict_GetItemWithError(container, key);
+  if (!PyLong_CheckExact(key) || !(PyList_Check(container) || PyTuple_Check(container))) {
+    return nullptr;
+  }
+  Py_ssize_t index = PyLong_AsSsize_t(key);
+  if (index < 0) index += Py_SIZE(container);
+  return index >= 0 && index < Py_SIZE(container) ? PySequence_Fast_ITEMS(container)[index]
+                                                  : nullptr;
+}
+
+Py_ssize_t LengthOf(PyObject* container) {
+  if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
+  if (PyAnySet_Check(container)) return PySet_GET_SIZE(container);
+  return Py_SIZE(container);  // A list, a tuple or a deque.
+}
+
+PyFunctionObject* AsFunction(PyObject* object) {
+  return PyFunction_Check(object) ? reinterpret_cast<PyFunctionObject*>(object) : nullptr;
+}
+
+struct ChecklistObject {
+  PyObject ob_base;
+  Checklist* checklist;
+};
+
+PyObject* NewChecklist(PyTypeObject* type, PyObject* fields, PyObject*) {
+  return Guarded([&] {
+    auto checklist = std::make_unique<Checklist>(fields);
+    Ref object(type->tp_alloc(type, 0));
+    reinterpret_cast<ChecklistObject*>(object.get())->checklist = checklist.release();
+    return object;
+  });
+}
+
+// Py_VISIT fixes the names `visit` and `arg`.
+int TraverseChecklist(PyObject* object, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(object));
+  Py_VISIT(ChecklistOf(object).fields());
+  return 0;
+}
+
+void DeleteChecklist(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  PyObject_GC_UnTrack(object);
+  delete &ChecklistOf(object);
+  type->tp_free(object);
+  Py_DECREF(type);
+}
+
+PyObject* CheckForPython(PyObject* object, PyObject* given) {
+  PyObject *wrapper, *owners;
+  if (!PyArg_ParseTuple(given, "OO!", &wrapper, &PyTuple_Type, &owners)) return nullptr;
+  return Guarded([&] {
+    std::vector<Argument> arguments;
+    for (PyObject* owner : ItemsOf(owners)) arguments.emplace_back().owner = owner;
+    Checklist& checklist = ChecklistOf(object);
+    Findings found(checklist.size());
+    const bool holds = checklist.Check(wrapper, arguments, found);
+    const Ref values = MakeTuple(found.size(), [&](size_t i) { return Ref::Borrow(found[i]); });
+    return Ref(PyTuple_Pack(2, holds ? Py_True : Py_False, values.get()));
+  });
+}
+
+PyObject* SetGateForPython(PyObject* object, PyObject* plan) {
+  return Guarded([&] { return ChecklistOf(object).SetGate(AsText(plan)), Ref::Borrow(Py_None); });
+}
+
+}  // namespace
+
+Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
+  PyObject *accesses, *inputs;
+  Py_ssize_t checks_end, early_end;
+  if (!PyArg_ParseTuple(fields, "O!O!nnOO", &PyTuple_Type, &accesses, &PyTuple_Type, &inputs,
+                        &checks_end, &early_end, &absent_, &refuse_)) {
+    throw PythonError();
+  }
+  checks_end_ = checks_end, early_end_ = early_end;
+  auto operand = [](PyObject* pair) {
+    return Operand{static_cast<int32_t>(AsInt(ItemsOf(pair)[0])), ItemsOf(pair)[1]};
+  };
+  for (PyObject* described : ItemsOf(accesses)) {
+    const auto parts = ItemsOf(described);
+    Access& access = accesses_.emplace_back();
+    access.read = static_cast<Read>(AsInt(parts[0]));
+    access.operands_begin = static_cast<uint32_t>(operands_.size());
+    const auto operands = ItemsOf(parts[1]);
+    for (PyObject* pair : operands) operands_.push_back(operand(pair));
+    access.operands_end = static_cast<uint32_t>(operands_.size());
+    if (operands.size() > 0) access.first = operand(operands[0]);
+    if (operands.size() > 1) access.second = operand(operands[1]);
+    access.keywords = PyTuple_GET_SIZE(parts[2]) > 0 ? parts[2] : nullptr;
+    access.test = static_cast<Test>(AsInt(parts[3]));
+    access.expected = operand(parts[4]);
+  }
+  for (PyObject* index : ItemsOf(inputs)) inputs_.push_back(static_cast<int32_t>(AsInt(index)));
+}
+
+// Returns a new reference. Null means that there is no such value, and an error may then be set.
+[[gnu::always_inline]] inline PyObject* Checklist::ValueOf(Access& access, PyObject* given,
+                                                           std::span<const Argument> arguments,
+                                                           const Findings& found) {
+  PyObject *first = access.first.In(found), *second = access.second.In(found);
+  // This comes first, because a jump through a table is mispredicted after the driver has run.
+  if (access.read == Read::kItem) return Py_XNewRef(ItemOf(first, second));
+  switch (access.read) {
+    case Read::kWrapper:
+    case Read::kComputed:
+      return Py_NewRef(given);
+    case Read::kArgument: {
+      const size_t index = PyLong_AsSize_t(first);
+      return index < arguments.size() ? Py_XNewRef(static_cast<PyObject*>(arguments[index].owner))
+                                      : nullptr;
+    }
+    case Read::kValue:
+      return Py_NewRef(first);
+    case Read::kWeak:
+      return Py_XNewRef(Referent(first));
+    case Read::kMember: {
+      const int answer = PySet_Contains(first, second);
+      return answer < 0 ? nullptr : PyBool_FromLong(answer);
+    }
+    case Read::kLength:
+      return PyLong_FromSsize_t(LengthOf(first));
+    case Read::kTruth:
+      return Py_NewRef(LengthOf(first) != 0 ? Py_True : Py_False);
+    case Read::kClassAttribute: {
+      PyObject* object = Referent(first);
+      if (object == nullptr) return nullptr;
+      auto* type = reinterpret_cast<PyTypeObject*>(object);
+      if (type->tp_version_tag != access.class_version || access.class_version == 0) {
+        access.class_attribute = _PyType_Lookup(type, second);
+        access.class_version = type->tp_version_tag;
+      }
+      return Py_XNewRef(access.class_attribute);
+    }
+    case Read::kAttributes:
+      return PyObject_GenericGetDict(first, nullptr);
+    case Read::kDescriptor:
+      return Py_TYPE(second)->tp_descr_get(second, first,
+                                           reinterpret_cast<PyObject*>(Py_TYPE(first)));
+    case Read::kGlobals:
+      return AsFunction(first) ? Py_NewRef(AsFunction(first)->func_globals) : nullptr;
+    case Read::kCell: {
+      PyObject* cells = AsFunction(first) ? AsFunction(first)->func_closure : nullptr;
+      return cells ? Py_XNewRef(ItemOf(cells, second)) : nullptr;
+    }
+    case Read::kContents:
+      return PyCell_Check(first) ? Py_XNewRef(PyCell_GET(first)) : nullptr;
+    default:
+      return ValueOfMany(access, found);
+  }
+}
+
+[[gnu::noinline]] PyObject* Checklist::ValueOfMany(const Access& access, const Findings& found) {
+  const size_t count = access.operands_end - access.operands_begin;
+  PyObject* few[16];
+  std::vector<PyObject*> many(count > std::size(few) ? count : 0);
+  const std::span values(many.empty() ? few : many.data(), count);
+  for (size_t i = 0; i < count; ++i) values[i] = operands_[access.operands_begin + i].In(found);
+  if (access.read == Read::kDistinct) return PyBool_FromLong(AreDistinct(values));
+  if (access.read == Read::kTuple) {
+    return MakeTuple(count, [&](size_t i) { return Ref::Borrow(values[i]); }).release();
+  }
+  const size_t named = access.keywords ? PyTuple_GET_SIZE(access.keywords) : 0;
+  return PyObject_Vectorcall(values[0], values.data() + 1, count - 1 - named, access.keywords);
+}
+
+bool Checklist::Perform(size_t end, PyObject* given, std::span<const Argument> arguments,
+                        Findings& found) {
+  for (size_t index = found.size(); index < end; ++index) {
+    Access& access = accesses_[index];
+    PyObject* value = ValueOf(access, given, arguments, found);
+    if (value == nullptr) {
+      // A read that raises has found nothing, which the wrapper may well have expected.
+      if (PyErr_Occurred()) [[unlikely]] {
+        const bool is_check = index < checks_end_ || access.expected.constant == absent_;
+        if (!is_check || !PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError();
+        PyErr_Clear();
+      }
+      value = Py_NewRef(absent_);
+    }
+    found.Add(value);
+    PyObject* expected = access.expected.In(found);
+    if (access.test <= Test::kIs) {
+      if (value != expected && access.test == Test::kIs) return false;
+    } else if (access.test == Test::kEqual) {
+      if (value != expected && !AreEqual(value, expected)) return false;
+    } else {
+      PyObject* actual = access.test == Test::kIsWeakly ? value
+                         : access.test == Test::kType ? reinterpret_cast<PyObject*>(Py_TYPE(value))
+                         : AsFunction(value)          ? AsFunction(value)->func_code
+                                                      : value;
+      if (actual != Referent(expected)) return false;
+    }
+  }
+  return true;
+}
+
+void Checklist::SetGate(std::string_view plan) {
+  gate_ = ReadPlan(plan, [](const std::string&) { return std::string_view(); });
+}
+
+bool Checklist::Admits(Frame& frame) const {
+  if (gate_ == nullptr) return true;
+  auto has_outline = [](const Input& input, const Argument& argument) {
+    return input.kind == argument.kind && input.rank == argument.tensor.ndim;
+  };
+  if (frame.slots.size() < gate_->slot_count) frame.slots.resize(gate_->slot_count);
+  return std::ranges::equal(gate_->inputs, frame.call.arguments, has_outline) &&
+         Evaluate(gate_->program, frame.call, frame.slots.data());
+}
+
+bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found) {
+  return Perform(checks_end_, wrapper, arguments, found);
+}
+
+// It is too late to try another plan, since earlier stores have been made.
+void Checklist::Store(size_t end, PyObject* computed, Findings& found) {
+  if (Perform(end, computed, {}, found)) return;
+  const Ref error = Invoke(refuse_, FromInt(found.size() - 1), found[found.size() - 1]);
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
+  throw PythonError();
+}
+
+void Checklist::StoreEarly(PyObject* computed, Findings& found) {
+  Store(early_end_, computed, found);
+}
+
+Ref Checklist::StoreLate(PyObject* computed, Findings& found) {
+  Store(accesses_.size(), computed, found);
+  return Ref::Borrow(found[found.size() - 1]);
+}
+
+Checklist& ChecklistOf(PyObject* object) {
+  return *reinterpret_cast<ChecklistObject*>(object)->checklist;
+}
+
+Ref MakeChecklistType() {
+  static PyMethodDef methods[] = {
+      {"check", CheckForPython, METH_VARARGS,
+       "Whether the checks pass for a wrapper and its flat arguments, and what they found."},
+      {"set_gate", SetGateForPython, METH_O, "Takes the JSON of the gate."},
+      {}};
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewChecklist)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(DeleteChecklist)},
+                                {Py_tp_traverse, reinterpret_cast<void*>(TraverseChecklist)},
+                                {Py_tp_methods, methods},
+                                {}};
+  static PyType_Spec spec = {"cubin_launcher.Checklist", sizeof(ChecklistObject), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+  return Ref(PyType_FromSpec(&spec));
+}
+
+}  // namespace cubin_launcher::python

@@ -1,0 +1,79 @@
+"""cl.jit of a torch module: a module that shares its state, and whose calls are a jit function's."""
+
+import copy
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from ..outside.state import Forwarding
+from ..shim.loader import native
+
+
+class JitModule(Forwarding):
+    """Comes before the module's own class in a class that is made for it.
+
+    An instance has the very __dict__ of the module that it wraps. So the two have the same
+    parameters, hooks and mode, and `.to()` or `.eval()` on either changes both.
+    """
+
+    __slots__ = ()
+    _entry: Any  # The jit function. The shim calls it by this name.
+    _wrapper: torch.nn.Module
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if not torch.compiler.is_dynamo_compiling():
+            native().call_through_entry(type(self))  # Later calls skip this frame.
+        return self._entry(*args, **kwargs)
+
+    @property
+    def trace_count(self) -> int:
+        return self._entry.trace_count  # type: ignore[no-any-return]
+
+    @property
+    def ffi(self) -> object:
+        return self._entry.ffi
+
+    def explain(self) -> str:
+        return self._entry.explain()  # type: ignore[no-any-return]
+
+    def compile(self, /, *args: object, **kwargs: object) -> object:
+        """A jit function's `compile`, which takes the place of torch's."""
+        return self._entry.compile(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__class__":
+            # Torch adds a parametrization as a subclass, which the wrapped module would not have.
+            call = functools.partial(super().__call__)  # type: ignore[misc]
+            object.__setattr__(self, "_entry", self._entry._for(call))
+            object.__setattr__(self, "_wrapper", call)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self._entry.__reduce__()
+
+    def __copy__(self) -> "JitModule":
+        return jit_module(self._entry._for(copy.copy(self._wrapper)))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        function = copy.deepcopy(self._entry, memo)
+        # The module may refer back to this object, which has then been copied meanwhile.
+        return memo[id(self)] if id(self) in memo else jit_module(function)
+
+
+# By the id of a module's class, which the class that is made for it keeps alive.
+_classes = weakref.WeakValueDictionary[int, type]()
+
+
+def jit_module(function: Any) -> JitModule:
+    """Takes the jit function of a module."""
+    module, base = function._wrapper, type(function._wrapper)
+    if (kind := _classes.get(id(base))) is None:
+        names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        members = {**names, "__slots__": ("_entry", "_wrapper")}
+        kind = _classes[id(base)] = type(base)(base.__name__, (JitModule, base), members)
+    made: JitModule = object.__new__(kind)
+    for name, value in {"__dict__": vars(module), "_entry": function, "_wrapper": module}.items():
+        object.__setattr__(made, name, value)
+    return made

@@ -1,0 +1,312 @@
+"""Rules for the built-ins that reach into an object by name, or ask which object it is."""
+
+import operator
+import string
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..compat import torch_api
+from ..shim.objects import ABSENT
+from ..symbolic.numbers import Identity, Symbolic
+from . import attributes, contents, getters, handover, kinds, logged, trust
+from .checklist import Read
+from .kinds import container_base, defined, is_a, is_plain, type_of
+from .logged import Reading, Text, fixed
+from .state import State
+
+# A rule takes the state and the call's arguments. It returns NotImplemented to leave the call alone.
+_Rule = Callable[..., Any]
+
+
+def _getattr(state: State, owner: object, name: str, default: object = ABSENT) -> object:
+    try:
+        return attributes.load(state, owner, fixed(name))
+    except AttributeError:
+        if default is ABSENT:
+            raise
+        return default
+
+
+def _hasattr(state: State, owner: object, name: str) -> bool:
+    missing = object()
+    return _getattr(state, owner, name, missing) is not missing
+
+
+def _setattr(state: State, owner: object, name: str, value: object = ABSENT) -> None:
+    if state.find(owner) is not None:
+        attributes.assign(state, owner, fixed(name), value)
+    elif value is ABSENT:
+        state.run(delattr, owner, fixed(name))
+    else:
+        state.run(setattr, owner, fixed(name), value)
+
+
+def _vars(state: State, owner: object) -> object:
+    return _getattr(state, owner, "__dict__", NotImplemented)
+
+
+def by_method(name: str) -> _Rule:
+    """Makes the rule of a built-in or an operator that only calls this method of a container."""
+
+    def rule(state: State, owner: object, *args: object) -> object:
+        known = state.find(owner)
+        if known is None or not container_base(known.value):
+            return NotImplemented
+        method = attributes.class_attribute(state, type_of(known.value), name)
+        return NotImplemented if method is ABSENT else state.call(method, known.seen, *args)
+
+    return rule
+
+
+def get_item(state: State, owner: object, key: object) -> object:
+    known = state.find(owner)
+    if known is not None and kinds.has_buffer(known.value) and known.snapshot is None:
+        return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
+    if known is not None and type_of(owner) is types.MappingProxyType:
+        return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
+    return by_method("__getitem__")(state, owner, key)
+
+
+def _len(state: State, value: Any) -> object:
+    """Python's own len() would insist on a plain number."""
+    known = state.find(value)
+    if is_a(value, torch.Tensor):
+        is_real = known is not None and not state.tracer.is_traced(known.seen)
+        return getters.ask(state, len, (value,)) if is_real else NotImplemented
+    method = attributes.class_attribute(state, type_of(value), "__len__")
+    if type_of(method) is types.FunctionType and not trust.is_ours(method):
+        length = state.call(method, value)
+        return length if is_a(length, Symbolic) and length >= 0 else len(range(length))
+    if known is not None and kinds.has_buffer(value) and known.snapshot is None:
+        return getters.ask(state, len, (value,))
+    return by_method("__len__")(state, value)
+
+
+def _bool(state: State, value: object = False) -> object:
+    known = state.find(value)
+    return contents.truth(state, known) if known and has_plain_truth(value) else NotImplemented
+
+
+def has_plain_truth(value: object) -> bool:
+    """Whether `value` is a container that is true exactly if it holds something."""
+    kind = type_of(value)
+    is_plain_container = container_base(value) is not None and kinds.is_native(kind, "__len__")
+    return is_plain_container and defined(kind, "__bool__") is ABSENT
+
+
+def _type(state: State, *args: Any) -> object:
+    if len(args) == 1 and (known := state.known.get(id(args[0]))):
+        return attributes.reveal_class(state, known)
+    state.needs_owners |= state.is_frozen and any(map(state.tracer.is_traced, args))
+    return (
+        args[0].__class__ if len(args) == 1 and is_a(args[0], (Text, Reading)) else NotImplemented
+    )
+
+
+def _isinstance(state: State, value: Any, classes: Any) -> bool:
+    if not is_a(value, torch.Tensor):
+        return bool(state.run(isinstance, value, classes))
+    known = state.known.get(id(value))
+    for kind in logged.leaves(getattr(classes, "__args__", classes)):
+        if torch_api.is_legacy_tensor_type(kind):  # Its native check would see an empty tensor.
+            if (value.dtype, value.is_cuda, value.layout) == (
+                kind.dtype,
+                kind.is_cuda,
+                kind.layout,
+            ):
+                return True
+            continue
+        if is_a(kind, type) and kind is not torch.Tensor and not kinds.is_fixed(kind):
+            state.needs_owners |= known is None and state.is_frozen
+            if known is not None and type.__subclasscheck__(
+                kind, attributes.reveal_class(state, known)
+            ):
+                return True
+        if state.run(isinstance, value, kind):
+            return True
+    return False
+
+
+def _id(state: State, value: object) -> object:
+    if (known := state.find(value)) is None:
+        return NotImplemented
+    if (known, id) not in state.answers:
+        known.is_compared = True
+        address = state.access(Read.CALL, [id, known.access], f"id({known.label})", id(known.value))
+        address.in_argument = True  # It is an input at once, since objects come and go.
+        number = state.see(address)
+        if is_a(number, Symbolic):
+            number = Identity.of(number)
+            state.numbers[id(number)] = address
+        state.answers[known, id] = number
+    return state.answers[known, id]
+
+
+def _hash(state: State, value: object) -> object:
+    known = state.find(value)
+    if known is not None and not is_a(defined(type_of(value), "__hash__"), types.FunctionType):
+        state.expect_identity(known.access)
+    return NotImplemented
+
+
+def expect_identities(state: State, first: Any, second: Any) -> tuple[object, object]:
+    """Guards the answer of `first is second`. Returns two objects that give eager's answer."""
+    records = [state.known.get(id(value)) for value in (first, second)]
+    if records[0] and records[1]:
+        records[0].is_compared = records[1].is_compared = True
+    elif state.is_frozen and is_a(first, torch.Tensor) and is_a(second, torch.Tensor):
+        state.needs_owners |= any(records)
+    found = [state.origins.get(id(value)) for value in (first, second)]
+    if found[0] and found[1]:  # Strings and tuples are otherwise guarded by what they hold.
+        for origin, *others in (found[0], found[1], [found[0][0], found[1][0]]):
+            for other in others:
+                are_apart = other.value is not origin.value
+                label = f"({origin.label} is not {other.label})"
+                state.read(Read.DISTINCT, [origin, other], label, are_apart)
+        return found[0][0].value, found[1][0].value
+    if first is not second and all(value.__class__ is int for value in (first, second)):
+        if any(is_a(value, Symbolic) for value in (first, second)):
+            # Python has one object for each small integer.
+            return True, bool(first == second and -5 <= first <= 256)
+    return tuple(r.seen if r else v for r, v in zip(records, (first, second), strict=True))  # type: ignore[return-value]
+
+
+def _is(state: State, first: object, second: object) -> bool:
+    return operator.is_(*expect_identities(state, first, second))
+
+
+def _weak_reference(state: State, value: object, *callback: object) -> object:
+    if state.find(value) is None or not all(each is None or state.find(each) for each in callback):
+        return NotImplemented
+    return getters.ask(state, weakref.ref, (value, *callback))
+
+
+def _copy_state(method: Any) -> _Rule:
+    """Makes the rule of a method by which copy and pickle take an object's attributes."""
+
+    def rule(state: State, owner: object, *args: object) -> object:
+        known = state.find(owner)
+        if (
+            known is None
+            or container_base(owner)
+            or not (own := attributes.own_attributes(state, known))
+        ):
+            return method(handover.guard_all(state, owner), *args) if known else NotImplemented
+        parts = state.run(method, known.value, *args)
+        attributes_now = dict(contents.whole(state, own))
+        if method.__name__ == "__getstate__":
+            return attributes_now if is_a(parts, dict) else parts
+        is_usual = is_a(parts, tuple) and len(parts) > 2 and is_a(parts[2], dict)
+        is_usual = is_usual and parts[2].keys() == own.value.keys() and state.find(parts[2]) is own
+        return (*parts[:2], attributes_now, *parts[3:]) if is_usual else parts
+
+    return rule
+
+
+def _dir(state: State, owner: object) -> object:
+    known = state.find(owner)
+    return NotImplemented if known is None else [*getters.ask(state, _names_of, (owner,))]
+
+
+def _names_of(owner: object) -> tuple[str, ...]:
+    return tuple(dir(owner))
+
+
+def formatted(state: State, function: Callable[..., Any], *args: Any) -> Any:
+    """Does `function(*args)`, which makes text. Nothing is pinned until that text is used."""
+    given = tuple(value if is_a(value, Text) else _opened_for_text(state, value) for value in args)
+    parts = logged.leaves(given)
+    is_traced = [
+        is_a(part, (Symbolic, Text, Reading)) or state.tracer.is_traced(part) for part in parts
+    ]
+    if any(is_traced) and all(t or is_plain(p) for t, p in zip(is_traced, parts, strict=True)):
+        return Text.of(function, given)
+    return state.run(function, *fixed(given))
+
+
+def _opened_for_text(state: State, value: Any) -> object:
+    if type_of(value) is tuple:
+        return tuple(_opened_for_text(state, item) for item in value)
+    is_text = any(is_a(leaf, Text) for leaf in logged.leaves(value)) and not state.find(value)
+    return value if is_text else handover.opened(state, value)
+
+
+def _formatting(function: Callable[..., Any]) -> _Rule:
+    return lambda state, *args, **kwargs: (
+        formatted(state, function, *args) if args and not kwargs else NotImplemented
+    )
+
+
+def _format_with(template: str, args: tuple[object, ...], kwargs: dict[str, object]) -> str:
+    return str.format(template, *args, **kwargs)
+
+
+def _format_fields(state: State, template: str, /, *args: object, **kwargs: object) -> object:
+    fields = (field or "" for _, field, _, _ in string.Formatter().parse(template))
+    if any("." in field or "[" in field for field in fields):  # Native code follows such a path.
+        return _format_with(*handover.guard_all(state, (template, args, kwargs)))
+    return formatted(state, _format_with, template, args, kwargs)
+
+
+def _join(state: State, separator: str, parts: object) -> object:
+    items = parts if type_of(parts) in (list, tuple) and not state.find(parts) else None
+    if items is None:
+        items = [*state.run(iter, handover.opened(state, parts))] if container_base(parts) else None
+    return NotImplemented if items is None else formatted(state, str.join, separator, tuple(items))
+
+
+def call_getter_object(state: State, getter: Any, owner: object) -> object:
+    """Calls an attrgetter, an itemgetter or a methodcaller."""
+    make, parts = getter.__reduce__()
+    if is_a(getter, operator.methodcaller):
+        name, *args = (*getattr(make, "args", ()), *parts)
+        return state.call(
+            attributes.load(state, owner, name), *args, **getattr(make, "keywords", {})
+        )
+    found = []
+    for part in parts:
+        value = owner
+        if is_a(getter, operator.itemgetter):
+            value = state.call(operator.getitem, owner, part)
+        else:
+            for name in part.split("."):
+                value = attributes.load(state, value, name)
+        found.append(value)
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+RULES: dict[object, _Rule] = {
+    getattr: _getattr,
+    hasattr: _hasattr,
+    setattr: _setattr,
+    delattr: _setattr,
+    vars: _vars,
+    dir: _dir,
+    len: _len,
+    bool: _bool,
+    type: _type,
+    isinstance: _isinstance,
+    id: _id,
+    hash: _hash,
+    weakref.ref: _weak_reference,
+    operator.getitem: get_item,
+    operator.setitem: by_method("__setitem__"),
+    operator.delitem: by_method("__delitem__"),
+    operator.contains: by_method("__contains__"),
+    operator.truth: _bool,
+    operator.is_: _is,
+    operator.is_not: lambda state, first, second: not _is(state, first, second),
+    str.format: _format_fields,
+    str.format_map: lambda state, *args: str.format_map(*handover.guard_all(state, args)),
+    str.join: _join,
+    **{function: _formatting(function) for function in (str, repr, ascii, format)},
+    **{
+        method: _copy_state(method)
+        for name in ("__reduce_ex__", "__reduce__", "__getstate__")
+        if (method := vars(object).get(name))
+    },
+}

@@ -1,0 +1,87 @@
+"""Deciding what to call in the place of each callable that a wrapper calls."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..compat import torch_api, triton_api
+from . import attributes, contents, handover, kinds, logged, natives, trust
+from .kinds import is_a, type_of
+from .state import Forwarding, State
+from .trust import Trust
+
+# These look at the frame that calls them, or run code that is observed by itself.
+_LEFT_ALONE = (super, globals, locals, eval, exec, compile, __import__, __build_class__)  # type: ignore[name-defined]
+_RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING)
+
+
+class CallingState(State):
+    def run(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        return function(*args, **kwargs)
+
+    def call(self, function: Any, /, *args: object, **kwargs: object) -> Any:
+        if not trust.only_emits(function):
+            return self.run(self.resolve(function), *args, **kwargs)
+        self.is_ignoring_call = True
+        try:
+            return function(*logged.for_logging(args), **logged.for_logging(kwargs))
+        finally:
+            self.is_ignoring_call = False
+
+    def hand_over(self, value: object, receiver: str) -> Any:
+        return handover.hand_over(self, value, receiver)
+
+    def resolve(self, function: Any, is_discarded: bool = False) -> Any:
+        kind = type_of(function)
+        if kind is types.FunctionType:
+            return self._resolve_function(function, is_discarded)
+        if kind is types.MethodType:
+            inner, owner = (attributes.load(self, function, n) for n in ("__func__", "__self__"))
+            resolved = self.resolve(inner, is_discarded)
+            is_same = resolved is function.__func__ and owner is function.__self__
+            return function if is_same else types.MethodType(resolved, owner)
+        if issubclass(kind, Forwarding):
+            return self.resolve(attributes.load(self, function, "_wrapper"), is_discarded)
+        if any(function is builtin for builtin in _LEFT_ALONE) or not callable(function):
+            return function
+        if trust.is_ours(function) or kind is logged.Reading:
+            return function
+
+        method = attributes.class_attribute(self, kind, "__call__")
+        if type_of(method) is types.FunctionType:
+            return function if trust.of(function) not in _RUN_NATIVELY else self._native(function)
+        if is_a(method, (Forwarding, staticmethod, classmethod, functools.partialmethod)):
+            return self.resolve(attributes.load(self, function, "__call__"), is_discarded)
+        if issubclass(kind, functools.partial):
+            return self._resolve_partial(function)
+        if issubclass(kind, staticmethod):
+            return self.resolve(attributes.load(self, function, "__func__"), is_discarded)
+        if issubclass(kind, type) and kinds.native_base(function) is object:
+            if trust.of(function) not in _RUN_NATIVELY:
+                attributes.class_attribute(self, function, "__init__")
+                return function
+        if issubclass(kind, types.BuiltinFunctionType):
+            if function.__module__ == "sys" and function.__name__ == "_getframe":
+                return function
+            self.find(function.__self__)
+        return self._native(function, is_discarded)
+
+    def _native(self, function: object, is_discarded: bool = False) -> Callable[..., object]:
+        return functools.partial(natives.call_native, self, function, is_discarded)
+
+    def _resolve_function(self, function: Any, is_discarded: bool) -> Any:
+        if (uncompiled := torch_api.uncompiled(function)) is not function:
+            return self.resolve(uncompiled, is_discarded)
+        if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
+            return lambda allocator: function(allocator)
+        is_native = trust.of(function) in _RUN_NATIVELY
+        return self._native(function, is_discarded) if is_native else function
+
+    def _resolve_partial(self, partial: object) -> Callable[..., object]:
+        function, bound, keywords = (
+            attributes.load(self, partial, name) for name in ("func", "args", "keywords")
+        )
+        if known := self.find(keywords):
+            keywords = contents.whole(self, known) if contents.truth(self, known) else {}
+        return lambda *args, **kwargs: self.call(function, *bound, *args, **keywords | kwargs)

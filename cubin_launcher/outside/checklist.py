@@ -1,0 +1,197 @@
+"""A checklist: the accesses of one trace, in the form that csrc/python/checklist.h repeats."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import re
+import reprlib
+import struct
+import types
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..errors import TraceError
+from ..shim.loader import native
+from ..shim.objects import ABSENT
+from .kinds import is_a, is_plain, type_of
+
+
+class Read(enum.IntEnum):
+    """How an access gets its value from its operands. A value that is not there is ABSENT."""
+
+    WRAPPER = 0
+    ARGUMENT = 1  # The object that is this flat argument.
+    COMPUTED = 2  # The tuple that the plan has computed for the stores of this phase.
+    VALUE = 3
+    WEAK = 4
+    ITEM = 5
+    MEMBER = 6
+    LENGTH = 7
+    TRUTH = 8
+    CLASS_ATTRIBUTE = 9  # Of a weakly held class, with no descriptor applied.
+    ATTRIBUTES = 10  # An object's __dict__.
+    DESCRIPTOR = 11
+    GLOBALS = 12
+    CELL = 13
+    CONTENTS = 14  # Of a cell.
+    TUPLE = 15
+    CALL = 16
+    DISTINCT = 17
+
+
+class Test(enum.IntEnum):
+    """What the value must be. The last three compare with a weak reference."""
+
+    NONE = 0
+    IS = 1
+    EQUAL = 2
+    IS_WEAKLY = 3
+    TYPE = 4
+    CODE = 5
+
+
+class Phase(enum.IntEnum):
+    CHECKS = 0  # Before a plan is chosen. Nothing is changed.
+    EARLY = 1  # Before the launches.
+    LATE = 2  # After them, when the call's new tensors exist.
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    read: Read
+    operands: tuple[object, ...]  # Each is an Access or a constant.
+    phase: Phase
+    label: str  # How the user would write the value.
+    line: str
+    value: Any = None  # What it was in the trace.
+    keywords: tuple[str, ...] = ()  # The names of a call's last operands.
+    in_argument: bool = False
+    test: Test = Test.NONE
+    expected: object = None
+    is_store: bool = False
+
+    def needs(self) -> list[Access]:
+        return [each for each in (*self.operands, self.expected) if type_of(each) is Access]  # type: ignore[misc]
+
+
+class _Note(NamedTuple):
+    label: str
+    line: str
+    expected: str  # It is empty where nothing is tested.
+
+
+class Checklist:
+    """Holds plain constants, and only weak references to the objects that it checks."""
+
+    def __init__(
+        self, accesses: Sequence[Access], inputs: Sequence[Access], result: Access | None
+    ) -> None:
+        """`result`, the last access, gives the wrapper's result where the plan does not."""
+        kept = _needed(accesses, [*inputs, result] if result else inputs)
+        kept.sort(key=lambda access: access.phase)
+        places = {access: place for place, access in enumerate(kept)}
+
+        def operand(value: Any) -> tuple[int, object]:
+            return (places[value], None) if type_of(value) is Access else (-1, value)
+
+        described = tuple(
+            (a.read, (*map(operand, a.operands),), a.keywords, a.test, operand(a.expected))
+            for a in kept
+        )
+        ends = [sum(a.phase <= phase for a in kept) for phase in (Phase.CHECKS, Phase.EARLY)]
+        self.inputs = tuple(places[access] for access in inputs)
+        self.input_labels = [as_written(access.label) for access in inputs]
+        self.only_checks = ends[0] == len(kept) and not inputs
+        self._notes = [_Note(as_written(a.label), a.line, _expectation(a)) for a in kept]
+        self._stores = [f"{as_written(a.label)}  # {a.line}" for a in kept if a.is_store]
+        self._checks_end = ends[0]
+        refuse = functools.partial(_refuse_other_answer, self._notes)
+        self.native = native().Checklist(described, self.inputs, *ends, ABSENT, refuse)
+        # Checklists with equal keys do the same. The native one keeps the ids in it valid.
+        self.key = _as_key(described), self.inputs, *ends
+        self._first_findings = tuple(access.value for access in kept[: ends[1]])
+
+    def take_findings(self) -> tuple[object, ...]:
+        """Returns, once, what the trace itself found up to its late stores."""
+        found, self._first_findings = self._first_findings, ()
+        return found
+
+    def without_objects(self) -> Checklist:
+        """Returns a copy that can only describe itself, and so keeps no stored object alive."""
+        made = copy.copy(self)
+        del made.native
+        return made
+
+    def change_in(self, findings: tuple[object, ...]) -> tuple[str, str]:
+        """Takes the findings of checks that failed. Returns what has changed, and how."""
+        note, now = self._notes[len(findings) - 1], _shown(findings[-1])
+        change = f"was {note.expected} and is now {now}" if now != note.expected else "changed"
+        return note.label, f"{note.label} {change}"
+
+    def describe(self) -> dict[str, list[str]]:
+        """Returns sections for explain()."""
+        checks = (note for note in self._notes[: self._checks_end] if note.expected)
+        lines = {f"{note.label} is {note.expected}  # {note.line}": None for note in checks}
+        return {"outside guards": [*lines], "repeated on each call": self._stores}
+
+
+def _needed(accesses: Sequence[Access], roots: Iterable[Access]) -> list[Access]:
+    needed = {*roots}
+    for access in reversed(accesses):
+        if access.test or access.is_store or access in needed:
+            needed.update([access, *access.needs()])
+    return [access for access in accesses if access in needed]
+
+
+def _as_key(value: Any) -> Hashable:
+    kind = type_of(value)
+    if kind is tuple:
+        return tuple(map(_as_key, value))
+    if issubclass(kind, float):
+        return kind, struct.pack("d", value)
+    if is_plain(value) or kind in (Read, Test):
+        return kind, repr(value) if kind is slice else value
+    return id(value)
+
+
+def as_written(label: str) -> str:
+    """Hides the dicts through which a module's __getattr__ finds its members."""
+    return re.sub(r"\._(?:parameters|buffers|modules)\['(\w+)'\]", r".\1", label)
+
+
+def _expectation(access: Access) -> str:
+    expected: Any = access.expected
+    if type_of(expected) is Access:
+        return f"the same object as {as_written(expected.label)}"
+    return _shown(access.value) if access.test else ""
+
+
+def _shown(value: Any) -> str:
+    if value is ABSENT:
+        return "absent"
+    if is_plain(value):
+        return reprlib.repr(value)
+    if is_a(value, enum.Enum):
+        return f"{type_of(value).__name__}.{value._name_}"
+    if is_a(value, (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)):
+        kind = "class" if is_a(value, type) else type_of(value).__name__.rpartition("or_")[2]
+        return f"the {kind} {getattr(value, '__name__', '')}"
+    return f"a {type_of(value).__name__}"
+
+
+def _refuse_other_answer(notes: Sequence[_Note], place: int, answer: object) -> TraceError:
+    note = notes[place]
+    return TraceError(
+        f"{note.line}: {note.label} was {note.expected} when the wrapper was traced and is now "
+        f"{_shown(answer)}, so it is a generator, a clock or other state in native code; call it "
+        "outside the jitted function, and pass its result"
+    )
+
+
+def weakly(value: object) -> weakref.ref[object] | None:
+    """Returns the one plain weak reference to `value`, or None if its type allows none."""
+    return weakref.ref(value) if type_of(value).__weakrefoffset__ else None

@@ -1,0 +1,338 @@
+"""Calls of native code. What is not known to be pure is made again on each call, or refused."""
+
+import _thread
+import contextvars
+import functools
+import operator
+import queue
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..compat import torch_api, triton_api
+from ..shim import objects
+from ..shim.objects import ABSENT
+from ..symbolic.scope import refuse
+from . import (
+    attributes,
+    builtin_rules,
+    contents,
+    getters,
+    handover,
+    kinds,
+    logged,
+    methods,
+    stores,
+    trust,
+    unseen,
+)
+from .checklist import Test
+from .handover import hand_over, opened
+from .kinds import container_base, is_a, type_of
+from .logged import Reading
+from .state import Known, State
+from .trust import Trust
+
+_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_LOCKS = (_thread.LockType, type(threading.RLock()))
+_SIGNALS = (threading.Event, threading.Barrier, queue.Queue, queue.SimpleQueue)
+_GETTER_OBJECTS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
+
+# These keep their arguments or look at their types, and never into them.
+_ONLY_KEEPING = {issubclass, callable, type, slice, staticmethod, classmethod, property, hash, id}
+_ONLY_KEEPING |= {types.MethodType, types.SimpleNamespace, functools.partial, weakref.ref}
+_KEEPING_METHODS = {"append", "appendleft", "insert", "add", "get", "setdefault", "pop", "__new__"}
+_KEEPING_METHODS |= {"__setitem__", "__getitem__", "__setattr__", "__get__", "__set__", "send"}
+# These hand on the items of what they are given, and do not look into those.
+_ONLY_ITERATING = {iter, next, enumerate, zip, reversed, list, tuple}
+# These call the argument at this position, as others call their `key`.
+_CALLBACKS = dict.fromkeys(("map", "filter", "reduce", "starmap", "takewhile", "dropwhile"), 0)
+_CALLBACKS |= {"filterfalse": 0, "accumulate": 1, "groupby": 1}
+
+_STATE_GETTERS = {"is_set", "qsize", "empty", "full", "is_alive", "done", "result", "locked"}
+_STATE_GETTERS |= {"get_ident", "get_native_id", "current_thread", "main_thread", "getpid"}
+_STATE_GETTERS |= {"isEnabledFor", "getEffectiveLevel", "getLogger"}
+_HARMLESS = {("sys", name) for name in ("intern", "exc_info", "exception", "getrecursionlimit")}
+_HARMLESS |= {("posix", "fspath"), ("_weakref", "proxy"), ("gc", "collect")}
+_HARMLESS |= {("sys", f"{verb}{tool}") for verb in ("get", "set") for tool in ("trace", "profile")}
+
+
+def unbound(function: Any, args: _Args) -> tuple[Any, _Args]:
+    """Turns a bound native method into its descriptor, with the object as first argument."""
+    if is_a(function, (types.BuiltinFunctionType, types.MethodWrapperType)):
+        owner = function.__self__
+        for base in () if is_a(owner, types.ModuleType) else type_of(owner).__mro__:
+            descriptor = vars(base).get(function.__name__)
+            if is_a(descriptor, _DESCRIPTORS) and descriptor.__get__(owner, base) == function:
+                return descriptor, (owner, *args)
+    return function, args
+
+
+def call_native(
+    state: State, function: Any, is_discarded: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`is_discarded` says that the wrapper drops the answer."""
+    function, args = unbound(function, args)
+    is_hashable = is_a(function, (type, types.BuiltinFunctionType, *_DESCRIPTORS))
+    if is_hashable and (rule := builtin_rules.RULES.get(function)):
+        if (answer := rule(state, *args, **kwargs)) is not NotImplemented:
+            return answer
+    if is_hashable and function in _ONLY_KEEPING:
+        return state.run(function, *args, **kwargs)
+
+    home = trust.home_of(kinds.native_base(function) if _is_native_class(function) else function)
+    if trust.is_clock(function) and not (args and home == "time" and _takes_a_time(function, args)):
+        return Reading(function(*logged.for_logging(args), **kwargs), f"{function.__name__}()")
+    if trust.is_generator(function) or any(map(trust.is_generator, args[:1])):
+        if home not in trust.GENERIC_MODULES or function is next:
+            return _use_generator(state, function, args, kwargs)
+    if trust.draws_at_random(function):
+        return _use_generator(state, function, args, kwargs)
+    if is_a(function, _DESCRIPTORS) and args:
+        answer = _call_method(state, function, args, kwargs)
+        if answer is not NotImplemented:
+            return answer
+    if is_a(function, _GETTER_OBJECTS):
+        return builtin_rules.call_getter_object(state, function, *args)
+    if is_a(function, weakref.ref):
+        return getters.ask(state, _follow, (function,)) if state.find(function) else function()
+
+    name, level = getattr(function, "__name__", ""), trust.of_module(home)
+    if home.partition(".")[0] in ("torch", "triton", triton_api.DRIVER_MODULE):
+        return _call_dependency(state, function, args, kwargs, is_discarded)
+    if trust.is_ours(function) or type_of(function) is objects.LRU_CACHE:
+        return function(*args, **kwargs)
+    if name in _STATE_GETTERS and level is not Trust.USERS and all(map(state.find, args[:1])):
+        return _ask(state, function, args, kwargs)
+    if level is Trust.THREADS:
+        return _call_threading(state, function, args, kwargs, is_discarded)
+    is_generic = home in trust.GENERIC_MODULES and _is_pythons_own(function)
+    if is_generic or level is Trust.PURE:
+        if any(type_of(leaf) is Reading for leaf in logged.leaves((args, kwargs))):
+            return logged.computed_from_clock(function, *args, **kwargs)
+        if is_generic and not _is_about_a_scalar(function):
+            return _call_generic(state, function, args, kwargs)
+        args, kwargs = hand_over(state, (_listed(state, args), kwargs), home.lstrip("_"))
+        return _watching(state, function, args, kwargs)
+    if level is Trust.LOGGING or (home, name) in _HARMLESS:
+        return function(*logged.for_logging(args), **kwargs)
+    return _repeat(state, function, args, kwargs, is_discarded)
+
+
+def _follow(reference: weakref.ref[Any]) -> object:
+    return reference()
+
+
+def _takes_a_time(function: Any, args: _Args) -> bool:
+    """Whether a function of `time` is given the time that it would otherwise ask the clock for."""
+    is_clock = "clock" in function.__name__ or any(is_a(value, Reading) for value in args)
+    return not is_clock and len(args) > (function.__name__ == "strftime")
+
+
+def _is_native_class(function: Any) -> bool:
+    return is_a(function, type) and kinds.native_base(function) is not object
+
+
+def _is_pythons_own(function: Any) -> bool:
+    """An extension's class says that it is from `builtins` if it names no module."""
+    if function in (open, input, breakpoint):
+        return False
+    kind = getattr(
+        function, "__objclass__", function if is_a(function, type) else type_of(function)
+    )
+    return kinds.is_fixed(kinds.native_base(kind))
+
+
+def _is_about_a_scalar(function: Any) -> bool:
+    return getattr(function, "__objclass__", None) in (
+        int,
+        float,
+        str,
+        bytes,
+        bytearray,
+        memoryview,
+    )
+
+
+def _listed(state: State, args: _Args) -> _Args:
+    """Runs each generator among the arguments here, so that its items can be handed over."""
+    return tuple(state.call(list, a) if is_a(a, (types.GeneratorType, map)) else a for a in args)
+
+
+def _watching(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    try:
+        answer = function(*args, **kwargs)
+    finally:
+        unseen.check_watched(state)
+    return known.seen if (known := state.known.get(id(answer))) else answer
+
+
+def _call_method(state: State, method: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Handles the native methods that read or change their object."""
+    name, (owner, *rest) = method.__name__, args
+    if name == "__getattribute__":
+        return attributes.load_natively(state, method, owner, *rest)
+    known = state.find(owner)
+    if known is not None:
+        if name in ("__setattr__", "__delattr__"):
+            value = rest[1] if name == "__setattr__" else ABSENT
+            return attributes.assign_natively(state, method, known, rest[0], value)
+        if container_base(known.value) and method.__objclass__ is not object:
+            return methods.call_method(state, known, method, tuple(rest), kwargs)
+    if is_a(owner, _LOCKS) or (is_a(owner, contextvars.ContextVar) and known is None):
+        return method(*args, **kwargs)
+    if is_a(owner, contextvars.ContextVar):
+        return _use_context_variable(state, known, method, rest)
+    if known is None and method.__objclass__.__module__ in trust.GENERIC_MODULES:
+        is_own_init = name == "__init__" and not container_base(owner)
+        if name in _KEEPING_METHODS or is_own_init or is_a(owner, type):
+            return state.run(method, *args, **kwargs)
+        if container_base(owner) and (name not in methods.COMPARING or is_a(owner, (dict, set))):
+            return _call_generic(state, functools.partial(method, owner), tuple(rest), kwargs)
+    return NotImplemented
+
+
+def _call_generic(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if _is_native_class(function) and issubclass(function, BaseException):
+        return state.run(function, *args, **kwargs)
+    is_shallow = is_a(function, (type, types.BuiltinFunctionType)) and function in _ONLY_ITERATING
+    callback = _CALLBACKS.get(getattr(function, "__name__", ""))
+
+    def prepare(place: int | str, value: Any) -> object:
+        known = state.find(value)
+        if place in (callback, "key") and callable(value):
+            return state.resolve(value)
+        if is_shallow and known is not None and container_base(value):
+            is_usual = kinds.is_native(type_of(value), "__iter__")
+            return contents.whole(state, known) if is_usual else value
+        if known is None and is_shallow:
+            return value
+        if known is None and handover.is_native_iterator(value) and isinstance(place, int):
+            return _opening(state, value)
+        return opened(state, value)
+
+    kwargs = (
+        kwargs
+        if function is dict
+        else {name: prepare(name, value) for name, value in kwargs.items()}
+    )
+    args = tuple(prepare(place, value) for place, value in enumerate(args))
+    return methods.call_on_copies(state, function, args, kwargs)
+
+
+def _opening(state: State, iterator: Iterator[object]) -> Iterator[object]:
+    end = object()
+    while (item := state.run(next, iterator, end)) is not end:
+        yield opened(state, item)
+
+
+def _package_of(function: object) -> str:
+    return trust.home_of(function).partition(".")[0].lstrip("_")
+
+
+def _ask(state: State, getter: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    is_changed = _package_of(getter) in state.changed_natively
+    return getters.ask(state, getter, args, kwargs, after_stores=is_changed)
+
+
+def _use_context_variable(state: State, known: Any, method: Any, args: list[Any]) -> Any:
+    """What the wrapper has set is kept as the entry None, and under each token's id before that."""
+    own = known.entries.get(None, ABSENT)
+    if method.__name__ not in ("set", "reset"):
+        return getters.ask(state, method, (known.seen, *args)) if own is ABSENT else own
+    if not stores.is_early(state, args[0]):
+        raise stores.refuse_store(f"{known.label} is set to an object that the call has made")
+    access = stores.repeat(
+        state, f"{known.label}.{method.__name__}(...)", method, (known.seen, *args)
+    )
+    if method.__name__ == "reset":
+        known.entries[None] = known.entries.get(id(args[0]), ABSENT)
+        return None
+    known.entries[None], known.entries[id(access.value)] = args[0], own
+    return state.see(access)
+
+
+def _use_generator(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Allows only a random generator that the wrapper has made, from a seed of its own."""
+    name = getattr(function, "__name__", "")
+    owner = getattr(function, "__self__", None)
+    owner = owner if trust.is_generator(owner) else next(iter(args), None)
+    is_made = is_a(function, type) or name in ("default_rng", "__new__")
+    given = [value for value in (*args, *kwargs.values()) if value is not None]
+    is_seeded = bool(given) or function is torch.Generator
+    is_own = any(owner is each for each in state.seeded) and (name != "seed" or len(given) > 1)
+    if not (is_seeded if is_made else is_own):
+        raise refuse(
+            f"{name}() uses a random generator, whose numbers a plan would keep",
+            "draw them outside the jitted function, and pass them or a seed",
+        )
+    args, kwargs = hand_over(state, (args, kwargs), "a random generator")
+    answer = function(*args, **kwargs)
+    state.seeded += [answer] * is_made
+    return answer
+
+
+def _call_dependency(
+    state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool
+) -> Any:
+    """Calls a native function of torch or Triton."""
+    name = getattr(function, "__name__", "")
+    if torch_api.is_answered_by_tracer(function, args) or triton_api.is_device_query(function):
+        return function(*args, **kwargs)
+    if torch_api.is_autocast_getter(name) and state.has_entered_autocast:
+        return function(*args, **kwargs)  # The answer is the wrapper's own setting.
+    leaves = logged.leaves((args, kwargs))
+    if torch_api.is_getter(name) and not any(is_a(leaf, torch.Tensor) for leaf in leaves):
+        if torch_api.is_autocast_getter(name) or (
+            state.is_frozen and function in torch_api.SETTING_GETTERS
+        ):
+            function(*args, **kwargs)  # The tracer makes it a fact, which needs no checklist.
+        return _ask(state, function, args, kwargs)
+    return _repeat(state, function, args, kwargs, is_discarded)
+
+
+def _call_threading(
+    state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool
+) -> Any:
+    if args and is_a(args[0], _SIGNALS) and state.find(args[0]):
+        return _repeat(state, function, args, kwargs, is_discarded)
+    if is_a(function, type) and trust.of(function) is Trust.USERS:
+        return state.run(function, *args, **kwargs)  # It is handed over when it is started.
+    args, kwargs = hand_over(state, (_listed(state, args), kwargs), "another thread", runs_it=True)
+    return _watching(state, function, args, kwargs)
+
+
+def _repeat(state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool) -> Any:
+    """Has each call make this one again, and raise if the answer is no longer the same."""
+    known: Known | None = state.find(function)
+    if (
+        known is not None
+        and known.access.test is Test.TYPE
+        and not is_a(function, types.BuiltinFunctionType)
+    ):
+        state.expect_identity(known.access)
+    receiver = f"the native function {known.label if known else getattr(function, '__name__', '')}"
+    label = getters.label_of(state, function, args)
+
+    def prepare(value: object) -> object:
+        if is_discarded and stores.is_early(state, value) and not state.find(value):
+            if not any(is_a(leaf, torch.Tensor) for leaf in logged.leaves(value)):
+                return value  # Each call can pass its own numbers.
+        if handover.is_native_iterator(value) and state.find(value):
+            return value  # A file.
+        return hand_over(state, value, receiver)
+
+    args = tuple(map(prepare, _listed(state, args)))
+    kwargs = {name: prepare(value) for name, value in kwargs.items()}
+    access = stores.repeat(state, label, function, args, kwargs)
+    state.changed_natively.add(package := _package_of(function))
+    if package == "posix":  # Triton reads its settings from the environment.
+        state.changed_natively.add("triton")
+    unseen.check_watched(state)
+    return access.value if is_discarded else state.see(access)

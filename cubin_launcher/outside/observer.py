@@ -1,0 +1,227 @@
+"""Hearing of each instruction that the tracing thread runs in code that is observed.
+
+From Python 3.12 on the events come from sys.monitoring, and before that from the shim. A debugger
+or a coverage tool gets its own events either way.
+"""
+
+import contextlib
+import inspect
+import os
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import locks
+from ..compat import torch_api
+from ..errors import Error
+from ..shim.loader import native
+from ..user_code import refusal
+from . import attributes, bytecode, contents, kinds, trust
+from .calls import CallingState
+from .instructions import Afterwards, Handlers
+from .state import State
+from .trust import Trust
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ON_BEHALF = CallingState.run.__code__
+
+
+class _Thread(threading.local):
+    state: State | None = None
+    handlers: Handlers | None = None
+
+
+class _Observed:
+    """What is kept for a running frame. It must not keep the frame, whose tensors would live on."""
+
+    __slots__ = ("afterwards", "code", "instructions", "span")
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code, self.instructions = code, bytecode.instructions_of(code)
+        self.afterwards: Afterwards = None
+        self.span = range(0)  # The offsets of the instruction that `afterwards` belongs to.
+
+
+_thread = _Thread()
+_frames: dict[int, _Observed] = {}  # By the frame's id. A frame that starts replaces its entry.
+
+
+@contextlib.contextmanager
+def directed_to(state: State | None) -> Iterator[None]:
+    """Sends this thread's events to `state`, or with None ignores them."""
+    outer = _thread.state, _thread.handlers
+    try:
+        _thread.state, _thread.handlers = state, state and Handlers(state)
+        yield
+    finally:
+        _thread.state, _thread.handlers = outer
+
+
+def _is_observed(frame: types.FrameType | None) -> bool:
+    if frame is None:
+        return False
+    entry = _frames.get(id(frame))
+    return frame.f_code is _ON_BEHALF or (entry is not None and entry.code is frame.f_code)
+
+
+def _on_start(frame: types.FrameType) -> None:
+    _frames.pop(id(frame), None)
+    state, code = _thread.state, frame.f_code
+    if state is None or state.is_ignoring_call:
+        return
+    level = trust.of_module(frame.f_globals.get("__name__"))
+    # Library code that this package calls for its own ends is no part of the wrapper.
+    is_wrappers = level is Trust.USERS or _is_observed(frame.f_back)
+    first = native().frame_item(frame, 0) if code.co_argcount else None
+    if level is Trust.USERS or (
+        level is Trust.LIBRARY and (is_wrappers or _is_module(state, first))
+    ):
+        _frames[id(frame)] = _Observed(code)
+        _events.follow(frame)
+        is_special = code.co_name.startswith("__") and code.co_name.endswith("__")
+        if is_special and code.co_argcount:  # Python found this method without an instruction.
+            is_cell = kinds.is_a(first, types.CellType)
+            owner = kinds.cell_value(first) if is_cell else first  # type: ignore[arg-type]
+            if not state.tracer.is_traced(owner):
+                attributes.class_attribute(state, kinds.type_of(owner), code.co_name)
+    elif is_wrappers and level is Trust.UNOBSERVED:
+        state.is_ignoring_call = "importlib" in frame.f_globals["__name__"]
+        state.has_entered_autocast |= code is torch_api.ENTER_AUTOCAST
+        if not code.co_flags & inspect.CO_GENERATOR:
+            _copy_containers(state, frame)
+
+
+def _is_module(state: State, value: object) -> bool:
+    """Whether this is an outside torch module, which an unobserved decorator may have called."""
+    return id(value) in state.known and kinds.is_a(value, torch.nn.Module)
+
+
+def _copy_containers(state: State, frame: types.FrameType) -> None:
+    for index in range(frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount):
+        value = native().frame_item(frame, index)
+        if (known := state.known.get(id(value))) and kinds.container_base(value):
+            native().set_frame_item(frame, index, contents.whole(state, known))
+
+
+def _on_instruction(frame: types.FrameType, offset: int | None = None) -> None:
+    state, entry = _thread.state, _frames.get(id(frame))
+    if state is None or entry is None or entry.code is not frame.f_code:
+        return
+    offset = frame.f_lasti if offset is None else offset
+    state.is_ignoring_call = False
+    if (afterwards := entry.afterwards) is not None and offset not in entry.span[1:]:
+        entry.afterwards = None
+        if offset == entry.span.stop:  # Otherwise the instruction has raised.
+            afterwards(frame)
+    if (instruction := entry.instructions.get(offset)) is not None:
+        entry.afterwards = getattr(_thread.handlers, instruction.action)(frame, instruction)
+        entry.span = range(offset, instruction.following)
+
+
+class _ShimEvents:
+    def start(self) -> None:
+        native().start_frame_events(_on_start, _on_instruction, _PACKAGE_FOLDER)
+
+    def follow(self, frame: types.FrameType) -> None:
+        frame.f_trace_opcodes = True
+
+    def stop(self) -> bool:
+        return native().stop_frame_events()
+
+
+class _MonitoringEvents:
+    """The events are on for all threads, and the callbacks ignore all but the tracing one."""
+
+    def __init__(self) -> None:
+        self._monitoring: Any = getattr(sys, "monitoring", None)
+        self._tool, self._followed = -1, dict[int, types.CodeType]()
+
+    def start(self) -> None:
+        monitoring, events = self._monitoring, self._monitoring.events
+        if self._tool >= 0:
+            return
+        # Numbers 0, 1, 2 and 5 are meant for debuggers, coverage tools, profilers and optimisers.
+        free = [tool for tool in (3, 4, 5, 2, 1, 0) if monitoring.get_tool(tool) is None]
+        if not free:
+            raise Error("cubin_launcher needs a free tool id of sys.monitoring; stop another tool")
+        monitoring.use_tool_id(free[0], "cubin_launcher")
+        self._tool = free[0]
+        monitoring.register_callback(self._tool, events.PY_START, self._on_start)
+        monitoring.register_callback(self._tool, events.INSTRUCTION, self._on_instruction)
+        monitoring.set_events(self._tool, events.PY_START)
+
+    def _on_start(self, code: types.CodeType, _: int) -> object:
+        if code.co_filename.startswith(_PACKAGE_FOLDER):
+            return self._monitoring.DISABLE
+        return _on_start(sys._getframe(1))
+
+    def _on_instruction(self, _: types.CodeType, offset: int) -> None:
+        _on_instruction(sys._getframe(1), offset)
+
+    def follow(self, frame: types.FrameType) -> None:
+        if id(code := frame.f_code) not in self._followed:
+            self._followed[id(code)] = code
+            self._monitoring.set_local_events(self._tool, code, self._monitoring.events.INSTRUCTION)
+
+    def stop(self) -> bool:
+        monitoring, events = self._monitoring, self._monitoring.events
+        monitoring.set_events(self._tool, 0)
+        while self._followed:
+            monitoring.set_local_events(self._tool, self._followed.popitem()[1], 0)
+        for event in (events.PY_START, events.INSTRUCTION):
+            monitoring.register_callback(self._tool, event, None)
+        monitoring.free_tool_id(self._tool)
+        self._tool = -1
+        return True
+
+
+_events = _MonitoringEvents() if sys.version_info >= (3, 12) else _ShimEvents()
+_observing: list[int] = []  # The thread's id for each open trace.
+
+
+@contextlib.contextmanager
+def observing() -> Iterator[None]:
+    """Turns the events on. The caller holds the tracing lock, so only its own traces nest."""
+    with locks.between_forks:
+        _events.start()
+        _observing.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with locks.between_forks:
+            _observing.pop()
+            is_whole = bool(_observing) or _stop()
+    if not is_whole:
+        raise refusal(
+            "the thread's trace function was replaced during the trace, which needs to see every "
+            "instruction",
+            "start and stop such tools around the call, not in the wrapper",
+        )
+
+
+def _stop() -> bool:
+    _frames.clear()
+    return _events.stop()
+
+
+def keep_events(*args: object) -> None:
+    """Replaces sys.settrace during a trace, so that breakpoint() leaves the events on."""
+    with directed_to(None):
+        was_tracing = native().swap_tracing(False)
+        sys.settrace(*args)  # type: ignore[arg-type]
+        native().swap_tracing(was_tracing)
+        _events.start()
+
+
+def _in_child() -> None:
+    if _observing:
+        locks.keep_own_thread(_observing)
+        if not _observing:
+            _stop()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,0 +1,243 @@
+"""Repeating what a wrapper changes outside itself.
+
+A store of plain values is *early*: the trace really makes it, and later calls do so before they
+launch. A store of a new tensor or a new mutable object is *late*: it waits for the end of the call,
+so that no other thread can find a symbolic value in it. Meanwhile only the wrapper sees it.
+"""
+
+import collections
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..shim.loader import native
+from ..shim.objects import ABSENT
+from ..symbolic.numbers import Symbolic, settle
+from ..symbolic.scope import refuse
+from ..user_code import user_line
+from . import kinds, trust, unseen
+from .checklist import Access, Phase, Read
+from .kinds import container_base, is_a, is_plain, items_of, type_of
+from .logged import Reading, Text, fixed, for_logging
+from .state import Known, LateStore, State
+from .trust import Trust
+
+
+def is_early(state: State, value: Any) -> bool:
+    """Whether `value` can be stored as it is now."""
+    if is_plain(value) or is_a(value, (Symbolic, Text, Reading)) or state.find(value):
+        return True
+    if is_a(value, tuple) and not native().attributes_of(value):
+        return all(is_early(state, item) for item in items_of(value))
+    return is_library_definition(value)
+
+
+def is_library_definition(value: Any) -> bool:
+    if type_of(value) is types.FunctionType:
+        return trust.of(value) is not Trust.USERS and not value.__closure__
+    is_free_builtin = type_of(value) is types.BuiltinFunctionType and bool(value.__module__)
+    return is_free_builtin or trust.home_of(value).startswith("triton.language")
+
+
+def is_opaque(state: State, value: object) -> bool:
+    """Whether a value that the call has made is one that a plan cannot make again."""
+    is_function = is_a(value, (types.FunctionType, types.MethodType, slice))
+    return not (is_function or state.tracer.is_traced(value) or can_be_built(value))
+
+
+def keep_for_this_call(state: State, value: object) -> object:
+    """Prepares an opaque object for being stored. If a cache keeps it, the next trace finds it."""
+    state.serves_one_call = True
+    return state.hand_over(value, "an object that is stored outside")
+
+
+def real(state: State, value: Any) -> Any:
+    """Returns what an early value is in this call. It records no guard."""
+    if (known := state.known.get(id(value))) is not None:
+        return known.value
+    if is_a(value, tuple) and not is_plain(value):
+        items = [real(state, item) for item in items_of(value)]
+        if isinstance(value, torch.Size):
+            with state.tracer.suspended():
+                return torch.Size(items)
+        return value if kinds.are_same(items_of(value), items) else kinds.like(value, items)
+    return for_logging(value) if is_a(value, (Symbolic, Text, Reading)) else value
+
+
+def repeat(
+    state: State,
+    label: str,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object] = types.MappingProxyType({}),
+) -> Access:
+    """Makes a call now, and has each later call of the plan make it too."""
+    # A frozen trace needs no operands, and may therefore store a clock's reading.
+    given = () if state.is_frozen else (function, *args, *kwargs.values())
+    builder = Builder(state, Phase.EARLY, state.early_values)
+    operands = [builder.operand(value) for value in given]
+    named = {name: real(state, value) for name, value in kwargs.items()}
+    answer = real(state, function)(*(real(state, value) for value in args), **named)
+    access = builder.add(Read.CALL, operands, label)
+    access.value, access.keywords, access.is_store = answer, tuple(kwargs), True
+    return access
+
+
+def store(
+    state: State,
+    target: Known,
+    key: object,
+    label: str,
+    function: Callable[..., object],
+    *args: object,
+    is_new: bool = False,
+) -> None:
+    """Has `function(target, *args)` called, early if it can be. It changes what is under `key`, or
+    with `...` anything in the target. Stores that depend on each other stay in order."""
+    late = target.late_keys
+    must_wait = key in late or ... in late or (bool(late) and (key is ... or is_new))
+    target.changed_keys.add(key)
+    opaque = [value for value in args if not is_early(state, value) and is_opaque(state, value)]
+    for value in opaque:
+        keep_for_this_call(state, value)
+    if must_wait or not all(
+        is_early(state, value) or any(value is o for o in opaque) for value in args
+    ):
+        late.add(key)
+        state.late_stores.append(LateStore(function, (target.seen, *args), label, user_line()))
+    else:
+        repeat(state, label, function, (target.seen, *args))
+        if target.snapshot is not None:
+            target.snapshot = unseen.snapshot_of(target.value)
+
+
+class Builder:
+    """Makes the accesses that build a value again in each call. The plan is to compute what is
+    added to `computed`: the symbolic numbers and the new tensors."""
+
+    def __init__(
+        self,
+        state: State,
+        phase: Phase,
+        computed: list[object],
+        on_opaque: Callable[[object], object] = lambda value: value,
+    ) -> None:
+        """`on_opaque` gives the operand for an object that cannot be built."""
+        self._state, self._phase, self._computed = state, phase, computed
+        self.on_opaque = on_opaque
+        self._built: dict[int, tuple[object, object]] = {}  # By id: the value, and its operand.
+
+    def add(self, read: Read, operands: Sequence[object], label: str = "") -> Access:
+        access = self._state.access(read, operands, label)
+        access.phase = self._phase
+        return access
+
+    def from_plan(self, value: object) -> Access:
+        if (Read.COMPUTED, self._phase) not in self._state.answers:
+            self._state.answers[Read.COMPUTED, self._phase] = self.add(Read.COMPUTED, [])
+        self._computed.append(value)
+        all_values = self._state.answers[Read.COMPUTED, self._phase]
+        return self.add(Read.ITEM, [all_values, len(self._computed) - 1])
+
+    def operand(self, value: Any) -> object:
+        value = settle(value) if is_a(value, Symbolic) else value
+        if is_plain(value):
+            return value
+        if (known := self._state.find(value)) is not None:
+            return known.access
+        if id(value) not in self._built:
+            self._built[id(value)] = value, self._build(value)
+        return self._built[id(value)][1]
+
+    def _call(self, function: object, *values: object) -> Access:
+        return self.add(Read.CALL, [function, *values])
+
+    def _tuple(self, items: Sequence[object]) -> Access:
+        return self.add(Read.TUPLE, [self.operand(item) for item in items])
+
+    def _build(self, value: Any) -> object:
+        state, kind = self._state, type_of(value)
+        if is_a(value, Symbolic) or state.tracer.is_traced(value):
+            return self.from_plan(value)
+        if kind is Text and id(value) in state.origins:
+            return state.origins[id(value)][0]
+        if kind is Text and not any(map(state.tracer.is_traced, value.operands)):
+            return self._call(value.function, *map(self.operand, value.operands))
+        if kind in (Text, Reading):
+            return fixed(value)
+        if kind is types.MethodType:
+            return self._call(kind, self.operand(value.__func__), self.operand(value.__self__))
+        if kind is slice:
+            return self._call(kind, *map(self.operand, (value.start, value.stop, value.step)))
+        if kind is tuple:
+            return self._tuple(value)
+        if is_a(value, tuple) and value.__class__ is torch.Size:
+            return self._call(torch.Size, self._tuple(value))
+        if is_library_definition(value):
+            return value
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.CellType:
+            return self._cell(value)
+        return self._instance(value) if can_be_built(value) else self.on_opaque(value)
+
+    def _function(self, function: types.FunctionType) -> Access:
+        namespace = self._state.globals_of(function.__globals__).access
+        cells = self._tuple(function.__closure__ or ())
+        parts = function.__code__, namespace, function.__name__, self.operand(function.__defaults__)
+        made = self._call(types.FunctionType, *parts, cells)
+        names = (name for name in ("__kwdefaults__", "__dict__") if getattr(function, name))
+        steps = [self._call(setattr, made, n, self.operand(getattr(function, n))) for n in names]
+        return self.add(Read.VALUE, [made, *steps])
+
+    def _cell(self, cell: types.CellType) -> Access:
+        made = self._call(types.CellType)
+        self._built[id(cell)] = cell, made
+        if (value := kinds.cell_value(cell)) is ABSENT:
+            return made
+        return self.add(
+            Read.VALUE, [made, self._call(setattr, made, "cell_contents", self.operand(value))]
+        )
+
+    def _instance(self, value: Any) -> Access:
+        kind, base = type_of(value), container_base(value)
+        make, own_class = kinds.native_base(kind).__new__, self.operand(kind)
+        if base in (tuple, frozenset):
+            made = self._call(make, own_class, self._tuple(items_of(value)))
+        else:
+            made = self._call(make, own_class)
+        self._built[id(value)] = value, made  # What it holds may refer back to it.
+        steps: list[Access] = []
+        if base is collections.deque:
+            steps.append(self._call(base.__init__, made, (), self.operand(value.maxlen)))
+        if base not in (None, tuple, frozenset) and (items := items_of(value)):
+            steps.append(
+                self._call(list.extend if base is list else kinds.refill, made, self._tuple(items))
+            )
+        if attributes := native().attributes_of(value):
+            own = self.add(Read.ATTRIBUTES, [made])
+            steps.append(self._call(kinds.refill, own, self._tuple(items_of(attributes))))
+        for slot in _slots(kind):
+            if (item := kinds.slot_value(slot, value)) is not ABSENT:
+                steps.append(self._call(type(slot).__set__, slot, made, self.operand(item)))
+        # An access that nothing needs is dropped, so the finished value names those that fill it.
+        return self.add(Read.VALUE, [made, *steps])
+
+
+def _slots(kind: type) -> list[Any]:
+    factory = vars(collections.defaultdict)["default_factory"]
+    return [*kinds.slots_of(kind), *[factory] * issubclass(kind, collections.defaultdict)]
+
+
+def can_be_built(value: object) -> bool:
+    """Whether an object is nothing but its class, its items and its attributes."""
+    base = kinds.native_base(type_of(value))
+    is_transparent = base in (object, types.SimpleNamespace) or container_base(value) is not None
+    is_observed = trust.of(value) in (Trust.USERS, Trust.LIBRARY)
+    return is_transparent and is_observed and not is_a(value, type)
+
+
+def refuse_store(what: str) -> Exception:
+    return refuse(f"{what}, which a plan cannot repeat", "do that outside the jitted function")

@@ -1,0 +1,81 @@
+"""Noticing changes that code which is not observed, such as an import, makes during a trace.
+
+The wrapper must then read the new state, and the plan serves only the call that is being traced.
+Such changes mostly happen once, so the next trace can be kept.
+"""
+
+import contextlib
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from . import kinds
+from .kinds import container_base, is_a
+from .state import Known, State
+
+
+class Snapshot(NamedTuple):
+    state: object
+    held: object  # The objects whose ids are in `state`, so that no others can take those ids.
+
+
+def _of_objects(objects: Iterable[object]) -> Snapshot:
+    held = tuple(objects)
+    return Snapshot(tuple(map(id, held)), held)
+
+
+def snapshot_of(value: Any) -> Snapshot:
+    """Takes a container, a cell or an array."""
+    if is_a(value, types.CellType):
+        return _of_objects([kinds.cell_value(value)])
+    if container_base(value):
+        return _of_objects(kinds.items_of(value))
+    return Snapshot(kinds.buffer_state(value), None)
+
+
+def _of_what_was_read(known: Known) -> Snapshot:
+    is_measured = not (known.copy is known.length is known.truth is None)
+    if is_measured or not is_a(known.value, dict):
+        return snapshot_of(known.value)
+    keys = filter(kinds.is_plain, known.entries)
+    return _of_objects(dict.get(known.value, key, ...) for key in keys)
+
+
+def watch(state: State, known: Known) -> None:
+    """Looks out for changes until the trace ends, since another thread may make them at any time."""
+    if known.snapshot is None:
+        known.snapshot = snapshot_of(known.value)
+        state.watched.append(known)
+
+
+def check_watched(state: State) -> None:
+    for known in state.watched:
+        before, known.snapshot = known.snapshot, snapshot_of(known.value)
+        if before.state != known.snapshot.state:
+            _forget(state, known)
+
+
+@contextlib.contextmanager
+def noticing_changes(state: State) -> Iterator[None]:
+    """Looks for changes that the block makes to anything that the wrapper has read."""
+    read = [
+        (known, _of_what_was_read(known))
+        for known in {*state.known.values()}
+        if (known.entries or not (known.copy is known.length is known.truth is None))
+        and (container_base(known.value) or is_a(known.value, types.CellType))
+    ]
+    try:
+        yield
+    finally:
+        for known, before in read:
+            if before.state != _of_what_was_read(known).state:
+                _forget(state, known)
+
+
+def _forget(state: State, known: Known) -> None:
+    state.serves_one_call = True
+    if ... in known.late_keys:
+        return
+    known.copy = known.length = known.truth = known.before = None
+    known.entries = {key: known.entries[key] for key in known.late_keys & {*known.entries}}
+    known.changes.clear()

@@ -1,0 +1,180 @@
+"""State of every kind that a wrapper can reach. A test loads one copy for eager, and one for jit."""
+
+import collections
+import contextvars
+import copy
+import ctypes
+import dataclasses
+import enum
+import functools
+import heapq
+import json
+import logging
+import math
+import operator
+import os
+import random
+import threading
+import time
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import torch
+import triton
+from sample_kernels import note
+
+log = logging.getLogger("stateful_world")
+libc = ctypes.CDLL(None)
+MISSING = object()
+
+
+def tensor(size):
+    return torch.zeros(size)
+
+
+class Mode(enum.Enum):
+    FAST = 1
+    SAFE = 2
+
+
+Shape = collections.namedtuple("Shape", "rows columns")
+
+
+class Base:
+    scale = 2
+    calls = 0
+
+    def factor(self):
+        return self.scale
+
+
+class Config(Base):
+    def __init__(self):
+        self.size, self.rate, self.name, self.flag = 3, 0.5, "a", True
+        self.mode, self.dtype, self.shape = Mode.FAST, torch.float32, Shape(2, 3)
+        self.table, self.sizes, self.step = tensor(4), [1, 2, 3], 0
+        self.inner = types.SimpleNamespace(depth=1)
+        self.marker = MISSING
+
+    @property
+    def doubled(self):
+        return 2 * self.size
+
+    @doubled.setter
+    def doubled(self, value):
+        self.size = value // 2
+
+    @functools.cached_property
+    def lazy(self):
+        return self.size + 100
+
+    def factor(self):
+        return super().factor() + 1
+
+    @classmethod
+    def class_scale(cls):
+        return cls.scale
+
+
+class Slotted:
+    __slots__ = ("count", "weight")
+
+    def __init__(self):
+        self.count, self.weight = 0, tensor(3)
+
+
+class Dynamic:
+    def __init__(self):
+        vars(self)["values"] = {"width": 4}
+
+    def __getattr__(self, name):
+        try:
+            return self.values[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name, value):
+        self.values[name] = value
+
+    def __getitem__(self, key):
+        return self.values[key]
+
+    def __len__(self):
+        return len(self.values)
+
+    def __call__(self, number):
+        return number + self.values["width"]
+
+
+@dataclasses.dataclass
+class Metadata:
+    lengths: torch.Tensor
+    longest: int
+    is_prefill: bool = False
+    unread: object = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    size: int
+
+
+@dataclasses.dataclass
+class Output(collections.OrderedDict):
+    hidden: object = None
+    count: object = None
+
+    def __post_init__(self):
+        self["hidden"] = self.hidden
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(tensor(5), requires_grad=False)
+        self.register_buffer("bias", tensor(2))
+        self.epsilon = 0.25
+
+    def forward(self, x):
+        note[1, 1](self.weight, len(self.weight), self.epsilon if self.training else 0.0)
+        return x[1:] if self.bias is None else x
+
+
+def make_counter():
+    count = 0
+
+    def counter(step=1):
+        nonlocal count
+        count += step
+        return count
+
+    return counter
+
+
+def helper(number, offset=1):
+    return number * 2 + offset
+
+
+@functools.lru_cache
+def block_for(key):
+    return BLOCK * (key.size if isinstance(key, Key) else key)
+
+
+@functools.cache
+def workspace():
+    return tensor(BLOCK)
+
+
+COUNT, BLOCK, RATE, FLAG, NAME, LAST = 0, 8, 1.5, False, "first", None
+TABLE, OTHER = tensor(6), tensor(7)
+config, slotted, dynamic, counter = Config(), Slotted(), Dynamic(), make_counter()
+alias, bound, applied = Config(), config.factor, functools.partial(helper, offset=5)
+model = torch.nn.Sequential(Layer(), Layer())
+sizes, seen, outputs, tensors = [4, 2], [], [], [tensor(2), tensor(3)]
+options, cache, warned = {"a": 1, "nested": {"b": [1, 2]}}, {}, set()
+counts, recent = collections.defaultdict(int), collections.deque(maxlen=2)
+order, heap = collections.OrderedDict(a=1, b=2), [5]
+by_object, by_weak_key, by_id = {config: 1}, weakref.WeakKeyDictionary({config: 2}), {id(config): 3}
+array, local, variable = numpy.arange(4), threading.local(), contextvars.ContextVar("v", default=1)
