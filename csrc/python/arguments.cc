@@ -90,6 +90,7 @@ DLDataType CupyDType(PyObject* dtype) {
 bool HasArrayInterface(PyObject* object) {
   PyObject* found = _PyObject_GenericGetAttrWithDict(
       object, CUBIN_LAUNCHER_NAME("__cuda_array_interface__"), nullptr, /*suppress=*/1);
+  if (found == nullptr) PyErr_Clear();
   Py_XDECREF(found);
   return found != nullptr;
 }

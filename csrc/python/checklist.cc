@@ -11,6 +11,12 @@ PyObject* Referent(PyObject* reference) {
   return object == Py_None || Py_REFCNT(object) == 0 ? nullptr : object;
 }
 
+// Python gives a class a new version whenever it or a base changes. 0 stands for no version.
+unsigned VersionOf(PyObject* reference) {
+  PyObject* type = Referent(reference);
+  return type ? reinterpret_cast<PyTypeObject*>(type)->tp_version_tag : 0;
+}
+
 // Unlike ==, this tells 1 from True and from 1.0, and 0.0 from -0.0.
 [[gnu::noinline]] bool AreEqual(PyObject* a, PyObject* b) {
   if (a == b) return true;
@@ -53,9 +59,16 @@ PyObject* ItemOf(PyObject* container, PyObject* key) {
     return nullptr;
   }
   Py_ssize_t index = PyLong_AsSsize_t(key);
+  if (index == -1 && PyErr_Occurred()) return nullptr;
   if (index < 0) index += Py_SIZE(container);
   return index >= 0 && index < Py_SIZE(container) ? PySequence_Fast_ITEMS(container)[index]
                                                   : nullptr;
+}
+
+// Returns the dict's item at a position of PyDict_Next if it has this very key, or else null.
+PyObject* ItemAt(PyObject* dict, Py_ssize_t position, PyObject* key) {
+  PyObject *own_key, *value;
+  return PyDict_Next(dict, &position, &own_key, &value) && own_key == key ? value : nullptr;
 }
 
 Py_ssize_t LengthOf(PyObject* container) {
@@ -107,7 +120,9 @@ PyObject* CheckForPython(PyObject* object, PyObject* given) {
     Findings found(checklist.size());
     const bool holds = checklist.Check(wrapper, arguments, found);
     const Ref values = MakeTuple(found.size(), [&](size_t i) { return Ref::Borrow(found[i]); });
-    return Ref(PyTuple_Pack(2, holds ? Py_True : Py_False, values.get()));
+    return Ref(Py_BuildValue("(OnO)", holds ? Py_True : Py_False,
+                             static_cast<Py_ssize_t>(found.next_access),
+                             holds ? values.get() : found.unexpected.get()));
   });
 }
 
@@ -141,17 +156,66 @@ Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
     access.keywords = PyTuple_GET_SIZE(parts[2]) > 0 ? parts[2] : nullptr;
     access.test = static_cast<Test>(AsInt(parts[3]));
     access.expected = operand(parts[4]);
+    value_count_ += access.is_kept = parts[5] == Py_True;
   }
   for (PyObject* index : ItemsOf(inputs)) inputs_.push_back(static_cast<int32_t>(AsInt(index)));
+  AddShortcuts();
+}
+
+void Checklist::AddShortcuts() {
+  shortcuts_.resize(accesses_.size());
+  Shortcut* run = nullptr;
+  for (size_t i = 0; i < checks_end_; ++i) {
+    const Access& access = accesses_[i];
+    const bool is_by_value = access.test == Test::kIs || access.test == Test::kEqual;
+    const bool is_only_checked = !access.is_kept && is_by_value && access.expected.value < 0;
+    if (access.read == Read::kClassAttribute && is_only_checked) {
+      if (run == nullptr || run->key != access.first.constant) {
+        *(run = &shortcuts_[i]) = {Shortcut::kClass, 0, 0, access.first.constant};
+      }
+      ++run->source;
+      continue;
+    }
+    run = nullptr;
+    const bool may_be_there = access.expected.constant != absent_;
+    if (access.read == Read::kItem && access.second.value < 0 && may_be_there &&
+        PyUnicode_CheckExact(access.second.constant)) {
+      shortcuts_[i] = {is_only_checked ? Shortcut::kItemCheck : Shortcut::kItem, access.first.value,
+                       0, access.second.constant, access.expected.constant};
+    }
+  }
+}
+
+// Looks a key up in the ordinary way, and notes its position for the next time.
+PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key) {
+  Shortcut& shortcut = shortcuts_[index];
+  Access& access = accesses_[index];
+  if (shortcut.kind == Shortcut::kNone) return ItemOf(container, key);
+  if (PyObject* item = ItemAt(container, shortcut.hint, shortcut.key)) return item;
+  PyObject* item = ItemOf(container, key);
+  // The search is slow, so it is given up for dicts whose order keeps changing.
+  if (item == nullptr || access.hints_left == 0) return item;
+  --access.hints_left;
+  PyObject *own_key, *value;
+  for (Py_ssize_t next = 0, position = 0; PyDict_Next(container, &next, &own_key, &value);
+       position = next) {
+    if (value == item && PyUnicode_CheckExact(own_key) && PyUnicode_Compare(own_key, key) == 0) {
+      shortcut.key = access.key = Ref::Borrow(own_key);
+      shortcut.hint = static_cast<uint32_t>(position);
+      break;
+    }
+  }
+  return item;
 }
 
 // Returns a new reference. Null means that there is no such value, and an error may then be set.
-[[gnu::always_inline]] inline PyObject* Checklist::ValueOf(Access& access, PyObject* given,
+[[gnu::always_inline]] inline PyObject* Checklist::ValueOf(size_t index, PyObject* given,
                                                            std::span<const Argument> arguments,
                                                            const Findings& found) {
+  Access& access = accesses_[index];
   PyObject *first = access.first.In(found), *second = access.second.In(found);
   // This comes first, because a jump through a table is mispredicted after the driver has run.
-  if (access.read == Read::kItem) return Py_XNewRef(ItemOf(first, second));
+  if (access.read == Read::kItem) return Py_XNewRef(LookUpItem(index, first, second));
   switch (access.read) {
     case Read::kWrapper:
     case Read::kComputed:
@@ -215,34 +279,62 @@ Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
   return PyObject_Vectorcall(values[0], values.data() + 1, count - 1 - named, access.keywords);
 }
 
+[[gnu::always_inline]] inline bool Checklist::PerformOne(size_t index, PyObject* given,
+                                                         std::span<const Argument> arguments,
+                                                         Findings& found) {
+  const Access& access = accesses_[index];
+  PyObject* value = ValueOf(index, given, arguments, found);
+  if (value == nullptr) {
+    // A read that raises has found nothing, which the wrapper may well have expected.
+    if (PyErr_Occurred()) [[unlikely]] {
+      const bool is_check = index < checks_end_ || access.expected.constant == absent_;
+      if (!is_check || !PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError();
+      PyErr_Clear();
+    }
+    value = Py_NewRef(absent_);
+  }
+  Ref owned(value);
+  PyObject* expected = access.expected.In(found);
+  bool passes = true;
+  if (access.test == Test::kIs || access.test == Test::kEqual) {
+    passes = value == expected || (access.test == Test::kEqual && AreEqual(value, expected));
+  } else if (access.test == Test::kIsWeakly) {
+    passes = value == Referent(expected);
+  } else if (access.test == Test::kType) {
+    passes = reinterpret_cast<PyObject*>(Py_TYPE(value)) == Referent(expected);
+  } else if (access.test == Test::kCode) {
+    passes = AsFunction(value) && AsFunction(value)->func_code == Referent(expected);
+  }
+  if (!passes) {
+    found.next_access = index;
+    found.unexpected = std::move(owned);
+  } else if (access.is_kept) {
+    found.Add(owned.release());
+  }
+  return passes;
+}
+
 bool Checklist::Perform(size_t end, PyObject* given, std::span<const Argument> arguments,
                         Findings& found) {
-  for (size_t index = found.size(); index < end; ++index) {
-    Access& access = accesses_[index];
-    PyObject* value = ValueOf(access, given, arguments, found);
-    if (value == nullptr) {
-      // A read that raises has found nothing, which the wrapper may well have expected.
-      if (PyErr_Occurred()) [[unlikely]] {
-        const bool is_check = index < checks_end_ || access.expected.constant == absent_;
-        if (!is_check || !PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError();
-        PyErr_Clear();
+  size_t class_end = 0;  // Where the checks of a class end that has a new version.
+  Shortcut* changed = nullptr;
+  for (size_t index = found.next_access; index < end; ++index) {
+    Shortcut& shortcut = shortcuts_[index];
+    if (shortcut.kind == Shortcut::kItemCheck) {
+      PyObject* item = ItemAt(found[shortcut.source], shortcut.hint, shortcut.key);
+      if (item == shortcut.expected) continue;
+    } else if (shortcut.kind == Shortcut::kClass) {
+      if (shortcut.hint != 0 && shortcut.hint == VersionOf(shortcut.key)) {
+        index += shortcut.source - 1;
+        continue;
       }
-      value = Py_NewRef(absent_);
+      changed = &shortcut;
+      class_end = index + shortcut.source;
     }
-    found.Add(value);
-    PyObject* expected = access.expected.In(found);
-    if (access.test <= Test::kIs) {
-      if (value != expected && access.test == Test::kIs) return false;
-    } else if (access.test == Test::kEqual) {
-      if (value != expected && !AreEqual(value, expected)) return false;
-    } else {
-      PyObject* actual = access.test == Test::kIsWeakly ? value
-                         : access.test == Test::kType ? reinterpret_cast<PyObject*>(Py_TYPE(value))
-                         : AsFunction(value)          ? AsFunction(value)->func_code
-                                                      : value;
-      if (actual != Referent(expected)) return false;
-    }
+    if (!PerformOne(index, given, arguments, found)) return false;
+    if (index + 1 == class_end) changed->hint = VersionOf(changed->key);
   }
+  found.next_access = std::max(found.next_access, end);
   return true;
 }
 
@@ -267,7 +359,7 @@ bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Fi
 // It is too late to try another plan, since earlier stores have been made.
 void Checklist::Store(size_t end, PyObject* computed, Findings& found) {
   if (Perform(end, computed, {}, found)) return;
-  const Ref error = Invoke(refuse_, FromInt(found.size() - 1), found[found.size() - 1]);
+  const Ref error = Invoke(refuse_, FromInt(found.next_access), found.unexpected);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
   throw PythonError();
 }
@@ -288,7 +380,8 @@ Checklist& ChecklistOf(PyObject* object) {
 Ref MakeChecklistType() {
   static PyMethodDef methods[] = {
       {"check", CheckForPython, METH_VARARGS,
-       "Whether the checks pass for a wrapper and its flat arguments, and what they found."},
+       "Takes a wrapper and its flat arguments. Returns whether the checks pass, how many do, and "
+       "the findings or else the value that failed."},
       {"set_gate", SetGateForPython, METH_O, "Takes the JSON of the gate."},
       {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewChecklist)},

@@ -11,7 +11,7 @@
 
 namespace cubin_launcher::python {
 
-// The value of each access that one call has made so far. It owns a reference to each.
+// What one call's accesses have found so far, of the values that later ones need. It owns them.
 class Findings {
  public:
   explicit Findings(size_t capacity)
@@ -25,6 +25,9 @@ class Findings {
   void Add(PyObject* owned) { values_[size_++] = owned; }
   PyObject* operator[](size_t index) const { return values_[index]; }
   size_t size() const { return size_; }
+
+  size_t next_access = 0;
+  Ref unexpected;  // The value of the access that failed its test, which is then `next_access`.
 
  private:
   PyObject* few_[256];
@@ -43,7 +46,7 @@ class Checklist {
   void SetGate(std::string_view plan);
   bool Admits(Frame& frame) const;
 
-  // Makes the checks, which change nothing. If one fails, its value is the last that was found.
+  // Makes the checks, which change nothing.
   bool Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found);
 
   // These take the values that the plan has computed for the stores. Early stores come before the
@@ -52,7 +55,7 @@ class Checklist {
   void StoreEarly(PyObject* computed, Findings& found);
   Ref StoreLate(PyObject* computed, Findings& found);
 
-  size_t size() const { return accesses_.size(); }
+  size_t size() const { return value_count_; }
   bool stores() const { return checks_end_ < accesses_.size(); }
   std::span<const int32_t> inputs() const { return inputs_; }
   PlanTable& plans() { return plans_; }
@@ -82,37 +85,60 @@ class Checklist {
   };
   enum class Test : uint8_t { kNone, kIs, kEqual, kIsWeakly, kType, kCode };
 
-  // An earlier access's value, or a constant that `fields_` keeps alive.
+  // One of the findings, or a constant that `fields_` keeps alive.
   struct Operand {
-    int32_t access = -1;
+    int32_t value = -1;
     PyObject* constant = nullptr;
 
-    PyObject* In(const Findings& found) const { return access < 0 ? constant : found[access]; }
+    PyObject* In(const Findings& found) const { return value < 0 ? constant : found[value]; }
   };
 
   struct Access {
     Read read;
     Test test;
-    // A class attribute is looked up again only when the class's version tag has changed.
-    unsigned class_version = 0;
-    PyObject* class_attribute = nullptr;
+    bool is_kept;  // Whether the value is added to the findings.
     Operand first, second, expected;
     uint32_t operands_begin, operands_end;
     PyObject* keywords;
+    // A class attribute is looked up again only when the class's version tag has changed.
+    unsigned class_version = 0;
+    PyObject* class_attribute = nullptr;
+    Ref key;  // The dict's own object for a key that is text.
+    int hints_left = 8;
   };
 
+  // What settles most accesses without a look-up. These are kept apart, to fill few cache lines.
+  struct Shortcut {
+    enum Kind : uint8_t {
+      kNone,
+      kItem,       // The dict `source` has `key` at position `hint`.
+      kItemCheck,  // The same, and nothing else needs the item, which must be `expected`.
+      kClass       // The class `key` passes the next `source` checks while its version is `hint`.
+    };
+    Kind kind = kNone;
+    int32_t source = 0;
+    uint32_t hint = 0;
+    PyObject* key = nullptr;
+    PyObject* expected = nullptr;
+  };
+
+  void AddShortcuts();
   bool Perform(size_t end, PyObject* given, std::span<const Argument> arguments, Findings& found);
-  PyObject* ValueOf(Access& access, PyObject* given, std::span<const Argument> arguments,
+  bool PerformOne(size_t index, PyObject* given, std::span<const Argument> arguments,
+                  Findings& found);
+  PyObject* ValueOf(size_t index, PyObject* given, std::span<const Argument> arguments,
                     const Findings& found);
   PyObject* ValueOfMany(const Access& access, const Findings& found);
+  PyObject* LookUpItem(size_t index, PyObject* container, PyObject* key);
   void Store(size_t end, PyObject* computed, Findings& found);
 
   Ref fields_;
   PyObject *absent_, *refuse_;
   std::vector<Access> accesses_;
+  std::vector<Shortcut> shortcuts_;
   std::vector<Operand> operands_;
-  std::vector<int32_t> inputs_;  // The accesses whose values follow the call's own arguments.
-  size_t checks_end_, early_end_;
+  std::vector<int32_t> inputs_;  // The values that follow the call's own arguments.
+  size_t checks_end_, early_end_, value_count_ = 0;
   PlanTable plans_;
   std::shared_ptr<const Plan> gate_;
 };

@@ -133,7 +133,8 @@ Ref JitCaller::Call(PyObject* const* arguments, size_t positional, PyObject* key
   Checklist& checklist = ChecklistOf(fields[4]);
   InstallPlan(fields, checklist.plans());
   Findings found(checklist.size());
-  for (PyObject* value : ItemsOf(fields[5])) found.Add(Py_NewRef(value));
+  found.next_access = AsInt(fields[5]);
+  for (PyObject* value : ItemsOf(fields[6])) found.Add(Py_NewRef(value));
   if (Ref result = Run(checklist, found, *read(), frame, ItemsOf(placing))) return result;
   ThrowUnserved(name_);
 }

@@ -105,7 +105,7 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
         wrapper = self._wrapper
         copied = copy.deepcopy(wrapper, memo)
         if memo and id(self) in memo:  # The wrapper's object holds this function too.
-            return memo[id(self)]  # type: ignore[no-any-return]
+            return memo[id(self)]
         is_same = copied is wrapper or (inspect.ismethod(wrapper) and copied == wrapper)
         return self if is_same else self._for(copied)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .. import locks
 from ..compat import torch_api, torch_compiler
-from ..outside.checklist import Checklist
+from ..outside.checklist import Checklist, Findings
 from ..plan import encoding
 from ..plan.plan import Input, Plan, Variant
 from ..shim import devices
@@ -52,7 +52,7 @@ class _Group:
 class _Served(NamedTuple):
     found: Found
     group: _Group
-    findings: tuple[object, ...]
+    findings: Findings
 
 
 class JitPlans(PlanCache):
@@ -104,7 +104,7 @@ class JitPlans(PlanCache):
         found, group, findings = self._find_or_trace_call(request, call)
         with self._lock:
             encoded = self._encoded(found.position)
-        return group.places[found.position], *encoded, group.checklist.native, findings
+        return group.places[found.position], *encoded, group.checklist.native, *findings
 
     def _find_or_trace_call(self, request: Request, call: PythonCall) -> _Served:
         while True:
@@ -126,23 +126,23 @@ class JitPlans(PlanCache):
         """Adds to `mismatches` why the closest plans, gate and checklist do not serve the call."""
         outline, values = _outline(request.arguments), Values(request.read)
         closed: Plan | None = None
-        failed: tuple[Checklist, tuple[object, ...]] | None = None
+        failed: tuple[Checklist, int, object] | None = None
         for group in groups:
             if (gate := group.gate) and not (
                 gate.inputs == outline and all_hold(gate.guards, values)
             ):
                 closed = gate if gate.inputs == outline else closed
                 continue
-            holds, findings = group.checklist.native.check(self._wrapper, call.owners)
+            holds, passed, values_found = group.checklist.native.check(self._wrapper, call.owners)
             if not holds:
-                is_closest = failed is None or len(findings) >= len(failed[1])
-                failed = (group.checklist, findings) if is_closest else failed
-            elif found := self._find(
-                group.index, self._with_inputs(request, group, findings, call), mismatches
-            ):
-                return _Served(found, group, findings)
+                is_closest = failed is None or passed >= failed[1]
+                failed = (group.checklist, passed, values_found) if is_closest else failed
+                continue
+            extended = self._with_inputs(request, group, values_found, call)
+            if found := self._find(group.index, extended, mismatches):
+                return _Served(found, group, Findings(passed, values_found))
         if failed is not None:
-            mismatches.append(Mismatch(_CHECKLIST_FAILED, *failed[0].change_in(failed[1])))
+            mismatches.append(Mismatch(_CHECKLIST_FAILED, *failed[0].change_at(*failed[1:])))
         if closed and (broken := broken_guard(closed.guards, request.labels, values, 0)):
             mismatches.append(broken._replace(progress=_GATE_CLOSED))
         if groups and not mismatches:
@@ -155,6 +155,8 @@ class JitPlans(PlanCache):
         self, request: Request, group: _Group, findings: tuple[object, ...], call: PythonCall
     ) -> Request:
         """Adds the checklist's inputs. One that is unusable gets a kind that no plan has."""
+        if not group.checklist.inputs:
+            return request
         arguments, places = [*request.arguments], group.checklist.inputs
         firsts = {id(call.owners[a.value]): a.value for a in arguments if a.kind == "tensor"}
         labels = [*request.labels, *group.checklist.input_labels]

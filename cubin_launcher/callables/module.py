@@ -1,7 +1,8 @@
-"""cl.jit of a torch module: a module that shares its state, and whose calls are a jit function's."""
+"""cl.jit of a torch module: one that shares its state, and whose calls go to a jit function."""
 
 import copy
 import functools
+import types
 import weakref
 from typing import Any
 
@@ -29,14 +30,14 @@ class JitModule(Forwarding):
 
     @property
     def trace_count(self) -> int:
-        return self._entry.trace_count  # type: ignore[no-any-return]
+        return self._entry.trace_count
 
     @property
     def ffi(self) -> object:
         return self._entry.ffi
 
     def explain(self) -> str:
-        return self._entry.explain()  # type: ignore[no-any-return]
+        return self._entry.explain()
 
     def compile(self, /, *args: object, **kwargs: object) -> object:
         """A jit function's `compile`, which takes the place of torch's."""
@@ -72,7 +73,9 @@ def jit_module(function: Any) -> JitModule:
     if (kind := _classes.get(id(base))) is None:
         names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
         members = {**names, "__slots__": ("_entry", "_wrapper")}
-        kind = _classes[id(base)] = type(base)(base.__name__, (JitModule, base), members)
+        kind = _classes[id(base)] = types.new_class(
+            base.__name__, (JitModule, base), {}, lambda body: body.update(members)
+        )
     made: JitModule = object.__new__(kind)
     for name, value in {"__dict__": vars(module), "_entry": function, "_wrapper": module}.items():
         object.__setattr__(made, name, value)

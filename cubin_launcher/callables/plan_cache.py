@@ -108,7 +108,7 @@ class PlanCache:
             lines = []
             for number, recording in enumerate(self.recordings, 1):
                 lines.append(f"{self._name}: plan {number}, for sm_{recording.plan.capability}")
-                outside = recording.checklist and recording.checklist.describe()
+                outside = recording.checklist.describe() if recording.checklist else None
                 lines += [f"  {x}" for x in describe_plan(recording.plan, describe_input, outside)]
         return "\n".join(lines) or f"{self._name}: no plan yet; call it, or its .compile()"
 

@@ -21,17 +21,20 @@ DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 # Every autograd.Function's apply is this method, or calls it.
 AUTOGRAD_APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
 
+_CPU = torch.device("cpu")
 SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
 PROFILER_RANGE = "_record_function"  # It sees a profiler's range by names that start with this.
 
 
+# What these are told is only logged.
+PROFILING_MODULES = ("torch.autograd.profiler", "torch.profiler", "torch.cuda.nvtx")
 # The tracer does not observe this code. It switches modes, asks about the GPU, or leads to a hook.
 UNOBSERVED_MODULES = (
     *("torch._tensor", "torch.overrides", "torch._ops", "torch._library", "torch.library"),
-    *("torch.autograd.function", "torch.autograd.grad_mode", "torch.autograd.profiler"),
+    *("torch.autograd.function", "torch.autograd.grad_mode"),
     *("torch.amp", "torch.cuda.amp", "torch.utils._contextlib", "torch.utils._python_dispatch"),
-    *("torch.cuda.", "torch.cuda._utils", "torch.cuda.nvtx", "torch.accelerator", "torch._utils"),
-    *("torch._dynamo", "torch.compiler.", "torch.profiler", "torch._jit_internal"),
+    *("torch.cuda.", "torch.cuda._utils", "torch.accelerator", "torch._utils"),
+    *("torch._dynamo", "torch.compiler.", "torch._jit_internal", *PROFILING_MODULES),
 )
 ENTER_AUTOCAST = torch.autocast.__enter__.__code__
 
@@ -190,8 +193,8 @@ def view_of(
 def make_dataless(subclass: type[_TensorT], dtype: torch.dtype) -> _TensorT:
     """Native code that asks this tensor for its sizes reaches the class's __torch_dispatch__."""
     return Tensor._make_wrapper_subclass(
-        subclass, (0,), dtype=dtype, device="cpu", dispatch_sizes_strides_policy="sizes"
-    )  # type: ignore[arg-type]
+        subclass, (0,), dtype=dtype, device=_CPU, dispatch_sizes_strides_policy="sizes"
+    )
 
 
 @uses_private_names

@@ -39,13 +39,14 @@ def reveal_class(state: State, known: Known) -> type:
     """Returns the class of an outside object. That of an input tensor is only now guarded."""
     if known.seen is not known.value:
         state.expect_type(known.access)
-    return type_of(known.value)  # type: ignore[no-any-return]
+    return type_of(known.value)
 
 
 def class_attribute(state: State, kind: type, name: str) -> Any:
     """Returns a class's attribute as it was defined, or ABSENT."""
-    if (kind, name) in state.answers:
-        return state.answers[kind, name]
+    found = state.class_attributes.setdefault(name, {})
+    if kind in found:
+        return found[kind]
     value, nearest = ABSENT, None
     for base in kind.__mro__:
         known = None if is_fixed(base) else state.find(base)
@@ -57,7 +58,7 @@ def class_attribute(state: State, kind: type, name: str) -> Any:
         if (value := vars(base).get(name, ABSENT)) is not ABSENT:
             break
     is_hook = type_of(value) is types.FunctionType and trust.is_ours(value)
-    if nearest is None or is_hook or trust.of(nearest.value) not in (Trust.USERS, Trust.LIBRARY):
+    if nearest is None or is_hook or trust.of(nearest.value) not in trust.OBSERVED:
         return value
     label = f"{nearest.value.__name__}.{name}"
     access = state.access(Read.CLASS_ATTRIBUTE, [weakref.ref(nearest.value), name], label, value)
@@ -66,7 +67,7 @@ def class_attribute(state: State, kind: type, name: str) -> Any:
         state.register(access)
     else:
         value = state.see(access)
-    state.answers[kind, name] = value
+    found[kind] = value
     return value
 
 
@@ -105,16 +106,14 @@ def load_natively(state: State, method: Any, owner: Any, name: str) -> Any:
         return _load_from_class(state, owner, name)
     is_usual = native().is_usual_getattribute(method) or kind is types.MethodType
     if not (is_usual or issubclass(kind, types.ModuleType)):
-        return (
-            getters.ask(state, method, (owner, name), label=f"{known.label}.{name}")
-            if known
-            else method(owner, name)
-        )
+        if known is None:
+            return method(owner, name)
+        return getters.ask(state, method, (owner, name), label=f"{known.label}.{name}")
 
     attribute = class_attribute(state, kind, name)
-    if not _is_data_descriptor(attribute):
-        if (value := _own_attribute(state, known, owner, name)) is not ABSENT:
-            return value
+    own = ABSENT if _is_data_descriptor(attribute) else _own_attribute(state, known, owner, name)
+    if own is not ABSENT:
+        return own
     if attribute is not ABSENT:
         return _bound(state, attribute, owner, kind, name)
     if kind is types.MethodType:
@@ -192,9 +191,9 @@ def _field(state: State, known: Known, descriptor: Any, name: str) -> Any:
 def _load_from_class(state: State, kind: type, name: str) -> Any:
     metaclass = type_of(kind)
     shared = class_attribute(state, metaclass, name)
-    if not _is_data_descriptor(shared):
-        if (attribute := class_attribute(state, kind, name)) is not ABSENT:
-            return _bound(state, attribute, None, kind, name)
+    own = ABSENT if _is_data_descriptor(shared) else class_attribute(state, kind, name)
+    if own is not ABSENT:
+        return _bound(state, own, None, kind, name)
     if shared is ABSENT:
         raise AttributeError(f"type object '{kind.__name__}' has no attribute '{name}'")
     return _bound(state, shared, kind, metaclass, name)
@@ -218,7 +217,8 @@ def assign(state: State, owner: Any, name: str, value: object) -> None:
     known = state.find(owner)
     assert known is not None
     if state.tracer.is_traced(known.seen) and name in _TENSOR_NAMES:
-        return setattr(known.seen, name, value)
+        setattr(known.seen, name, value)
+        return
     special, rest = ("__delattr__", ()) if value is ABSENT else ("__setattr__", (value,))
     method = class_attribute(state, reveal_class(state, known), special)
     state.call(method, known.seen, name, *rest)
@@ -233,11 +233,13 @@ def assign_natively(state: State, method: Any, known: Known, name: str, value: o
         if is_a(attribute, property):
             if (function := load(state, attribute, "fset" if rest else "fdel")) is None:
                 raise AttributeError(f"property '{name}' of '{kind.__name__}' cannot be changed")
-            return state.call(function, known.seen, *rest)  # type: ignore[no-any-return]
+            state.call(function, known.seen, *rest)
+            return
         special = "__set__" if rest else "__delete__"
         function = class_attribute(state, type_of(attribute), special)
         if not is_a(function, types.WrapperDescriptorType):
-            return state.call(function, attribute, known.seen, *rest)  # type: ignore[no-any-return]
+            state.call(function, attribute, known.seen, *rest)
+            return
         if name in ("__class__", "__dict__", "__code__", "__bases__"):
             raise stores.refuse_store(f"{label} is replaced")
     if not rest:
@@ -245,13 +247,12 @@ def assign_natively(state: State, method: Any, known: Known, name: str, value: o
 
     if issubclass(kind, type):
         known.entries[name] = value
-        for key in [key for key in state.answers if is_a(key, tuple) and key[1:] == (name,)]:  # type: ignore[index]
-            if is_a(key[0], type) and issubclass(key[0], known.value):  # type: ignore[index]
-                del state.answers[key]
+        state.class_attributes.pop(name, None)
     elif _is_data_descriptor(attribute):
         state.answers[known, name] = value
     elif (attributes := own_attributes(state, known)) and _has_usual_attributes(kind):
-        return contents.set_entry(state, attributes, name, value)
+        contents.set_entry(state, attributes, name, value)
+        return
     else:
         getters.remember(state, defined(kind, "__getattribute__"), (known.seen, name), value)
     stores.store(state, known, name, label, method, name, *rest)

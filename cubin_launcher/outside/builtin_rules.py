@@ -1,7 +1,7 @@
 """Rules for the built-ins that reach into an object by name, or ask which object it is."""
 
+import json
 import operator
-import string
 import types
 import weakref
 from collections.abc import Callable
@@ -11,14 +11,14 @@ import torch
 
 from ..compat import torch_api
 from ..shim.objects import ABSENT
-from ..symbolic.numbers import Identity, Symbolic
+from ..symbolic.numbers import Identity, Symbolic, SymInt
 from . import attributes, contents, getters, handover, kinds, logged, trust
 from .checklist import Read
-from .kinds import container_base, defined, is_a, is_plain, type_of
+from .kinds import container_base, defined, is_a, type_of
 from .logged import Reading, Text, fixed
 from .state import State
 
-# A rule takes the state and the call's arguments. It returns NotImplemented to leave the call alone.
+# A rule takes the state and the call's arguments. NotImplemented leaves the call alone.
 _Rule = Callable[..., Any]
 
 
@@ -64,10 +64,10 @@ def by_method(name: str) -> _Rule:
 
 def get_item(state: State, owner: object, key: object) -> object:
     known = state.find(owner)
-    if known is not None and kinds.has_buffer(known.value) and known.snapshot is None:
-        return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
-    if known is not None and type_of(owner) is types.MappingProxyType:
-        return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
+    if known is not None:
+        is_unread_array = kinds.has_buffer(owner) and known.snapshot is None
+        if is_unread_array or type_of(owner) is types.MappingProxyType:
+            return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
     return by_method("__getitem__")(state, owner, key)
 
 
@@ -113,18 +113,12 @@ def _isinstance(state: State, value: Any, classes: Any) -> bool:
     known = state.known.get(id(value))
     for kind in logged.leaves(getattr(classes, "__args__", classes)):
         if torch_api.is_legacy_tensor_type(kind):  # Its native check would see an empty tensor.
-            if (value.dtype, value.is_cuda, value.layout) == (
-                kind.dtype,
-                kind.is_cuda,
-                kind.layout,
-            ):
+            if all(getattr(value, n) == getattr(kind, n) for n in ("dtype", "is_cuda", "layout")):
                 return True
             continue
         if is_a(kind, type) and kind is not torch.Tensor and not kinds.is_fixed(kind):
             state.needs_owners |= known is None and state.is_frozen
-            if known is not None and type.__subclasscheck__(
-                kind, attributes.reveal_class(state, known)
-            ):
+            if known is not None and kind in attributes.reveal_class(state, known).__mro__:
                 return True
         if state.run(isinstance, value, kind):
             return True
@@ -168,11 +162,13 @@ def expect_identities(state: State, first: Any, second: Any) -> tuple[object, ob
                 label = f"({origin.label} is not {other.label})"
                 state.read(Read.DISTINCT, [origin, other], label, are_apart)
         return found[0][0].value, found[1][0].value
-    if first is not second and all(value.__class__ is int for value in (first, second)):
-        if any(is_a(value, Symbolic) for value in (first, second)):
-            # Python has one object for each small integer.
-            return True, bool(first == second and -5 <= first <= 256)
-    return tuple(r.seen if r else v for r, v in zip(records, (first, second), strict=True))  # type: ignore[return-value]
+    operands = first, second
+    is_symbolic = first is not second and any(is_a(value, SymInt) for value in operands)
+    if is_symbolic and all(type_of(value) is int or is_a(value, SymInt) for value in operands):
+        return True, bool(
+            first == second and -5 <= first <= 256
+        )  # Python has one of each of these.
+    return records[0].seen if records[0] else first, records[1].seen if records[1] else second
 
 
 def _is(state: State, first: object, second: object) -> bool:
@@ -189,19 +185,19 @@ def _copy_state(method: Any) -> _Rule:
     """Makes the rule of a method by which copy and pickle take an object's attributes."""
 
     def rule(state: State, owner: object, *args: object) -> object:
-        known = state.find(owner)
-        if (
-            known is None
-            or container_base(owner)
-            or not (own := attributes.own_attributes(state, known))
-        ):
-            return method(handover.guard_all(state, owner), *args) if known else NotImplemented
+        if (known := state.find(owner)) is None:
+            return NotImplemented
+        own = None if container_base(owner) else attributes.own_attributes(state, known)
+        if own is None or [*kinds.slots_of(type_of(owner))]:
+            return method(handover.guard_all(state, owner), *args)
         parts = state.run(method, known.value, *args)
         attributes_now = dict(contents.whole(state, own))
         if method.__name__ == "__getstate__":
             return attributes_now if is_a(parts, dict) else parts
         is_usual = is_a(parts, tuple) and len(parts) > 2 and is_a(parts[2], dict)
-        is_usual = is_usual and parts[2].keys() == own.value.keys() and state.find(parts[2]) is own
+        is_usual = is_usual and not is_a(
+            defined(type_of(owner), "__getstate__"), types.FunctionType
+        )
         return (*parts[:2], attributes_now, *parts[3:]) if is_usual else parts
 
     return rule
@@ -216,54 +212,12 @@ def _names_of(owner: object) -> tuple[str, ...]:
     return tuple(dir(owner))
 
 
-def formatted(state: State, function: Callable[..., Any], *args: Any) -> Any:
-    """Does `function(*args)`, which makes text. Nothing is pinned until that text is used."""
-    given = tuple(value if is_a(value, Text) else _opened_for_text(state, value) for value in args)
-    parts = logged.leaves(given)
-    is_traced = [
-        is_a(part, (Symbolic, Text, Reading)) or state.tracer.is_traced(part) for part in parts
-    ]
-    if any(is_traced) and all(t or is_plain(p) for t, p in zip(is_traced, parts, strict=True)):
-        return Text.of(function, given)
-    return state.run(function, *fixed(given))
-
-
-def _opened_for_text(state: State, value: Any) -> object:
-    if type_of(value) is tuple:
-        return tuple(_opened_for_text(state, item) for item in value)
-    is_text = any(is_a(leaf, Text) for leaf in logged.leaves(value)) and not state.find(value)
-    return value if is_text else handover.opened(state, value)
-
-
-def _formatting(function: Callable[..., Any]) -> _Rule:
-    return lambda state, *args, **kwargs: (
-        formatted(state, function, *args) if args and not kwargs else NotImplemented
-    )
-
-
-def _format_with(template: str, args: tuple[object, ...], kwargs: dict[str, object]) -> str:
-    return str.format(template, *args, **kwargs)
-
-
-def _format_fields(state: State, template: str, /, *args: object, **kwargs: object) -> object:
-    fields = (field or "" for _, field, _, _ in string.Formatter().parse(template))
-    if any("." in field or "[" in field for field in fields):  # Native code follows such a path.
-        return _format_with(*handover.guard_all(state, (template, args, kwargs)))
-    return formatted(state, _format_with, template, args, kwargs)
-
-
-def _join(state: State, separator: str, parts: object) -> object:
-    items = parts if type_of(parts) in (list, tuple) and not state.find(parts) else None
-    if items is None:
-        items = [*state.run(iter, handover.opened(state, parts))] if container_base(parts) else None
-    return NotImplemented if items is None else formatted(state, str.join, separator, tuple(items))
-
-
 def call_getter_object(state: State, getter: Any, owner: object) -> object:
     """Calls an attrgetter, an itemgetter or a methodcaller."""
     make, parts = getter.__reduce__()
     if is_a(getter, operator.methodcaller):
-        name, *args = (*getattr(make, "args", ()), *parts)
+        given: list[Any] = [*getattr(make, "args", ()), *parts]
+        name, *args = given
         return state.call(
             attributes.load(state, owner, name), *args, **getattr(make, "keywords", {})
         )
@@ -277,6 +231,10 @@ def call_getter_object(state: State, getter: Any, owner: object) -> object:
                 value = attributes.load(state, value, name)
         found.append(value)
     return found[0] if len(found) == 1 else tuple(found)
+
+
+def _load_json(state: State, file: object, **options: object) -> object:
+    return state.call(json.loads, state.call(attributes.load(state, file, "read")), **options)
 
 
 RULES: dict[object, _Rule] = {
@@ -300,10 +258,7 @@ RULES: dict[object, _Rule] = {
     operator.truth: _bool,
     operator.is_: _is,
     operator.is_not: lambda state, first, second: not _is(state, first, second),
-    str.format: _format_fields,
-    str.format_map: lambda state, *args: str.format_map(*handover.guard_all(state, args)),
-    str.join: _join,
-    **{function: _formatting(function) for function in (str, repr, ascii, format)},
+    json.load: _load_json,
     **{
         method: _copy_state(method)
         for name in ("__reduce_ex__", "__reduce__", "__getstate__")

@@ -63,6 +63,7 @@ _NAMES_BY_ACTION = {
     "match_class": "MATCH_CLASS",
     "call": "CALL CALL_KW CALL_FUNCTION CALL_FUNCTION_KW CALL_METHOD",
     "call_unpacking": "CALL_FUNCTION_EX",
+    "return_value": "RETURN_VALUE",
     "format_value": "FORMAT_VALUE",
     "format_simply": "FORMAT_SIMPLE",
     "format_with_spec": "FORMAT_WITH_SPEC",
@@ -82,15 +83,16 @@ _HARMLESS_PREFIXES = (
     "END_",
     "SETUP_",
 )
-_HARMLESS = """ASYNC_GEN_WRAP BEFORE_ASYNC_WITH BEFORE_WITH CALL_INTRINSIC_1 CALL_INTRINSIC_2
+_HARMLESS_NAMES = """ASYNC_GEN_WRAP BEFORE_ASYNC_WITH BEFORE_WITH CALL_INTRINSIC_1 CALL_INTRINSIC_2
     CHECK_EG_MATCH CHECK_EXC_MATCH CLEANUP_THROW COPY COPY_DICT_WITHOUT_KEYS COPY_FREE_VARS
     DELETE_FAST DELETE_NAME DUP_TOP DUP_TOP_TWO EXTENDED_ARG GEN_START GET_AITER GET_ANEXT
     GET_AWAITABLE GET_LEN IMPORT_NAME IMPORT_STAR KW_NAMES LIST_APPEND LIST_TO_TUPLE
     LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE LOAD_COMMON_CONSTANT LOAD_CONST LOAD_LOCALS
     LOAD_SMALL_INT LOAD_SPECIAL MAKE_CELL MAP_ADD MATCH_KEYS NOP NOT_TAKEN PRECALL PREP_RERAISE_STAR
     PRINT_EXPR PUSH_EXC_INFO PUSH_NULL RAISE_VARARGS RERAISE RESUME RETURN_CONST RETURN_GENERATOR
-    RETURN_VALUE SEND SET_ADD SET_FUNCTION_ATTRIBUTE SWAP WITH_EXCEPT_START YIELD_FROM YIELD_VALUE
-    """.split()
+    SEND SET_ADD SET_FUNCTION_ATTRIBUTE SWAP WITH_EXCEPT_START YIELD_FROM YIELD_VALUE
+    """
+_HARMLESS = frozenset(_HARMLESS_NAMES.split())
 
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD"}
 _ENDS |= {"JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -141,7 +143,7 @@ def instructions_of(code: types.CodeType) -> dict[int, Instruction]:
         return found
     found, depths, base = {}, stack_depths(code), len(variables_of(code))
     listed, start = [*dis.get_instructions(code)], 0
-    for each, following in itertools.pairwise(listed):
+    for each, following in itertools.pairwise([*listed, listed[-1]]):
         # Python 3.10 announces only the first EXTENDED_ARG, and not the instruction after it. In
         # 3.11 a call must be handled before its PRECALL, which takes a bound method apart.
         if each.opname in ("EXTENDED_ARG", "PRECALL"):

@@ -12,7 +12,7 @@ from .state import Forwarding, State
 from .trust import Trust
 
 # These look at the frame that calls them, or run code that is observed by itself.
-_LEFT_ALONE = (super, globals, locals, eval, exec, compile, __import__, __build_class__)  # type: ignore[name-defined]
+_LEFT_ALONE = (super, globals, eval, exec, compile, __import__, __build_class__)
 _RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING)
 
 
@@ -22,7 +22,11 @@ class CallingState(State):
 
     def call(self, function: Any, /, *args: object, **kwargs: object) -> Any:
         if not trust.only_emits(function):
-            return self.run(self.resolve(function), *args, **kwargs)
+            if (resolved := self.resolve(function)) is function and trust.reads_text_unseen(
+                function
+            ):
+                args, kwargs = logged.with_fixed_text((args, kwargs))
+            return self.run(resolved, *args, **kwargs)
         self.is_ignoring_call = True
         try:
             return function(*logged.for_logging(args), **logged.for_logging(kwargs))
@@ -57,10 +61,10 @@ class CallingState(State):
             return self._resolve_partial(function)
         if issubclass(kind, staticmethod):
             return self.resolve(attributes.load(self, function, "__func__"), is_discarded)
-        if issubclass(kind, type) and kinds.native_base(function) is object:
-            if trust.of(function) not in _RUN_NATIVELY:
-                attributes.class_attribute(self, function, "__init__")
-                return function
+        is_python_class = issubclass(kind, type) and kinds.native_base(function) is object
+        if is_python_class and trust.of(function) not in _RUN_NATIVELY:
+            attributes.class_attribute(self, function, "__init__")
+            return function
         if issubclass(kind, types.BuiltinFunctionType):
             if function.__module__ == "sys" and function.__name__ == "_getframe":
                 return function

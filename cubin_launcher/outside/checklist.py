@@ -8,6 +8,7 @@ import functools
 import re
 import reprlib
 import struct
+import textwrap
 import types
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -78,6 +79,13 @@ class Access:
         return [each for each in (*self.operands, self.expected) if type_of(each) is Access]  # type: ignore[misc]
 
 
+class Findings(NamedTuple):
+    """How many accesses have been made, and the values of those that something else needs."""
+
+    made: int
+    values: tuple[object, ...]
+
+
 class _Note(NamedTuple):
     label: str
     line: str
@@ -91,15 +99,39 @@ class Checklist:
         self, accesses: Sequence[Access], inputs: Sequence[Access], result: Access | None
     ) -> None:
         """`result`, the last access, gives the wrapper's result where the plan does not."""
-        kept = _needed(accesses, [*inputs, result] if result else inputs)
-        kept.sort(key=lambda access: access.phase)
-        places = {access: place for place, access in enumerate(kept)}
+        roots = [*inputs, result] if result else inputs
+        in_order = _needed(accesses, roots)
+        used = {*roots, *(source for access in in_order for source in access.needs())}
+        # The shim settles all checks of one class at once, if they follow each other.
+        classes: dict[int, int] = {}
+
+        def rank(access: Access) -> tuple[Phase, int]:
+            is_of_class = access.read is Read.CLASS_ATTRIBUTE and access not in used
+            is_of_class = (
+                is_of_class and access.test in (Test.IS, Test.EQUAL) and not access.needs()
+            )
+            run = (
+                classes.setdefault(id(access.operands[0]), len(classes))
+                if is_of_class
+                else len(accesses)
+            )
+            return access.phase, run
+
+        kept = sorted(in_order, key=rank)
+        places = {a: place for place, a in enumerate(a for a in kept if a in used)}
 
         def operand(value: Any) -> tuple[int, object]:
             return (places[value], None) if type_of(value) is Access else (-1, value)
 
         described = tuple(
-            (a.read, (*map(operand, a.operands),), a.keywords, a.test, operand(a.expected))
+            (
+                a.read,
+                (*map(operand, a.operands),),
+                a.keywords,
+                a.test,
+                operand(a.expected),
+                a in used,
+            )
             for a in kept
         )
         ends = [sum(a.phase <= phase for a in kept) for phase in (Phase.CHECKS, Phase.EARLY)]
@@ -113,11 +145,12 @@ class Checklist:
         self.native = native().Checklist(described, self.inputs, *ends, ABSENT, refuse)
         # Checklists with equal keys do the same. The native one keeps the ids in it valid.
         self.key = _as_key(described), self.inputs, *ends
-        self._first_findings = tuple(access.value for access in kept[: ends[1]])
+        values = tuple(access.value for access in kept[: ends[1]] if access in used)
+        self._first_findings = Findings(ends[1], values)
 
-    def take_findings(self) -> tuple[object, ...]:
+    def take_findings(self) -> Findings:
         """Returns, once, what the trace itself found up to its late stores."""
-        found, self._first_findings = self._first_findings, ()
+        found, self._first_findings = self._first_findings, Findings(0, ())
         return found
 
     def without_objects(self) -> Checklist:
@@ -126,17 +159,26 @@ class Checklist:
         del made.native
         return made
 
-    def change_in(self, findings: tuple[object, ...]) -> tuple[str, str]:
-        """Takes the findings of checks that failed. Returns what has changed, and how."""
-        note, now = self._notes[len(findings) - 1], _shown(findings[-1])
+    def change_at(self, place: int, value: object) -> tuple[str, str]:
+        """Takes a check that failed, and what it found. Returns what has changed, and how."""
+        note, now = self._notes[place], _shown(value)
         change = f"was {note.expected} and is now {now}" if now != note.expected else "changed"
         return note.label, f"{note.label} {change}"
 
     def describe(self) -> dict[str, list[str]]:
         """Returns sections for explain()."""
-        checks = (note for note in self._notes[: self._checks_end] if note.expected)
-        lines = {f"{note.label} is {note.expected}  # {note.line}": None for note in checks}
-        return {"outside guards": [*lines], "repeated on each call": self._stores}
+        checks = [note for note in self._notes[: self._checks_end] if note.expected]
+        lines = {
+            f"{n.label} is {n.expected}  # {n.line}": None for n in checks if n.expected != "absent"
+        }
+        absent = {note.label: None for note in checks if note.expected == "absent"}
+        rest = textwrap.wrap(
+            f"absent: {', '.join(absent)}", 96, subsequent_indent="  ", break_long_words=False
+        )
+        return {
+            "outside guards": [*lines, *(rest if absent else ())],
+            "repeated on each call": self._stores,
+        }
 
 
 def _needed(accesses: Sequence[Access], roots: Iterable[Access]) -> list[Access]:

@@ -110,7 +110,7 @@ def _found_in(container: Any, key: object) -> Any:
     if base in (set, frozenset):
         return base.__contains__(container, key) or ABSENT
     size = base.__len__(container)
-    return base.__getitem__(container, key) if -size <= key < size else ABSENT  # type: ignore[operator]
+    return base.__getitem__(container, key) if -size <= key < size else ABSENT
 
 
 def _look_up(state: State, known: Known, key: object, operand: object, label: str) -> Any:
@@ -195,7 +195,7 @@ def whole(state: State, known: Known) -> Any:
 
 
 def change(known: Known, apply: Callable[[Any], object]) -> None:
-    """Notes a change that is about to be stored. `apply` makes it in a container that it is given."""
+    """Notes a change that is about to be stored. `apply` makes it in a given container."""
     if known.copy is not None:
         apply(known.copy)
         return
@@ -213,6 +213,7 @@ def set_entry(state: State, known: Known, key: Any, value: object) -> None:
     elif is_loose:
         known.loose_keys.append(given)
     key = stores.real(state, given) if is_loose else pinned(given)
+    rest: tuple[object, ...]
     if base is set:
         method, rest = (set.discard if value is ABSENT else set.add), ()
     else:

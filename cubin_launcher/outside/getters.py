@@ -53,7 +53,7 @@ def ask(
     key = _key(function, given, [*kwargs])
     if after_stores or key not in state.answers:
         known = state.find(function)
-        operands = [known.access if known else function]
+        operands: list[object] = [known.access if known else function]
         for value in given:
             operand = contents.key_operand(state, value)
             operands.append(state.hand_over(value, "native code") if operand is ABSENT else operand)

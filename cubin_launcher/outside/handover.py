@@ -15,11 +15,12 @@ from ..symbolic.scope import refuse
 from . import attributes, contents, kinds, stores, trust, unseen
 from .checklist import Read, Test
 from .kinds import container_base, is_a, is_plain, items_of, type_of
-from .logged import Reading, Text, fixed
+from .logged import Reading, Text, fixed, with_fixed_text
 from .state import Known, State
 from .trust import Trust
 
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS += (types.MappingProxyType,)
 
 
 def map_items(value: Any, convert: Any) -> Any:
@@ -79,6 +80,12 @@ def _is_read_natively(known: Known) -> bool:
         raise refuse_iterator(known)
     is_data = type_of(value) in _VIEWS or is_a(value, types.SimpleNamespace)
     return is_data or (not is_a(value, torch.Tensor) and kinds.has_buffer(value))
+
+
+def for_unobserved(state: State, function: object, value: Any) -> Any:
+    """Returns an argument for Python code that is not observed. Another package's may be a
+    decorator that only hands its arguments on, so there containers are left as they are."""
+    return opened(state, value) if trust.is_ours(function) else with_fixed_text(value)
 
 
 def guard_all(state: State, value: object) -> Any:
@@ -153,7 +160,7 @@ class _Handover:
         if known.late_keys and self._receiver is not None:
             what = f"{known.label} is changed and then given to {self._receiver}"
             raise stores.refuse_store(what)
-        if is_native_iterator(value) and kinds.is_fixed(type_of(value)) and not _is_file(value):
+        if is_native_iterator(value) and kinds.is_fixed(type_of(value)):
             raise refuse_iterator(known)
         if container_base(value):
             unseen.watch(state, known)
@@ -169,7 +176,7 @@ class _Handover:
             unseen.watch(state, known)
             label = f"the bytes of {known.label}"
             found = state.access(
-                Read.CALL, [kinds.buffer_state, known.access], label, known.snapshot.state
+                Read.CALL, [kinds.buffer_state, known.access], label, kinds.buffer_state(value)
             )
             state.expect(found, Test.EQUAL, found.value)
         elif type_of(value) is types.FunctionType:
@@ -243,14 +250,10 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _is_file(value: object) -> bool:
-    return trust.home_of(value) == "_io"
-
-
 def _is_closed(value: object) -> bool:
     """Whether an object's attributes are part of code, and not data that was handed over."""
     if is_a(value, (type, types.ModuleType, types.FunctionType, types.MethodType)):
         return True
     if objects.field_names(type_of(value)) or objects.is_constexpr(type_of(value)):
         return False
-    return trust.of(value) not in (Trust.USERS, Trust.LIBRARY) or trust.is_stream(value)
+    return trust.of(value) not in trust.OBSERVED or trust.is_stream(value)

@@ -1,7 +1,7 @@
 """What is done before each instruction that can touch outside state.
 
-Python always runs the instruction itself. A handler steers it, by replacing an operand with one that
-does the work, or by returning a function that corrects the result afterwards.
+Python always runs the instruction itself. A handler steers it, by replacing an operand with one
+that does the work, or by returning a function that corrects the result afterwards.
 """
 
 import functools
@@ -10,13 +10,24 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from ..shim.loader import native
 from ..shim.objects import ABSENT
-from ..symbolic.numbers import Symbolic
 from ..symbolic.scope import refuse
-from . import attributes, builtin_rules, bytecode, contents, handover, kinds, logged, stores, trust
+from . import (
+    attributes,
+    builtin_rules,
+    bytecode,
+    contents,
+    handover,
+    kinds,
+    logged,
+    stores,
+    text,
+    trust,
+)
 from .bytecode import Instruction
 from .handover import opened
 from .kinds import container_base, defined, is_a, type_of
@@ -26,7 +37,6 @@ from .state import Known, State
 Afterwards = Callable[[types.FrameType], object] | None
 
 _IN_PLACE = {"+=": "iadd", "-=": "isub", "*=": "imul", "&=": "iand", "|=": "ior", "^=": "ixor"}
-_CONVERSIONS = (None, str, repr, ascii)
 
 
 class _Proxy:
@@ -87,9 +97,9 @@ class Handlers:
 
     def load_name(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         """This runs in a class's body, and in the code of eval and exec."""
-        if (known := self._own_names(frame)) is not None:
-            if (value := contents.entry(self._state, known, at.name)) is not ABSENT:
-                return self._load_from(known.value, at, value)
+        known = self._own_names(frame)
+        if known and (value := contents.entry(self._state, known, at.name)) is not ABSENT:
+            return self._load_from(known.value, at, value)
         return None if at.name in frame.f_locals else self.load_global(frame, at)
 
     def _own_names(self, frame: types.FrameType) -> Known | None:
@@ -103,7 +113,7 @@ class Handlers:
 
     def store_name(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         known = self._state.find(frame.f_locals)
-        return known and self._store_into(known, frame, at)
+        return self._store_into(known, frame, at) if known else None
 
     def _store_into(self, known: Known, frame: types.FrameType, at: Instruction) -> Afterwards:
         contents.set_entry(self._state, known, at.name, self._get(frame, at.top - 1))
@@ -134,20 +144,20 @@ class Handlers:
             if name in code.co_cellvars:
                 self._state.made_cells.add(id(self._get(frame, index)))
 
-    def _outside_cell(self, frame: types.FrameType, at: Instruction) -> Known | None:
-        cell = self._get(frame, at.argument)
+    def _outside_cell(self, frame: types.FrameType, index: int, name: str) -> Known | None:
+        cell = self._get(frame, index)
         if (known := self._state.known.get(id(cell))) is not None:
             return known
-        if at.name not in frame.f_code.co_freevars or id(cell) in self._state.made_cells:
+        if name not in frame.f_code.co_freevars or id(cell) in self._state.made_cells:
             return None
-        if at.name == "__class__":  # It is for super(), and never changes.
+        if name == "__class__":  # It is for super(), and never changes.
             return None
         known = self._state.adopt(cell)
-        known.access.label = at.name  # type: ignore[union-attr]
+        known.access.label = name  # type: ignore[union-attr]
         return known
 
     def load_cell(self, frame: types.FrameType, at: Instruction) -> Afterwards:
-        if (known := self._outside_cell(frame, at)) is None:
+        if (known := self._outside_cell(frame, at.argument, at.name)) is None:
             return None
         value, real = self._state.contents_of(known), kinds.cell_value(known.value)
         if value is real or value is ABSENT:
@@ -159,7 +169,7 @@ class Handlers:
         return lambda frame: (delattr(known.value, "cell_contents"), replace(frame))  # type: ignore[func-returns-value, misc]
 
     def store_cell(self, frame: types.FrameType, at: Instruction) -> Afterwards:
-        if (known := self._outside_cell(frame, at)) is None:
+        if (known := self._outside_cell(frame, at.argument, at.name)) is None:
             return None
         contents.set_cell(self._state, known, self._get(frame, at.top - 1))
         real = kinds.cell_value(known.value)
@@ -167,7 +177,7 @@ class Handlers:
         return (lambda _: delattr(known.value, "cell_contents")) if real is ABSENT else None
 
     def delete_cell(self, frame: types.FrameType, at: Instruction) -> None:
-        if self._outside_cell(frame, at) is not None:
+        if self._outside_cell(frame, at.argument, at.name) is not None:
             raise stores.refuse_store(f"the variable {at.name} of an outer function is deleted")
 
     # Attributes
@@ -208,16 +218,15 @@ class Handlers:
         return True
 
     def get_item(self, frame: types.FrameType, at: Instruction) -> None:
-        if not self._as_call(frame, at.top - 2, operator.getitem, "__getitem__"):
-            if is_a(self._get(frame, at.top - 2), (str, bytes)) or kinds.has_buffer(
-                self._get(frame, at.top - 2)
-            ):
-                self._open(frame, at.top - 1)
+        owner = self._get(frame, at.top - 2)
+        is_call = self._as_call(frame, at.top - 2, operator.getitem, "__getitem__")
+        if not is_call and is_a(owner, numpy.ndarray):
+            self._open(frame, at.top - 1)
 
     def set_item(self, frame: types.FrameType, at: Instruction) -> None:
-        if not self._as_call(frame, at.top - 2, operator.setitem, "__setitem__"):
-            if is_a(self._get(frame, at.top - 1), slice):
-                self._open(frame, at.top - 3)
+        is_call = self._as_call(frame, at.top - 2, operator.setitem, "__setitem__")
+        if not is_call and is_a(self._get(frame, at.top - 1), slice):
+            self._open(frame, at.top - 3)
 
     def delete_item(self, frame: types.FrameType, at: Instruction) -> None:
         self._as_call(frame, at.top - 2, operator.delitem, "__delitem__")
@@ -254,7 +263,7 @@ class Handlers:
     def operate(self, frame: types.FrameType, at: Instruction) -> None:
         state, left, right = self._state, self._get(frame, at.top - 2), self._get(frame, at.top - 1)
         if at.name in ("%", "%=") and isinstance(left, str):
-            work = functools.partial(builtin_rules.formatted, state, operator.mod, left)
+            work = functools.partial(text.formatted, state, operator.mod, left)
             self._set(frame, at.top - 2, _Proxy(work))
         elif at.name in _IN_PLACE and self._is_changed_in_place(left, f"__{_IN_PLACE[at.name]}__"):
             method = defined(type_of(left), f"__{_IN_PLACE[at.name]}__")
@@ -314,11 +323,32 @@ class Handlers:
                 if (value := self._get(frame, place)) is not ABSENT:
                     self._set(frame, place, logged.for_logging(value))
             state.is_ignoring_call = True  # The next instruction that is observed ends this.
-        elif (function is vars or function is dir) and self._has_no_arguments(frame, index, at):
-            pass  # It looks at this frame.
+        elif any(function is f for f in (vars, dir, locals)) and self._has_no_arguments(
+            frame, index, at
+        ):
+            self._guard_cells(frame)  # It looks at this frame, and so is called from here.
         elif (resolved := state.resolve(function, at.is_discarded)) is not function:
             self._set(frame, index, resolved)
+        elif trust.reads_text_unseen(function):
+            for place in range(index + 1, at.top):
+                if (value := self._get(frame, place)) is not ABSENT:
+                    self._set(frame, place, handover.for_unobserved(state, function, value))
         return None
+
+    def _guard_cells(self, frame: types.FrameType) -> None:
+        for index, name in enumerate(bytecode.variables_of(frame.f_code)):
+            if name in frame.f_code.co_freevars and (
+                known := self._outside_cell(frame, index, name)
+            ):
+                handover.guard_all(self._state, self._state.contents_of(known))
+
+    def return_value(self, frame: types.FrameType, at: Instruction) -> None:
+        """Native code that gets text from a method such as __repr__ copies it unseen."""
+        value, caller = self._get(frame, at.top - 1), frame.f_back
+        if is_a(value, Text):
+            level = trust.of_module(caller and caller.f_globals.get("__name__"))
+            if frame.f_code.co_name.endswith("__") or level not in trust.OBSERVED:
+                self._set(frame, at.top - 1, value.fixed())
 
     def _has_no_arguments(self, frame: types.FrameType, index: int, at: Instruction) -> bool:
         return all(self._get(frame, place) is ABSENT for place in range(index + 1, at.top))
@@ -342,21 +372,18 @@ class Handlers:
     ) -> Afterwards:
         """Makes the text that the instruction would, if there is anything symbolic in it."""
         state, places = self._state, range(at.end - 1, at.top)
-        operands = [self._get(frame, place) for place in places]
-        for place in places:
-            if not is_a(self._get(frame, place), Text):
-                self._open(frame, place)
-        parts = logged.leaves([self._get(frame, place) for place in places])
-        is_traced = [is_a(p, (Symbolic, Text, Reading)) or state.tracer.is_traced(p) for p in parts]
-        if not any(is_traced) or not all(map(operator.or_, is_traced, map(kinds.is_plain, parts))):
+        operands = [text.operand(state, self._get(frame, place)) for place in places]
+        if not text.can_wait(state, operands):
+            for place, value in zip(places, logged.fixed(operands), strict=True):
+                self._set(frame, place, value)
             return None
-        text = builtin_rules.formatted(state, function, *more, *operands)
+        made = Text.of(function, (*more, *operands))
         for place in places:
             self._set(frame, place, "")
-        return _replacing_result(at.end - 1, at.end, text)
+        return _replacing_result(at.end - 1, at.end, made)
 
     def format_value(self, frame: types.FrameType, at: Instruction) -> Afterwards:
-        return self._format(frame, at, _format_converted, at.argument & 3)
+        return self._format(frame, at, text.format_converted, at.argument & 3)
 
     def format_simply(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         return self._format(frame, at, format)
@@ -364,16 +391,7 @@ class Handlers:
     format_with_spec = format_simply
 
     def convert_value(self, frame: types.FrameType, at: Instruction) -> Afterwards:
-        return self._format(frame, at, _format_converted, at.argument)
+        return self._format(frame, at, text.format_converted, at.argument)
 
     def build_string(self, frame: types.FrameType, at: Instruction) -> Afterwards:
-        return self._format(frame, at, _concatenated)
-
-
-def _format_converted(conversion: int, value: object, spec: str = "") -> str:
-    convert = _CONVERSIONS[conversion]
-    return format(convert(value) if convert else value, spec)
-
-
-def _concatenated(*parts: str) -> str:
-    return "".join(parts)
+        return self._format(frame, at, text.concatenated)

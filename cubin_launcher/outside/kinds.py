@@ -94,7 +94,7 @@ def items_of(container: object) -> tuple[Any, ...]:
     )
 
 
-def refill(container: object, items: tuple[Any, ...]) -> None:
+def refill(container: Any, items: tuple[Any, ...]) -> None:
     """Makes `items`, in the form of `items_of`, all that a mutable container holds."""
     base = container_base(container)
     base.clear(container)
@@ -105,7 +105,7 @@ def refill(container: object, items: tuple[Any, ...]) -> None:
         (set.update if base is set else base.extend)(container, items)
 
 
-def like(container: Any, items: Iterable[object]) -> Any:
+def like(container: Any, items: Iterable[Any]) -> Any:
     """Returns a container of the same class with other items. No Python __init__ is run."""
     kind, base = type_of(container), container_base(container)
     if kind is torch.Size:

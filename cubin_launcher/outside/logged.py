@@ -166,8 +166,14 @@ def for_logging(value: object) -> Any:
     return _copied(value, _logged_leaf)
 
 
+def with_fixed_text(value: Any) -> Any:
+    """Returns `value` with each Text as a plain string."""
+    has_text = any(type_of(leaf) is Text for leaf in leaves(value))
+    return _copied(value, lambda x: x.fixed() if type_of(x) is Text else x) if has_text else value
+
+
 def fixed(value: Any) -> Any:
-    """Returns `value` with each Text as a plain string. Refuses the reading of a clock."""
+    """Does as `with_fixed_text`, and refuses the reading of a clock."""
     kind = type_of(value)
     if kind is Reading:
         raise value._refusal()

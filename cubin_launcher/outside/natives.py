@@ -3,6 +3,7 @@
 import _thread
 import contextvars
 import functools
+import logging
 import operator
 import queue
 import threading
@@ -27,6 +28,7 @@ from . import (
     logged,
     methods,
     stores,
+    text,
     trust,
     unseen,
 )
@@ -34,10 +36,11 @@ from .checklist import Test
 from .handover import hand_over, opened
 from .kinds import container_base, is_a, type_of
 from .logged import Reading
-from .state import Known, State
+from .state import State
 from .trust import Trust
 
-_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _LOCKS = (_thread.LockType, type(threading.RLock()))
@@ -55,12 +58,15 @@ _ONLY_ITERATING = {iter, next, enumerate, zip, reversed, list, tuple}
 _CALLBACKS = dict.fromkeys(("map", "filter", "reduce", "starmap", "takewhile", "dropwhile"), 0)
 _CALLBACKS |= {"filterfalse": 0, "accumulate": 1, "groupby": 1}
 
+# These functions of the standard library only read, so a check can call them at any time.
 _STATE_GETTERS = {"is_set", "qsize", "empty", "full", "is_alive", "done", "result", "locked"}
 _STATE_GETTERS |= {"get_ident", "get_native_id", "current_thread", "main_thread", "getpid"}
-_STATE_GETTERS |= {"isEnabledFor", "getEffectiveLevel", "getLogger"}
+_STATE_GETTERS |= {"stat", "lstat", "access", "listdir", "readlink", "getcwd", "cpu_count", "uname"}
+_STATE_GETTERS |= {"isEnabledFor", "getEffectiveLevel"}
 _HARMLESS = {("sys", name) for name in ("intern", "exc_info", "exception", "getrecursionlimit")}
-_HARMLESS |= {("posix", "fspath"), ("_weakref", "proxy"), ("gc", "collect")}
 _HARMLESS |= {("sys", f"{verb}{tool}") for verb in ("get", "set") for tool in ("trace", "profile")}
+_HARMLESS |= {("posix", "fspath"), ("gc", "collect")}
+_SCALARS = (int, float, str, bytes, bytearray, memoryview)
 
 
 def unbound(function: Any, args: _Args) -> tuple[Any, _Args]:
@@ -79,36 +85,52 @@ def call_native(
 ) -> Any:
     """`is_discarded` says that the wrapper drops the answer."""
     function, args = unbound(function, args)
-    is_hashable = is_a(function, (type, types.BuiltinFunctionType, *_DESCRIPTORS))
-    if is_hashable and (rule := builtin_rules.RULES.get(function)):
-        if (answer := rule(state, *args, **kwargs)) is not NotImplemented:
-            return answer
-    if is_hashable and function in _ONLY_KEEPING:
-        return state.run(function, *args, **kwargs)
-
-    home = trust.home_of(kinds.native_base(function) if _is_native_class(function) else function)
-    if trust.is_clock(function) and not (args and home == "time" and _takes_a_time(function, args)):
-        return Reading(function(*logged.for_logging(args), **kwargs), f"{function.__name__}()")
-    if trust.is_generator(function) or any(map(trust.is_generator, args[:1])):
-        if home not in trust.GENERIC_MODULES or function is next:
-            return _use_generator(state, function, args, kwargs)
-    if trust.draws_at_random(function):
-        return _use_generator(state, function, args, kwargs)
-    if is_a(function, _DESCRIPTORS) and args:
+    answer = _call_by_own_rule(state, function, args, kwargs)
+    if answer is NotImplemented and is_a(function, _DESCRIPTORS) and args:
         answer = _call_method(state, function, args, kwargs)
-        if answer is not NotImplemented:
+    if answer is NotImplemented:
+        return _call_by_module(state, function, args, kwargs, is_discarded)
+    return answer
+
+
+def _home_of(function: Any) -> str:
+    return trust.home_of(kinds.native_base(function) if _is_native_class(function) else function)
+
+
+def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if is_a(function, (type, types.FunctionType, types.BuiltinFunctionType, *_DESCRIPTORS)):
+        rule = builtin_rules.RULES.get(function) or text.RULES.get(function)
+        if rule and (answer := rule(state, *args, **kwargs)) is not NotImplemented:
             return answer
+        if function in _ONLY_KEEPING:
+            return state.run(function, *args, **kwargs)
+    if trust.is_clock(function) and not _is_given_a_time(function, args):
+        return Reading(function(*logged.for_logging(args), **kwargs), f"{function.__name__}()")
+    is_drawing = trust.is_generator(function) or trust.draws_at_random(function)
+    is_given_one = any(map(trust.is_generator, args[:1]))
+    if is_drawing or (is_given_one and _home_of(function) not in trust.GENERIC_MODULES):
+        return _use_generator(state, function, args, kwargs)
     if is_a(function, _GETTER_OBJECTS):
         return builtin_rules.call_getter_object(state, function, *args)
     if is_a(function, weakref.ref):
         return getters.ask(state, _follow, (function,)) if state.find(function) else function()
+    return NotImplemented
 
-    name, level = getattr(function, "__name__", ""), trust.of_module(home)
+
+def _call_by_module(
+    state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool
+) -> Any:
+    home, name = _home_of(function), getattr(function, "__name__", "")
+    level = trust.of_module(home)
     if home.partition(".")[0] in ("torch", "triton", triton_api.DRIVER_MODULE):
+        args, kwargs = logged.fixed((args, kwargs))
         return _call_dependency(state, function, args, kwargs, is_discarded)
     if trust.is_ours(function) or type_of(function) is objects.LRU_CACHE:
         return function(*args, **kwargs)
-    if name in _STATE_GETTERS and level is not Trust.USERS and all(map(state.find, args[:1])):
+    if args and is_a(args[0], logging.Logger):
+        state.adopt(args[0])  # It may have come from getLogger.
+    is_outside = all(kinds.is_plain(first) or state.find(first) for first in args[:1])
+    if name in _STATE_GETTERS and is_outside and level not in (Trust.USERS, Trust.PURE):
         return _ask(state, function, args, kwargs)
     if level is Trust.THREADS:
         return _call_threading(state, function, args, kwargs, is_discarded)
@@ -116,7 +138,7 @@ def call_native(
     if is_generic or level is Trust.PURE:
         if any(type_of(leaf) is Reading for leaf in logged.leaves((args, kwargs))):
             return logged.computed_from_clock(function, *args, **kwargs)
-        if is_generic and not _is_about_a_scalar(function):
+        if is_generic and getattr(function, "__objclass__", None) not in _SCALARS:
             return _call_generic(state, function, args, kwargs)
         args, kwargs = hand_over(state, (_listed(state, args), kwargs), home.lstrip("_"))
         return _watching(state, function, args, kwargs)
@@ -129,10 +151,12 @@ def _follow(reference: weakref.ref[Any]) -> object:
     return reference()
 
 
-def _takes_a_time(function: Any, args: _Args) -> bool:
+def _is_given_a_time(function: Any, args: _Args) -> bool:
     """Whether a function of `time` is given the time that it would otherwise ask the clock for."""
-    is_clock = "clock" in function.__name__ or any(is_a(value, Reading) for value in args)
-    return not is_clock and len(args) > (function.__name__ == "strftime")
+    if trust.home_of(function) != "time" or "clock" in function.__name__:
+        return False
+    is_reading = any(is_a(value, Reading) for value in args)
+    return len(args) > (function.__name__ == "strftime") and not is_reading
 
 
 def _is_native_class(function: Any) -> bool:
@@ -141,23 +165,9 @@ def _is_native_class(function: Any) -> bool:
 
 def _is_pythons_own(function: Any) -> bool:
     """An extension's class says that it is from `builtins` if it names no module."""
-    if function in (open, input, breakpoint):
-        return False
-    kind = getattr(
-        function, "__objclass__", function if is_a(function, type) else type_of(function)
-    )
-    return kinds.is_fixed(kinds.native_base(kind))
-
-
-def _is_about_a_scalar(function: Any) -> bool:
-    return getattr(function, "__objclass__", None) in (
-        int,
-        float,
-        str,
-        bytes,
-        bytearray,
-        memoryview,
-    )
+    kind = function if is_a(function, type) else type_of(function)
+    kind = getattr(function, "__objclass__", kind)
+    return function not in (input, breakpoint) and kinds.is_fixed(kinds.native_base(kind))
 
 
 def _listed(state: State, args: _Args) -> _Args:
@@ -217,11 +227,8 @@ def _call_generic(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> 
             return _opening(state, value)
         return opened(state, value)
 
-    kwargs = (
-        kwargs
-        if function is dict
-        else {name: prepare(name, value) for name, value in kwargs.items()}
-    )
+    if function is not dict:  # Its keywords are only values to keep.
+        kwargs = {name: prepare(name, value) for name, value in kwargs.items()}
     args = tuple(prepare(place, value) for place, value in enumerate(args))
     return methods.call_on_copies(state, function, args, kwargs)
 
@@ -289,9 +296,8 @@ def _call_dependency(
         return function(*args, **kwargs)  # The answer is the wrapper's own setting.
     leaves = logged.leaves((args, kwargs))
     if torch_api.is_getter(name) and not any(is_a(leaf, torch.Tensor) for leaf in leaves):
-        if torch_api.is_autocast_getter(name) or (
-            state.is_frozen and function in torch_api.SETTING_GETTERS
-        ):
+        is_setting = state.is_frozen and function in torch_api.SETTING_GETTERS
+        if is_setting or torch_api.is_autocast_getter(name):
             function(*args, **kwargs)  # The tracer makes it a fact, which needs no checklist.
         return _ask(state, function, args, kwargs)
     return _repeat(state, function, args, kwargs, is_discarded)
@@ -310,20 +316,18 @@ def _call_threading(
 
 def _repeat(state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool) -> Any:
     """Has each call make this one again, and raise if the answer is no longer the same."""
-    known: Known | None = state.find(function)
-    if (
-        known is not None
-        and known.access.test is Test.TYPE
-        and not is_a(function, types.BuiltinFunctionType)
-    ):
+    known = state.find(function)
+    is_new_each_time = is_a(function, types.BuiltinFunctionType)  # As a bound method may be.
+    if known is not None and known.access.test is Test.TYPE and not is_new_each_time:
         state.expect_identity(known.access)
     receiver = f"the native function {known.label if known else getattr(function, '__name__', '')}"
     label = getters.label_of(state, function, args)
 
     def prepare(value: object) -> object:
-        if is_discarded and stores.is_early(state, value) and not state.find(value):
-            if not any(is_a(leaf, torch.Tensor) for leaf in logged.leaves(value)):
-                return value  # Each call can pass its own numbers.
+        is_simple = stores.is_early(state, value) and not state.find(value)
+        has_tensor = any(is_a(leaf, torch.Tensor) for leaf in logged.leaves(value))
+        if is_discarded and is_simple and not has_tensor:
+            return value  # Each call can pass its own numbers.
         if handover.is_native_iterator(value) and state.find(value):
             return value  # A file.
         return hand_over(state, value, receiver)

@@ -55,7 +55,7 @@ def directed_to(state: State | None) -> Iterator[None]:
     """Sends this thread's events to `state`, or with None ignores them."""
     outer = _thread.state, _thread.handlers
     try:
-        _thread.state, _thread.handlers = state, state and Handlers(state)
+        _thread.state, _thread.handlers = state, Handlers(state) if state else None
         yield
     finally:
         _thread.state, _thread.handlers = outer
@@ -157,7 +157,8 @@ class _MonitoringEvents:
     def _on_start(self, code: types.CodeType, _: int) -> object:
         if code.co_filename.startswith(_PACKAGE_FOLDER):
             return self._monitoring.DISABLE
-        return _on_start(sys._getframe(1))
+        _on_start(sys._getframe(1))
+        return None
 
     def _on_instruction(self, _: types.CodeType, offset: int) -> None:
         _on_instruction(sys._getframe(1), offset)

@@ -107,6 +107,7 @@ class State(abc.ABC):
         self.origins: dict[int, list[Access]] = {}  # By id, where a string or a tuple was found.
         self.numbers: dict[int, Access] = {}  # By id, where a symbolic number was found.
         self.answers: dict[object, Any] = {}  # Reads that are no container's, each made once.
+        self.class_attributes: dict[str, dict[type, Any]] = {}
         self.made_cells: set[int] = set()
         self.seeded: list[object] = []  # The random generators that the wrapper has made.
         self.early_values: list[object] = []  # What the plan must compute for the early stores.
@@ -347,7 +348,7 @@ class State(abc.ABC):
         """Checks a function by its code, so that closures and reloaded copies can share a plan."""
         function, level = access.value, trust.of(access.value)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        if level not in (Trust.USERS, Trust.LIBRARY):
+        if level not in trust.OBSERVED:
             self.expect_identity(access)
             # It may be a decorator, whose own reads nobody will see.
             cells = ((n, c if _holds_users_callable(c) else None) for n, c in cells)  # type: ignore[assignment]
@@ -356,7 +357,7 @@ class State(abc.ABC):
         for index, (name, cell) in enumerate(cells):
             if cell is not None and name != "__class__":
                 known = self.register(self.access(Read.CELL, [access, index], name, cell))
-                if level not in (Trust.USERS, Trust.LIBRARY):
+                if level not in trust.OBSERVED:
                     self.contents_of(known)
         if level is Trust.USERS:
             label = f"{access.label}.__globals__"

@@ -235,7 +235,7 @@ def can_be_built(value: object) -> bool:
     """Whether an object is nothing but its class, its items and its attributes."""
     base = kinds.native_base(type_of(value))
     is_transparent = base in (object, types.SimpleNamespace) or container_base(value) is not None
-    is_observed = trust.of(value) in (Trust.USERS, Trust.LIBRARY)
+    is_observed = trust.of(value) in trust.OBSERVED
     return is_transparent and is_observed and not is_a(value, type)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..compat import torch_api, triton_api
+from ..shim.objects import ABSENT
 from ..user_code import is_library
 from .kinds import is_a, is_plain, type_of
 
@@ -25,6 +26,8 @@ class Trust(enum.Enum):
     PURE = enum.auto()  # It is given plain values, and its answer depends on nothing else.
     THREADS = enum.auto()
 
+
+OBSERVED = (Trust.USERS, Trust.LIBRARY)
 
 # A name covers the modules below it too, unless it ends in a dot. The longest name counts.
 _MODULES = {
@@ -116,11 +119,24 @@ def is_stream(value: object) -> bool:
     return value is sys.stdout or value is sys.stderr
 
 
+def _bound_to(function: Any) -> object:
+    is_bound = is_a(function, (types.MethodType, types.BuiltinFunctionType))
+    return function.__self__ if is_bound else ABSENT
+
+
 def only_emits(function: Any) -> bool:
     """Whether a call does nothing but print, log or warn."""
-    if function is print or is_stream(getattr(function, "__self__", ...)):
+    if function is print or is_stream(_bound_to(function)):
         return True
     return of(function) is Trust.LOGGING and getattr(function, "__name__", "") in _EMITTERS
+
+
+def reads_text_unseen(function: object) -> bool:
+    """Whether text that a Python callable is given could take effect where nothing is observed."""
+    is_profiling = home_of(function).startswith(torch_api.PROFILING_MODULES)
+    return is_a(function, types.BuiltinFunctionType) or not (
+        of(function) in OBSERVED or is_profiling
+    )
 
 
 def is_clock(function: Any) -> bool:
@@ -138,5 +154,5 @@ def is_generator(value: object) -> bool:
 def draws_at_random(function: Any) -> bool:
     """Whether a function draws from a generator that it is not given, or from the system's."""
     is_systems = function is os.urandom or function is getattr(os, "getrandom", os.urandom)
-    is_hidden = is_generator(getattr(function, "__self__", None))
+    is_hidden = is_generator(_bound_to(function))
     return is_systems or is_hidden or home_of(function).startswith(("numpy.random", "_uuid"))

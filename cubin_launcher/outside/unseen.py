@@ -42,7 +42,7 @@ def _of_what_was_read(known: Known) -> Snapshot:
 
 
 def watch(state: State, known: Known) -> None:
-    """Looks out for changes until the trace ends, since another thread may make them at any time."""
+    """Looks out for changes until the trace ends, since another thread may make them later."""
     if known.snapshot is None:
         known.snapshot = snapshot_of(known.value)
         state.watched.append(known)

@@ -53,7 +53,7 @@ def first_tensors(owners: Sequence[object], wrapper: object) -> tuple[object, ..
     """Returns a GPU tensor from the objects of a call that has none among its arguments, if one is
     easy to find. The trace is made for that tensor's GPU and framework."""
     is_method = isinstance(wrapper, types.MethodType)
-    found = [*owners, wrapper.__self__ if is_method else wrapper]  # type: ignore[attr-defined]
+    found: list[Any] = [*owners, wrapper.__self__ if is_method else wrapper]  # type: ignore[attr-defined]
     for value in itertools.islice(found, _MAX_OBJECTS_TO_SEARCH):  # The list grows meanwhile.
         kind = type(value)
         if is_array(value):
@@ -61,8 +61,8 @@ def first_tensors(owners: Sequence[object], wrapper: object) -> tuple[object, ..
             if is_jax or (kind is not TensorSpec and is_on_gpu(native().describe_input(value))):
                 return (value,)
         elif issubclass(kind, (dict, list, tuple)):
-            items = dict.values(value) if issubclass(kind, dict) else value  # type: ignore[arg-type]
-            found += itertools.islice(items, _MAX_OBJECTS_TO_SEARCH)  # type: ignore[arg-type]
+            items = dict.values(value) if issubclass(kind, dict) else value
+            found += itertools.islice(items, _MAX_OBJECTS_TO_SEARCH)
         elif not issubclass(kind, (type, types.ModuleType)):
             found += (native().attributes_of(value) or {}).values()
             found += [getattr(value, name, None) for name in field_names(kind)]

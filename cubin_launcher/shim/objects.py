@@ -73,7 +73,7 @@ def is_array(value: object) -> bool:
 
 def _own_attributes(value: object) -> dict[str, object]:
     try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
 

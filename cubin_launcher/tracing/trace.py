@@ -124,7 +124,7 @@ def activated(trace: Trace | None) -> Iterator[None]:
     outer, was_tracing = active_trace(), native().swap_tracing(trace is not None)
     _thread.trace = trace
     try:
-        with observer.directed_to(trace and trace.outside):
+        with observer.directed_to(trace.outside if trace else None):
             yield
     finally:
         _thread.trace = outer
@@ -150,7 +150,7 @@ def call_wrapper(wrapper: Callable[..., _T], /, *args: object, **kwargs: object)
         for leaf in objects.groups.leaves((args, kwargs)):
             if not (isinstance(leaf, (Symbolic, torch.Tensor))):
                 state.adopt(leaf)
-    return state.call(wrapper, *args, **kwargs)  # type: ignore[no-any-return]
+    return state.call(wrapper, *args, **kwargs)
 
 
 # One thread traces at a time, because redirects are process-wide. This lock is always taken before

@@ -52,24 +52,21 @@ def record(
 
     `stand_in` is the GPU that a library is built for, and `dense` asks for a dense plan.
     """
-    return _trace(
-        function, Trace(request, scope or Scope(Values(request.read))), None, stand_in, dense
-    ).recording
+    trace = Trace(request, scope or Scope(Values(request.read)))
+    return _trace(function, trace, None, stand_in, dense).recording
 
 
 class Traced(NamedTuple):
     recording: Recording
     request: Request  # With the inputs that the wrapper found outside its arguments.
-    is_reusable: (
-        bool  # Whether the plan may serve any later call from Python that its checklist passes.
-    )
+    is_reusable: bool  # Whether a later call from Python may use it, if its checklist passes.
     has_number_keys: bool  # Whether the checklist looks something up by a number.
 
 
 def record_call(
     function: Callable[..., object], request: Request, call: PythonCall | None
 ) -> Traced:
-    """Does as `record` for a jit function's own plans. The trace is frozen if there is no `call`."""
+    """Does as `record` for a jit function's own plans. With no `call`, the trace is frozen."""
     request = replace(request, arguments=[*request.arguments], labels=[*request.labels])
     return _trace(function, Trace(request, Scope(Values(request.read))), call, None, False)
 
@@ -82,16 +79,14 @@ def _trace(
     dense: bool,
 ) -> Traced:
     check_hooks()
-    with tracing_lock:
-        try:
-            return outside_debugger(
-                lambda: _record(function, trace, Inputs(trace, call), stand_in, dense)
-            )
-        finally:
-            if state := vars(trace).pop("outside", None):
-                vars(
-                    state
-                ).clear()  # It is in cycles, and the caller's tensors must not wait for a collection.
+    inputs = Inputs(trace, call)
+    try:
+        with tracing_lock:
+            return outside_debugger(lambda: _record(function, trace, inputs, stand_in, dense))
+    finally:
+        # The state is in cycles, and the caller's tensors must not wait for a collection.
+        vars(trace.outside).clear()
+        vars(inputs).clear()
 
 
 def _record(

@@ -205,7 +205,7 @@ def test_outside_guards_become_those_of_a_compiled_graph(driver):
     settings, calls = {"factor": 2.0}, []
     jitted = cl.jit(lambda x: scaled(x, settings["factor"]))
     compiled = torch.compile(lambda x: jitted(x) + 1, backend="eager", fullgraph=True)
-    for settings["factor"] in (2.0, 3.0, 2.0):  # noqa: B020
+    for settings["factor"] in (2.0, 3.0, 2.0):
         compiled(torch.ones(32))
     assert [sent.unpack("QQfiQQ")[2] for sent in driver.launches] == [2.0, 3.0, 2.0]
 

@@ -1,4 +1,4 @@
-"""State of every kind that a wrapper can reach. A test loads one copy for eager, and one for jit."""
+"""State of every kind that a wrapper can reach. A test loads it once for eager, once for jit."""
 
 import collections
 import contextvars

@@ -75,7 +75,7 @@ def test_number_is_guarded_by_value_and_then_becomes_an_input(driver, monkeypatc
 def test_equal_values_of_other_types_or_bits_are_told_apart(driver, values):
     holder = types.SimpleNamespace()
     jitted = cl.jit(lambda: repr(holder.value))
-    for holder.value in values * 2:  # noqa: B020
+    for holder.value in values * 2:
         assert jitted() == repr(holder.value)
 
 
@@ -242,7 +242,7 @@ def test_match_statement_reads_attributes(driver):
 def test_wrapper_with_hundreds_of_names(driver):
     names = {f"g{i}": i for i in range(400)}
     jitted = cl.jit(eval(f"lambda: [{', '.join(names)}][-1] + g399.real", names))
-    for names["g399"] in (1, 2, 3):  # noqa: B020
+    for names["g399"] in (1, 2, 3):
         assert jitted() == 2 * names["g399"]
 
 

@@ -44,7 +44,7 @@ def say(text):
 
 
 def log_step(x):
-    message = f"step {STEP:04d} of {len(x)}, " + "rate %.3f" % (1 / (STEP + 1))  # noqa: UP031
+    message = f"step {STEP:04d} of {len(x)}, " + "rate %.3f" % (1 / (STEP + 1))
     log.warning("step %d", STEP), say(message), print("step", STEP, str(STEP), "{}".format(STEP))  # noqa: UP032
     print(f"{STEP!r} {x}", file=sys.stderr), sys.stdout.write(f"{STEP}\n")
     warnings.warn(f"step {STEP}", stacklevel=1)

@@ -53,7 +53,7 @@ class TracingMode(TorchFunctionMode):
 
 def _query_label(state: State, name: str, tensor: object) -> str | None:
     known = state.find(tensor)
-    return known and f"{known.label}.{name}"
+    return f"{known.label}.{name}" if known else None
 
 
 def _call_pinned(cls: type, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
