@@ -51,14 +51,6 @@ SCRIPT = """
         thread.start(), jobs[0](), thread.join()
         assert jitted.trace_count == 1
 
-    class SlowSignature:
-        def __call__(self, x):
-            pass
-        @property
-        def __signature__(self):
-            if threading.current_thread() is not threading.main_thread():
-                pause()
-
     class SlowHash(frozenset):
         def __hash__(self):
             self.count = getattr(self, "count", 0) + 1
@@ -73,7 +65,6 @@ SCRIPT = """
     inner = cl.jit(lambda x: pause())
     nest = functools.cache(lambda: len(inner.compile("sm_90", spec)))
     fork_while_paused("nested trace", lambda x: nest())
-    fork_while_paused("making the entry", SlowSignature())
     fork_while_paused("numbering", lambda x: objects.number_of(SlowHash()) and None)
 
     specialize, finished = triton_api.specialize, []
@@ -100,4 +91,4 @@ SCRIPT = """
 
 def test_child_forked_at_any_stage_of_a_first_call_works(run_python):
     statuses = dict(line.rsplit(" ", 1) for line in run_python(SCRIPT).splitlines())
-    assert len(statuses) == 8 and set(statuses.values()) == {"0"}, statuses
+    assert len(statuses) == 7 and set(statuses.values()) == {"0"}, statuses

@@ -28,7 +28,10 @@ unsigned VersionOf(PyObject* reference) {
   if (PyTuple_Check(a)) return std::ranges::equal(ItemsOf(a), ItemsOf(b), AreEqual);
   const int answer = PyObject_RichCompareBool(a, b, Py_EQ);
   if (answer < 0) throw PythonError();
-  return answer;
+  if (answer == 0 || PyLong_Check(a) || PyUnicode_Check(a) || PyBytes_Check(a)) return answer;
+  // Decimal("1.0") and Decimal("1.00") are equal, as are a NumPy number's two zeros.
+  if (!PyNumber_Check(a) && !PyFrozenSet_Check(a)) return true;
+  return PyUnicode_Compare(Ref(PyObject_Repr(a)), Ref(PyObject_Repr(b))) == 0;
 }
 
 bool AreDistinct(std::span<PyObject*> objects) {
@@ -118,6 +121,7 @@ PyObject* CheckForPython(PyObject* object, PyObject* given) {
     for (PyObject* owner : ItemsOf(owners)) arguments.emplace_back().owner = owner;
     Checklist& checklist = ChecklistOf(object);
     Findings found(checklist.size());
+    if (checklist.is_retired()) return Ref(Py_BuildValue("(OiO)", Py_False, -1, Py_None));
     const bool holds = checklist.Check(wrapper, arguments, found);
     const Ref values = MakeTuple(found.size(), [&](size_t i) { return Ref::Borrow(found[i]); });
     return Ref(Py_BuildValue("(OnO)", holds ? Py_True : Py_False,
@@ -287,9 +291,13 @@ PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key
   if (value == nullptr) {
     // A read that raises has found nothing, which the wrapper may well have expected.
     if (PyErr_Occurred()) [[unlikely]] {
-      const bool is_check = index < checks_end_ || access.expected.constant == absent_;
-      if (!is_check || !PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError();
+      if (index >= early_end_ || !PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError();
       PyErr_Clear();
+      if (index >= checks_end_ && access.expected.constant != absent_) {
+        found.next_access = index;
+        found.unexpected = Ref::Borrow(absent_);
+        return false;
+      }
     }
     value = Py_NewRef(absent_);
   }
@@ -353,19 +361,24 @@ bool Checklist::Admits(Frame& frame) const {
 }
 
 bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found) {
-  return Perform(checks_end_, wrapper, arguments, found);
+  return !is_retired_ && Perform(checks_end_, wrapper, arguments, found);
 }
 
-// It is too late to try another plan, since earlier stores have been made.
-void Checklist::Store(size_t end, PyObject* computed, Findings& found) {
-  if (Perform(end, computed, {}, found)) return;
+// A call of native code has gone otherwise than in the trace, so the checklist is not used again.
+// Another plan can take over only if nothing has happened yet.
+bool Checklist::Store(size_t end, PyObject* computed, Findings& found) {
+  if (Perform(end, computed, {}, found)) return true;
+  is_retired_ = true;
+  const auto done = std::span(accesses_).subspan(checks_end_, found.next_access - checks_end_);
+  const bool is_first = std::ranges::count(done, Read::kCall, &Access::read) == 0;
+  if (is_first && end == early_end_ && found.unexpected == absent_) return false;
   const Ref error = Invoke(refuse_, FromInt(found.next_access), found.unexpected);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
   throw PythonError();
 }
 
-void Checklist::StoreEarly(PyObject* computed, Findings& found) {
-  Store(early_end_, computed, found);
+bool Checklist::StoreEarly(PyObject* computed, Findings& found) {
+  return Store(early_end_, computed, found);
 }
 
 Ref Checklist::StoreLate(PyObject* computed, Findings& found) {
@@ -381,7 +394,7 @@ Ref MakeChecklistType() {
   static PyMethodDef methods[] = {
       {"check", CheckForPython, METH_VARARGS,
        "Takes a wrapper and its flat arguments. Returns whether the checks pass, how many do, and "
-       "the findings or else the value that failed."},
+       "the findings or else the value that failed. The count is -1 if it is retired."},
       {"set_gate", SetGateForPython, METH_O, "Takes the JSON of the gate."},
       {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewChecklist)},

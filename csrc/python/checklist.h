@@ -52,10 +52,12 @@ class Checklist {
   // These take the values that the plan has computed for the stores. Early stores come before the
   // launches. Late ones come after them, and end with the wrapper's result. Neither repeats an
   // access that is already in `found`, as the early ones are after a trace.
-  void StoreEarly(PyObject* computed, Findings& found);
+  // StoreEarly returns false, having done nothing, if the call needs another trace.
+  bool StoreEarly(PyObject* computed, Findings& found);
   Ref StoreLate(PyObject* computed, Findings& found);
 
   size_t size() const { return value_count_; }
+  bool is_retired() const { return is_retired_; }
   bool stores() const { return checks_end_ < accesses_.size(); }
   std::span<const int32_t> inputs() const { return inputs_; }
   PlanTable& plans() { return plans_; }
@@ -130,7 +132,7 @@ class Checklist {
                     const Findings& found);
   PyObject* ValueOfMany(const Access& access, const Findings& found);
   PyObject* LookUpItem(size_t index, PyObject* container, PyObject* key);
-  void Store(size_t end, PyObject* computed, Findings& found);
+  bool Store(size_t end, PyObject* computed, Findings& found);
 
   Ref fields_;
   PyObject *absent_, *refuse_;
@@ -139,6 +141,7 @@ class Checklist {
   std::vector<Operand> operands_;
   std::vector<int32_t> inputs_;  // The values that follow the call's own arguments.
   size_t checks_end_, early_end_, value_count_ = 0;
+  bool is_retired_ = false;
   PlanTable plans_;
   std::shared_ptr<const Plan> gate_;
 };

@@ -51,7 +51,7 @@ Ref PythonHost::Execute(const Plan& plan) {
 Ref PythonHost::ExecuteWithStores(const Plan& plan, Checklist& checklist, Findings& found) {
   Begin(plan);
   const ResultNode* node = plan.result.data() + 1;
-  checklist.StoreEarly(MakeResult(plan, node), found);
+  if (!checklist.StoreEarly(MakeResult(plan, node), found)) return {};
   Launch(plan);
   return checklist.StoreLate(MakeResult(plan, node), found);
 }

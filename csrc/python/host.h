@@ -19,6 +19,7 @@ class PythonHost final : public Host {
   Ref Execute(const Plan& plan);
 
   // Runs a plan whose result is a pair: what it computes for the early stores, and for the late.
+  // Returns null, having done nothing, if the call needs another trace.
   Ref ExecuteWithStores(const Plan& plan, Checklist& checklist, Findings& found);
 
   Ref ExecuteInto(const Plan& plan);

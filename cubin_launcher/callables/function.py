@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
@@ -122,11 +121,43 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
         return self._plan_cache.explain()
 
 
+class _BoundMethod(functools.partial[Any]):
+    """A types.MethodType would not bind `compile`, and torch.compile takes one for Python code."""
+
+    func: Function[..., Any]
+
+    @property
+    def __self__(self) -> object:
+        return self.args[0]
+
+    @property
+    def ffi(self) -> tvm_ffi.Function:
+        return self.func._for(functools.partial(self.func._wrapper, *self.args)).ffi
+
+    def compile(self, arch: str | None, /, *args: object, **kwargs: object) -> list[Cubin]:
+        return self.func.compile(arch, *self.args, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("trace_count", "explain", "__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.func, name)
+
+    def __eq__(self, other: object) -> bool:
+        is_bound = isinstance(other, _BoundMethod)
+        return is_bound and other.func is self.func and other.__self__ is self.__self__  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.__self__)))
+
+    def __reduce__(self) -> Reduced:
+        return getattr, (self.__self__, self.func.__name__)
+
+
 class _Method(Function[_P, _R]):
     """A jit function whose first parameter is `self`. In a class, it is bound as a method is."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _BoundMethod(self, instance)
 
 
 class _Interpreted(Function[_P, _R]):

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # As the progress of a Mismatch, these come before that of any plan that was tried.
 _GATE_CLOSED, _CHECKLIST_FAILED = -3, -2
+_RETIRED = Mismatch(-2, "native code", "a call of native code has gone otherwise than before")
 _NOT_REPEATABLE = Mismatch(
     -4,
     "a store",
@@ -134,6 +135,10 @@ class JitPlans(PlanCache):
                 closed = gate if gate.inputs == outline else closed
                 continue
             holds, passed, values_found = group.checklist.native.check(self._wrapper, call.owners)
+            if passed < 0:  # It is retired, and an equal checklist must be able to take its place.
+                self._groups = {k: each for k, each in self._groups.items() if each is not group}
+                mismatches.append(_RETIRED)
+                continue
             if not holds:
                 is_closest = failed is None or passed >= failed[1]
                 failed = (group.checklist, passed, values_found) if is_closest else failed

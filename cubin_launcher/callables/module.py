@@ -23,6 +23,17 @@ class JitModule(Forwarding):
     _entry: Any  # The jit function. The shim calls it by this name.
     _wrapper: torch.nn.Module
 
+    def __init_subclass__(cls) -> None:
+        """Hides the class from the module's own hook, which may register it or want keywords."""
+
+    def __new__(cls, /, *args: object, **kwargs: object) -> Any:
+        """A module that makes another of its own class, as a slice does, gets a plain one."""
+        plain = next(base for base in cls.__mro__ if not issubclass(base, Forwarding))
+        return plain(*args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> torch.nn.Module:
+        return self._wrapper._replicate_for_data_parallel()
+
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if not torch.compiler.is_dynamo_compiling():
             native().call_through_entry(type(self))  # Later calls skip this frame.

@@ -1,5 +1,6 @@
 """Python's rules for attributes, restated so that each look-up that they make is guarded."""
 
+import sys
 import types
 import weakref
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from ..shim.loader import native
 from ..shim.objects import ABSENT
-from ..symbolic.scope import refuse
+from ..symbolic.scope import refuse_if_returning
 from . import contents, getters, kinds, stores, trust
 from .checklist import Read
 from .kinds import defined, is_a, is_fixed, type_of
@@ -99,7 +100,9 @@ def load_natively(state: State, method: Any, owner: Any, name: str) -> Any:
     if kind is super:
         return _load_from_super(state, owner, name)
     if kind is types.FrameType and name == "f_locals":
-        raise refuse("a frame's f_locals is read, which no guard can follow", "pass those values")
+        refuse_if_returning(
+            "a frame's f_locals is read, which no guard can follow", "pass those values"
+        )
     if kind is types.FrameType and name == "f_globals":
         return state.globals_of(owner.f_globals).seen
     if issubclass(kind, type):
@@ -108,6 +111,8 @@ def load_natively(state: State, method: Any, owner: Any, name: str) -> Any:
     if not (is_usual or issubclass(kind, types.ModuleType)):
         if known is None:
             return method(owner, name)
+        if name == "__dict__" and known.changed_keys:
+            raise stores.refuse_store(f"{known.label} is changed and its __dict__ is then read")
         return getters.ask(state, method, (owner, name), label=f"{known.label}.{name}")
 
     attribute = class_attribute(state, kind, name)
@@ -155,6 +160,8 @@ def _bound(state: State, attribute: Any, owner: Any, kind: type, name: str = "")
         )
     if is_a(attribute, (staticmethod, classmethod)):
         function = load(state, attribute, "__func__")
+        if is_a(attribute, classmethod) and is_a(function, property) and sys.version_info < (3, 13):
+            return _bound(state, function, kind, type_of(kind), name)
         return function if is_a(attribute, staticmethod) else types.MethodType(function, kind)
     known = None if owner is None else state.find(owner)
     if is_a(attribute, property) and owner is not None and attribute.fget is not None:
@@ -173,6 +180,8 @@ def _field(state: State, known: Known, descriptor: Any, name: str) -> Any:
         return reveal_class(state, known)
     if name == "__dict__" and not is_a(known.value, type):
         return own_attributes(state, known).seen  # type: ignore[union-attr]
+    if name == "__dict__" and known.changed_keys:
+        raise stores.refuse_store(f"{known.label} is changed and its __dict__ is then read")
     if is_a(known.value, type) and name in ("__name__", "__qualname__", "__module__", "__mro__"):
         return kinds.slot_value(descriptor, known.value)
     if (known, name) not in state.answers:

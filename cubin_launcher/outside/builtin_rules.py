@@ -1,7 +1,9 @@
 """Rules for the built-ins that reach into an object by name, or ask which object it is."""
 
+import abc
 import json
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -11,12 +13,13 @@ import torch
 
 from ..compat import torch_api
 from ..shim.objects import ABSENT
-from ..symbolic.numbers import Identity, Symbolic, SymInt
-from . import attributes, contents, getters, handover, kinds, logged, trust
+from ..symbolic.numbers import Identity, Symbolic, SymInt, pin
+from . import attributes, contents, getters, handover, kinds, logged, stores, trust
 from .checklist import Read
 from .kinds import container_base, defined, is_a, type_of
 from .logged import Reading, Text, fixed
 from .state import State
+from .trust import Trust
 
 # A rule takes the state and the call's arguments. NotImplemented leaves the call alone.
 _Rule = Callable[..., Any]
@@ -37,7 +40,9 @@ def _hasattr(state: State, owner: object, name: str) -> bool:
 
 
 def _setattr(state: State, owner: object, name: str, value: object = ABSENT) -> None:
-    if state.find(owner) is not None:
+    if owner is sys and name in ("stdout", "stderr"):  # It concerns only what is printed.
+        setattr(sys, name, stores.real(state, value))
+    elif state.find(owner) is not None:
         attributes.assign(state, owner, fixed(name), value)
     elif value is ABSENT:
         state.run(delattr, owner, fixed(name))
@@ -67,6 +72,7 @@ def get_item(state: State, owner: object, key: object) -> object:
     if known is not None:
         is_unread_array = kinds.has_buffer(owner) and known.snapshot is None
         if is_unread_array or type_of(owner) is types.MappingProxyType:
+            handover.check_unchanged(state, known, "native code")
             return getters.ask(state, operator.getitem, (owner, key), label=known.label_of(key))
     return by_method("__getitem__")(state, owner, key)
 
@@ -88,6 +94,8 @@ def _len(state: State, value: Any) -> object:
 
 def _bool(state: State, value: object = False) -> object:
     known = state.find(value)
+    for name in ("__bool__", "__len__") if trust.of(type_of(value)) is Trust.USERS else ():
+        attributes.class_attribute(state, type_of(value), name)
     return contents.truth(state, known) if known and has_plain_truth(value) else NotImplemented
 
 
@@ -109,6 +117,13 @@ def _type(state: State, *args: Any) -> object:
 
 def _isinstance(state: State, value: Any, classes: Any) -> bool:
     if not is_a(value, torch.Tensor):
+        if (
+            state.find(value)
+            and is_a(classes, abc.ABCMeta)
+            and classes not in type_of(value).__mro__
+        ):
+            # A protocol goes by attributes, and a class can be registered later.
+            return bool(getters.ask(state, isinstance, (value, classes)))
         return bool(state.run(isinstance, value, classes))
     known = state.known.get(id(value))
     for kind in logged.leaves(getattr(classes, "__args__", classes)):
@@ -143,7 +158,7 @@ def _id(state: State, value: object) -> object:
 def _hash(state: State, value: object) -> object:
     known = state.find(value)
     if known is not None and not is_a(defined(type_of(value), "__hash__"), types.FunctionType):
-        state.expect_identity(known.access)
+        pin(_id(state, value))
     return NotImplemented
 
 
@@ -205,7 +220,12 @@ def _copy_state(method: Any) -> _Rule:
 
 def _dir(state: State, owner: object) -> object:
     known = state.find(owner)
-    return NotImplemented if known is None else [*getters.ask(state, _names_of, (owner,))]
+    if known is None:
+        return NotImplemented
+    own = attributes.own_attributes(state, known)
+    if own is not None and own.changed_keys:
+        raise stores.refuse_store(f"{known.label} is changed and then read by dir()")
+    return [*getters.ask(state, _names_of, (owner,))]
 
 
 def _names_of(owner: object) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from .trust import Trust
 
 # These look at the frame that calls them, or run code that is observed by itself.
 _LEFT_ALONE = (super, globals, eval, exec, compile, __import__, __build_class__)
-_RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING)
+_RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING, Trust.SYSTEM)
 
 
 class CallingState(State):
@@ -21,7 +21,7 @@ class CallingState(State):
         return function(*args, **kwargs)
 
     def call(self, function: Any, /, *args: object, **kwargs: object) -> Any:
-        if not trust.only_emits(function):
+        if not trust.only_emits(function, kwargs.values()):
             if (resolved := self.resolve(function)) is function and trust.reads_text_unseen(
                 function
             ):
@@ -49,6 +49,8 @@ class CallingState(State):
             return self.resolve(attributes.load(self, function, "_wrapper"), is_discarded)
         if any(function is builtin for builtin in _LEFT_ALONE) or not callable(function):
             return function
+        if issubclass(kind, functools.partial) and kinds.is_native(kind, "__call__"):
+            return self._resolve_partial(function)
         if trust.is_ours(function) or kind is logged.Reading:
             return function
 
@@ -57,10 +59,12 @@ class CallingState(State):
             return function if trust.of(function) not in _RUN_NATIVELY else self._native(function)
         if is_a(method, (Forwarding, staticmethod, classmethod, functools.partialmethod)):
             return self.resolve(attributes.load(self, function, "__call__"), is_discarded)
-        if issubclass(kind, functools.partial):
-            return self._resolve_partial(function)
         if issubclass(kind, staticmethod):
             return self.resolve(attributes.load(self, function, "__func__"), is_discarded)
+        if issubclass(kind, type) and trust.of(function) is Trust.USERS:
+            attributes.class_attribute(self, function, "__new__")
+            if hasattr(function, "_field_defaults"):  # A named tuple's __new__ is not observed.
+                handover.opened(self, attributes.load(self, function, "_field_defaults"))
         is_python_class = issubclass(kind, type) and kinds.native_base(function) is object
         if is_python_class and trust.of(function) not in _RUN_NATIVELY:
             attributes.class_attribute(self, function, "__init__")

@@ -196,7 +196,7 @@ def _as_key(value: Any) -> Hashable:
     if issubclass(kind, float):
         return kind, struct.pack("d", value)
     if is_plain(value) or kind in (Read, Test):
-        return kind, repr(value) if kind is slice else value
+        return kind, value if kind.__hash__ and kind is not slice else repr(value)
     return id(value)
 
 
@@ -227,10 +227,11 @@ def _shown(value: Any) -> str:
 
 def _refuse_other_answer(notes: Sequence[_Note], place: int, answer: object) -> TraceError:
     note = notes[place]
+    before, now = note.expected or "fine", "raising" if answer is ABSENT else _shown(answer)
     return TraceError(
-        f"{note.line}: {note.label} was {note.expected} when the wrapper was traced and is now "
-        f"{_shown(answer)}, so it is a generator, a clock or other state in native code; call it "
-        "outside the jitted function, and pass its result"
+        f"{note.line}: {note.label} was {before} when the wrapper was traced and is now {now}, so "
+        "it is a generator, a clock or other state in native code; call it outside the jitted "
+        "function, and pass its result"
     )
 
 

@@ -20,6 +20,7 @@ from .logged import fixed, leaves
 from .state import Known, State
 
 _MAX_LENGTH = vars(collections.deque)["maxlen"]
+_FACTORY = vars(collections.defaultdict)["default_factory"]
 
 
 def is_keyed(known: Known) -> bool:
@@ -93,7 +94,7 @@ def entry(state: State, known: Known, key: Any) -> Any:
     if key not in known.entries:
         if known.library is not None and type_of(key) is str:
             value = _found_in(known.value, key)
-            if value is ABSENT or trust.is_definition(known.library, key, value):
+            if value is not ABSENT and trust.is_definition(known.library, key, value):
                 return value
         operand = key_operand(state, key)
         if operand is ABSENT:
@@ -169,6 +170,9 @@ def whole(state: State, known: Known) -> Any:
         label = f"{known.label}.maxlen"
         limit = state.access(Read.DESCRIPTOR, [known.access, _MAX_LENGTH], label, value.maxlen)
         state.expect(limit, Test.EQUAL, limit.value)
+    if is_a(value, collections.defaultdict):  # The copy has it too.
+        label = f"{known.label}.default_factory"
+        state.read(Read.DESCRIPTOR, [known.access, _FACTORY], label, value.default_factory)
     source = known.access
     if type_of(value) is not base:
         source = state.access(Read.CALL, [base.__iter__, source], known.label)
@@ -192,6 +196,13 @@ def whole(state: State, known: Known) -> Any:
     known.copy = copy
     state.add_alias(copy, known)
     return copy
+
+
+def iterable(state: State, known: Known) -> Any:
+    """Does as `whole`, but gives an unchanged set itself, since its copy may have another order."""
+    copy = whole(state, known)
+    is_unchanged = is_a(copy, (set, frozenset)) and not known.changed_keys
+    return known.value if is_unchanged and all(map(is_plain, items_of(copy))) else copy
 
 
 def change(known: Known, apply: Callable[[Any], object]) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import functools
 import types
 import warnings
@@ -26,8 +27,18 @@ class Ending(NamedTuple):
 
 def finish(state: State, returned: object) -> Ending:
     unseen.check_watched(state)
+    for value, before in state.handed_out:  # The wrapper may have put more into them since.
+        state.serves_one_call |= (
+            before is not None and before.state != unseen.snapshot_of(value).state
+        )
+        handover.hand_over(state, value, "code that may keep it")
+    for known in state.known.values():
+        if is_a(known.value, contextvars.ContextVar) and known.late_keys:
+            raise stores.refuse_store(f"{known.label} is left set to an object that the call made")
     result: Access | None = None
-    has_stores = bool(state.late_stores) or any(a.phase is Phase.EARLY for a in state.accesses)
+    has_stores = bool(state.late_stores) or any(
+        a.phase is Phase.EARLY and (a.is_store or a.test) for a in state.accesses
+    )
     if state.is_frozen:
         computed = logged.fixed(handover.opened(state, returned))
         _store_plain_values(state, warns=True)

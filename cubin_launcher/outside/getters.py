@@ -1,6 +1,7 @@
 """Guarding a read that only native code can make, by having each call make it again."""
 
 import contextlib
+import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -89,5 +90,12 @@ def ask_cache(
     is_changed = any(known.changed_keys for known in (*holders, *filter(None, dicts)))
     for known in holders if is_changed else ():
         state.hand_over(known.seen, "a cache")  # Its hash may depend on what was just stored in it.
+    code = getattr(inspect.unwrap(cached), "__code__", None)
+    names = {*code.co_names} if code else set()
+    for known in {*state.known.values()}:  # On a miss, its body reads what the wrapper has stored.
+        if names & known.late_keys:
+            raise stores.refuse_store(f"{known.label} is changed and then read by a cached helper")
+        is_changed |= bool(names & known.changed_keys)
+    is_changed |= "functools" in state.changed_natively  # By cache_clear().
     with unseen.noticing_changes(state):
         return ask(state, cached, args, kwargs, after_stores=is_changed, context=context)

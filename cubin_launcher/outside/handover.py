@@ -1,10 +1,12 @@
 """Preparing values for code whose reads are not observed."""
 
 import functools
+import gc
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from ..shim import objects
@@ -12,8 +14,8 @@ from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Symbolic, pin
 from ..symbolic.scope import refuse
-from . import attributes, contents, kinds, stores, trust, unseen
-from .checklist import Read, Test
+from . import attributes, contents, kinds, logged, stores, trust, unseen
+from .checklist import Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, items_of, type_of
 from .logged import Reading, Text, fixed, with_fixed_text
 from .state import Known, State
@@ -21,6 +23,14 @@ from .trust import Trust
 
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _VIEWS += (types.MappingProxyType,)
+_TRANSPARENT = {object, type, types.SimpleNamespace, types.ModuleType, types.FunctionType, *_VIEWS}
+_TRANSPARENT |= {types.MethodType, types.BuiltinFunctionType, functools.partial, int, float, str}
+_TRANSPARENT |= {bytes, property, staticmethod, classmethod}
+_PARTS = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+_PARTS |= {property: ("fget",), staticmethod: ("__func__",), classmethod: ("__func__",)}
 
 
 def map_items(value: Any, convert: Any) -> Any:
@@ -39,11 +49,25 @@ def is_native_iterator(value: object) -> bool:
     return kinds.is_native(type_of(value), "__next__")
 
 
-def refuse_iterator(known: Known) -> Exception:
-    return refuse(
-        f"{known.label} is a generator or an iterator, whose next value a plan would keep",
-        "advance it outside the jitted function, and pass the value",
-    )
+def _advance(state: State, known: Known) -> None:
+    """Allows it only for an iterator that native code has made for this call, as open() does."""
+    if known.access.phase is Phase.CHECKS:
+        raise refuse(
+            f"{known.label} is a generator or an iterator, whose next value a plan would keep",
+            "advance it outside the jitted function, and pass the value",
+        )
+    state.serves_one_call = True
+
+
+def check_unchanged(state: State, known: Known, reader: str) -> None:
+    """Refuses an object in which `reader` would miss one of the wrapper's own stores."""
+    own = state.answers.get((known, "__dict__"))
+    is_stale = bool(known.late_keys or (own and own.late_keys))
+    if type_of(known.value) in _VIEWS:  # A check reads it before any store is made.
+        viewed = (state.known.get(id(each)) for each in gc.get_referents(known.value))
+        is_stale = any(each and each.changed_keys for each in viewed)
+    if is_stale:
+        raise stores.refuse_store(f"{known.label} is changed and then read by {reader}")
 
 
 def opened(state: State, value: Any, done: dict[int, object] | None = None) -> Any:
@@ -58,6 +82,8 @@ def opened(state: State, value: Any, done: dict[int, object] | None = None) -> A
             guard_all(state, known.seen)
         if known is None and kind in _VIEWS:
             opened(state, [*value])
+        if kind is types.BuiltinFunctionType and container_base(value.__self__):
+            guard_all(state, value)  # Whoever gets the method may call it.
         return known.seen if known else value
     done = {} if done is None else done
     if (identity := id(known or value)) in done:
@@ -77,14 +103,23 @@ def opened(state: State, value: Any, done: dict[int, object] | None = None) -> A
 def _is_read_natively(known: Known) -> bool:
     value = known.value
     if is_native_iterator(value):
-        raise refuse_iterator(known)
+        return True
+    if is_a(value, torch.Tensor):
+        return False
     is_data = type_of(value) in _VIEWS or is_a(value, types.SimpleNamespace)
-    return is_data or (not is_a(value, torch.Tensor) and kinds.has_buffer(value))
+    return is_data or kinds.has_buffer(value) or has_hidden_state(value)
+
+
+def has_hidden_state(value: object) -> bool:
+    """Whether an object keeps something that neither its items nor its attributes show."""
+    return kinds.native_base(type_of(value)) not in _TRANSPARENT and not container_base(value)
 
 
 def for_unobserved(state: State, function: object, value: Any) -> Any:
     """Returns an argument for Python code that is not observed. Another package's may be a
     decorator that only hands its arguments on, so there containers are left as they are."""
+    if trust.home_of(function) == logged.__name__:
+        return value
     return opened(state, value) if trust.is_ours(function) else with_fixed_text(value)
 
 
@@ -118,6 +153,8 @@ class _Handover:
                 f"a tensor is given to {self._receiver}, whose work would drop out of the plan",
                 "do that outside the jitted function, or launch its kernel with cl.cuda_kernel",
             )
+        if type_of(value) is types.BuiltinFunctionType and container_base(value.__self__):
+            self.real(value.__self__)
         if is_a(value, tuple) and known is None:
             return stores.real(state, map_items(value, self.real))
         if id(known or value) not in self._done:
@@ -136,6 +173,10 @@ class _Handover:
             self._function(value)
         elif kind is types.MethodType:
             self.real((value.__func__, value.__self__))
+        elif issubclass(kind, type):
+            for name, item in [*vars(value).items()]:
+                if (plain := self.real(item)) is not item:
+                    setattr(value, name, plain)
         elif kind is slice:
             return slice(*self.real((value.start, value.stop, value.step)))
         elif issubclass(kind, functools.partial):
@@ -143,6 +184,9 @@ class _Handover:
             value.__setstate__(state)
         elif issubclass(kind, BaseException):
             value.args = self.real(value.args)
+        elif kind is numpy.ndarray and value.dtype == object:
+            for place, item in numpy.ndenumerate(value):
+                value[place] = self.real(item)
         elif kind in _VIEWS:
             self.real([*value])
         elif self._runs_it and is_a(value, types.GeneratorType):
@@ -157,11 +201,9 @@ class _Handover:
 
     def _outside(self, known: Known) -> None:
         state, value = self._state, known.value
-        if known.late_keys and self._receiver is not None:
-            what = f"{known.label} is changed and then given to {self._receiver}"
-            raise stores.refuse_store(what)
-        if is_native_iterator(value) and kinds.is_fixed(type_of(value)):
-            raise refuse_iterator(known)
+        check_unchanged(state, known, self._receiver or "native code")
+        if is_native_iterator(value):
+            _advance(state, known)
         if container_base(value):
             unseen.watch(state, known)
             for item in items_of(contents.whole(state, known)):
@@ -181,12 +223,16 @@ class _Handover:
             state.expect(found, Test.EQUAL, found.value)
         elif type_of(value) is types.FunctionType:
             self._function(value)
-        elif is_a(value, (types.MethodType, functools.partial)):
-            is_method = is_a(value, types.MethodType)
-            for name in ("__func__", "__self__") if is_method else ("func", "args", "keywords"):
+            self.real(self._optional(value, "__wrapped__"))
+        elif parts := _PARTS.get(kinds.native_base(type_of(value))):
+            for name in parts:
                 self.real(attributes.load(state, value, name))
         elif is_a(value, type):
             self._methods(value)
+        elif known.access.phase is Phase.CHECKS and not kinds.has_buffer(value):
+            is_code = is_a(value, (types.ModuleType, types.BuiltinFunctionType))
+            if has_hidden_state(value) or (_is_closed(value) and not is_code):
+                state.expect_identity(known.access)
         if not _is_closed(value):
             if own := attributes.own_attributes(state, known):
                 self.real(own.seen)
@@ -256,4 +302,4 @@ def _is_closed(value: object) -> bool:
         return True
     if objects.field_names(type_of(value)) or objects.is_constexpr(type_of(value)):
         return False
-    return trust.of(value) not in trust.OBSERVED or trust.is_stream(value)
+    return trust.of(value) not in (*trust.OBSERVED, Trust.PURE) or trust.is_stream(value)

@@ -15,6 +15,7 @@ import torch
 
 from ..shim.loader import native
 from ..shim.objects import ABSENT
+from ..symbolic.numbers import Identity, Symbolic, peek, pin
 from ..symbolic.scope import refuse
 from . import (
     attributes,
@@ -33,10 +34,14 @@ from .handover import opened
 from .kinds import container_base, defined, is_a, type_of
 from .logged import Reading, Text
 from .state import Known, State
+from .trust import Trust
 
 Afterwards = Callable[[types.FrameType], object] | None
 
+_NEEDING_PLAIN_NUMBERS = {"__hash__", "__index__", "__int__", "__float__"}
 _IN_PLACE = {"+=": "iadd", "-=": "isub", "*=": "imul", "&=": "iand", "|=": "ior", "^=": "ixor"}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC |= {"//": operator.floordiv, "%": operator.mod, "**": operator.pow}
 
 
 class _Proxy:
@@ -51,7 +56,7 @@ class _Proxy:
 _WORK = vars(_Proxy)["work"]
 for _name in ("getattribute", "setattr", "delattr", "getitem", "setitem", "delitem", "contains"):
     setattr(_Proxy, f"__{_name}__", lambda self, *args: _WORK.__get__(self)(*args))
-for _name in ("mod", *_IN_PLACE.values()):
+for _name in {*_IN_PLACE.values(), *(f.__name__ for f in _ARITHMETIC.values())}:
     setattr(_Proxy, f"__{_name}__", vars(_Proxy)["__getitem__"])
 
 
@@ -203,6 +208,18 @@ class Handlers:
 
         if state.find(owner) is not None:
             self._set(frame, at.top - 1, _Proxy(assign))
+        elif (
+            at.name == "__dict__" and at.top - at.end == 2 and state.find(self._get(frame, at.end))
+        ):
+            raise stores.refuse_store("an outside dict is made an object's __dict__")
+        else:
+            self._guard_methods(owner, "__setattr__")
+
+    def _guard_methods(self, value: object, *names: str) -> None:
+        """Python looks for these by itself, and a class may gain one later."""
+        if trust.of(type_of(value)) is Trust.USERS:
+            for name in names:
+                attributes.class_attribute(self._state, type_of(value), name)
 
     # Items and operators
 
@@ -251,6 +268,8 @@ class Handlers:
             self._set(frame, index, ready)
 
     def compare(self, frame: types.FrameType, at: Instruction) -> None:
+        for back in (2, 1):
+            self._guard_methods(self._get(frame, at.top - back), "__eq__")
         self._open(frame, at.top - 2)
         self._open(frame, at.top - 1)
 
@@ -268,8 +287,12 @@ class Handlers:
         elif at.name in _IN_PLACE and self._is_changed_in_place(left, f"__{_IN_PLACE[at.name]}__"):
             method = defined(type_of(left), f"__{_IN_PLACE[at.name]}__")
             self._set(frame, at.top - 2, _Proxy(functools.partial(state.call, method, left)))
-        elif is_a(right, Reading):  # What is computed from it can only be logged anyway.
-            self._set(frame, at.top - 2, left if is_a(left, Reading) else logged.for_logging(left))
+        elif is_a(right, Reading):
+            if is_a(left, Symbolic):  # Its own operators would take the reading for a number.
+                work = functools.partial(
+                    logged.computed_from_clock, _ARITHMETIC[at.name.rstrip("=")], left
+                )
+                self._set(frame, at.top - 2, _Proxy(work))
         elif not (is_a(left, Text) or is_a(right, Text)):
             self.compare(frame, at)
 
@@ -282,6 +305,7 @@ class Handlers:
 
     def test_truth(self, frame: types.FrameType, at: Instruction) -> None:
         value = self._get(frame, at.top - 1)
+        self._guard_methods(value, "__bool__", "__len__")
         if (known := self._state.known.get(id(value))) is None:
             return
         if builtin_rules.has_plain_truth(value):
@@ -298,7 +322,7 @@ class Handlers:
         known = self._state.known.get(id(value))
         if known is not None and kinds.is_native(type_of(value), "__iter__"):
             if container_base(value):
-                self._set(frame, index, contents.whole(self._state, known))
+                self._set(frame, index, contents.iterable(self._state, known))
             else:
                 self._open(frame, index)
 
@@ -318,7 +342,10 @@ class Handlers:
         state, index = self._state, at.end - 1
         if (function := self._get(frame, index)) is ABSENT:
             function = self._get(frame, index := index + 1)
-        if trust.only_emits(function) or self._writes_to_stream(frame, function, index, at):
+        given = (self._get(frame, place) for place in range(index + 1, at.top))
+        if trust.only_emits(
+            function, logged.leaves([*given]) if function is print else ()
+        ) or self._writes_to_stream(frame, function, index, at):
             for place in range(index + 1, at.top):
                 if (value := self._get(frame, place)) is not ABSENT:
                     self._set(frame, place, logged.for_logging(value))
@@ -345,7 +372,9 @@ class Handlers:
     def return_value(self, frame: types.FrameType, at: Instruction) -> None:
         """Native code that gets text from a method such as __repr__ copies it unseen."""
         value, caller = self._get(frame, at.top - 1), frame.f_back
-        if is_a(value, Text):
+        if is_a(value, Symbolic) and frame.f_code.co_name in _NEEDING_PLAIN_NUMBERS:
+            self._set(frame, at.top - 1, peek(value) if is_a(value, Identity) else pin(value))
+        elif is_a(value, Text):
             level = trust.of_module(caller and caller.f_globals.get("__name__"))
             if frame.f_code.co_name.endswith("__") or level not in trust.OBSERVED:
                 self._set(frame, at.top - 1, value.fixed())

@@ -1,6 +1,7 @@
 """Telling kinds of Python value apart, without running any code of the value's own."""
 
 import collections
+import datetime
 import decimal
 import fractions
 import functools
@@ -26,6 +27,7 @@ _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, types.Ellips
 _PLAIN |= {types.NotImplementedType, re.Pattern, decimal.Decimal, fractions.Fraction}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PosixPath}
 _PLAIN |= {types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType}
+_PLAIN |= {datetime.timedelta, datetime.date, types.UnionType, torch.finfo, torch.iinfo}
 _PLAIN_BASES = (numpy.number, numpy.bool_, numpy.dtype, numpy.ufunc)
 
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
@@ -143,6 +145,13 @@ def cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
+        return ABSENT
+
+
+def referent_of(proxy: Any) -> object:
+    try:
+        return proxy.__repr__.__self__
+    except (ReferenceError, AttributeError):
         return ABSENT
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import TraceError
 from ..symbolic.numbers import Symbolic, peek, pin
-from ..symbolic.scope import Scope, active_scope, refuse
+from ..symbolic.scope import Scope, active_scope, refuse, refuse_if_returning
 from .kinds import are_same, container_base, is_a, items_of, like, type_of
 
 
@@ -55,9 +55,16 @@ class Text(str):
         return str, (self.fixed(),)
 
 
+# These give text again, and cannot fail because of what the text is.
+_ONLY_RESHAPING = {"upper", "lower", "title", "strip", "lstrip", "rstrip", "replace", "zfill"}
+_ONLY_RESHAPING |= {"ljust", "rjust", "center"}
+
+
 def _using_text(name: str) -> Callable[..., object]:
     def method(text: Text, *args: object, **kwargs: object) -> object:
-        return getattr(text.fixed(), name)(*map(fixed, args), **kwargs)
+        if name in _ONLY_RESHAPING and not kwargs:
+            return Text.of(getattr(str, name), (text, *args))
+        return getattr(fixed(text), name)(*map(fixed, args), **kwargs)
 
     return method
 
@@ -68,12 +75,13 @@ for _name, _value in vars(str).items():
 
 
 class Reading:
-    """What a clock said, or something computed from that. It can only be logged."""
+    """What a clock said, or something computed from that. It can only be logged or stored."""
 
-    __slots__ = ("_source", "_value")
+    __slots__ = ("_origin", "_source", "_value")
 
-    def __init__(self, value: object, source: str) -> None:
-        self._value, self._source = value, source
+    def __init__(self, value: object, source: str, origin: object) -> None:
+        """`origin` is the access that reads the clock, or else (function, args, kwargs)."""
+        self._value, self._source, self._origin = value, source, origin
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,11 +90,11 @@ class Reading:
     def _refusal(self) -> TraceError:
         return refuse(
             f"the time from {self._source} is used, and a plan would keep it",
-            "only log it, or read the clock outside the jitted function and pass the time",
+            "only log or store it, or read the clock outside the jitted function and pass the time",
         )
 
     def __getattr__(self, name: str) -> Reading:
-        return Reading(getattr(self._value, name), self._source)
+        return computed_from_clock(getattr, self, name)
 
     @classmethod
     def __torch_function__(cls, _: object, __: object, args: Any = (), kwargs: Any = None) -> None:
@@ -95,7 +103,8 @@ class Reading:
 
 def computed_from_clock(function: Callable[..., Any], *args: object, **kwargs: object) -> Reading:
     source = next(leaf for leaf in leaves((args, kwargs)) if type_of(leaf) is Reading)._source
-    return Reading(function(*for_logging(args), **for_logging(kwargs)), source)
+    value = function(*for_logging(args), **for_logging(kwargs))
+    return Reading(value, source, (function, *_copied((args, kwargs), lambda leaf: leaf)))
 
 
 def _computing(name: str, *, reflected: bool = False) -> Callable[..., object]:
@@ -155,7 +164,9 @@ def _logged_leaf(value: Any) -> object:
 
 def _fixed_leaf(value: Any) -> object:
     if is_a(value, torch.Tensor):
-        raise refuse("a tensor is turned into text, which reads its data", "only log that text")
+        refuse_if_returning(
+            "a tensor is turned into text, which reads its data", "only log that text"
+        )
     return (
         pin(fixed(value)) if type_of(value) in (Text, Reading) or is_a(value, Symbolic) else value
     )

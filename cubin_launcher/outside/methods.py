@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..shim.objects import ABSENT
-from . import attributes, contents, handover, kinds, stores
+from . import attributes, contents, handover, kinds, stores, unseen
 from .kinds import container_base, is_a, items_of, type_of
 from .state import Known, State
 
@@ -71,6 +71,15 @@ def _contains(state: State, known: Known, key: object) -> bool:
     return contents.entry(state, known, key) is not ABSENT
 
 
+def _pop_any(state: State, known: Known) -> object:
+    """Which member comes out depends on the real set's past, so only that set can be asked."""
+    if known.late_keys:
+        raise stores.refuse_store(f"{known.label} is changed and then popped from")
+    member = set.pop(known.value)
+    unseen.forget(state, known)
+    return member
+
+
 def _get_item(state: State, known: Known, index: object) -> object:
     if not isinstance(index, int) or type_of(index) is bool:
         return NotImplemented
@@ -106,6 +115,7 @@ _DICT: dict[str, _Rule] = {
     "move_to_end": _move_to_end,
 }
 _SET: dict[str, _Rule] = {
+    "pop": _pop_any,
     **_ANY,
     "__contains__": _contains,
     "add": lambda state, known, key: contents.set_entry(state, known, key, True),
@@ -141,6 +151,8 @@ def call_method(
     copy = handover.opened(state, known.seen) if name in COMPARING else contents.whole(state, known)
     if name not in ("__setitem__", "insert", "appendleft"):  # Those only keep what they are given.
         args = handover.opened(state, args)
+    if callable(kwargs.get("key")):
+        kwargs = {**kwargs, "key": state.resolve(kwargs["key"])}
     return call_on_copies(state, method, (copy, *args), kwargs)
 
 

@@ -3,6 +3,7 @@
 import _thread
 import contextvars
 import functools
+import io
 import logging
 import operator
 import queue
@@ -32,7 +33,7 @@ from . import (
     trust,
     unseen,
 )
-from .checklist import Test
+from .checklist import Phase, Test
 from .handover import hand_over, opened
 from .kinds import container_base, is_a, type_of
 from .logged import Reading
@@ -44,7 +45,7 @@ _Kwargs = dict[str, Any]
 
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _LOCKS = (_thread.LockType, type(threading.RLock()))
-_SIGNALS = (threading.Event, threading.Barrier, queue.Queue, queue.SimpleQueue)
+_SIGNALS = (threading.Event, threading.Barrier, threading.Semaphore, queue.Queue, queue.SimpleQueue)
 _GETTER_OBJECTS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 # These keep their arguments or look at their types, and never into them.
@@ -66,6 +67,7 @@ _STATE_GETTERS |= {"isEnabledFor", "getEffectiveLevel"}
 _HARMLESS = {("sys", name) for name in ("intern", "exc_info", "exception", "getrecursionlimit")}
 _HARMLESS |= {("sys", f"{verb}{tool}") for verb in ("get", "set") for tool in ("trace", "profile")}
 _HARMLESS |= {("posix", "fspath"), ("gc", "collect")}
+_NUMPYS_FILE_ACCESS = {"load", "loadtxt", "fromfile", "genfromtxt", "save", "savez", "savetxt"}
 _SCALARS = (int, float, str, bytes, bytearray, memoryview)
 
 
@@ -104,14 +106,24 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
             return answer
         if function in _ONLY_KEEPING:
             return state.run(function, *args, **kwargs)
+    if state.find(function) and trust.of(function) is Trust.PURE:
+        handover.guard_all(state, function)  # It may be an object with state, as a polynomial is.
     if trust.is_clock(function) and not _is_given_a_time(function, args):
-        return Reading(function(*logged.for_logging(args), **kwargs), f"{function.__name__}()")
+        return _read_clock(state, function, args, kwargs)
     is_drawing = trust.is_generator(function) or trust.draws_at_random(function)
     is_given_one = any(map(trust.is_generator, args[:1]))
     if is_drawing or (is_given_one and _home_of(function) not in trust.GENERIC_MODULES):
         return _use_generator(state, function, args, kwargs)
     if is_a(function, _GETTER_OBJECTS):
-        return builtin_rules.call_getter_object(state, function, *args)
+        return builtin_rules.call_getter_object(state, handover.guard_all(state, function), *args)
+    if _is_native_class(function) and issubclass(function, weakref.ref) and args:
+        # A subclass may look at the object later, or go by its id.
+        known = state.find(args[0])
+        return state.run(function, known.value, *args[1:], **kwargs) if known else NotImplemented
+    if function is print and is_a(file := kwargs.get("file"), io.IOBase) and not state.find(file):
+        return print(*hand_over(state, args, "a file"), **kwargs)
+    if function is io.StringIO or function is io.BytesIO:
+        return function(*hand_over(state, args, "a file"), **kwargs)
     if is_a(function, weakref.ref):
         return getters.ask(state, _follow, (function,)) if state.find(function) else function()
     return NotImplemented
@@ -128,14 +140,19 @@ def _call_by_module(
     if trust.is_ours(function) or type_of(function) is objects.LRU_CACHE:
         return function(*args, **kwargs)
     if args and is_a(args[0], logging.Logger):
-        state.adopt(args[0])  # It may have come from getLogger.
+        state.adopt(args[0])  # It may be one of the library's own.
     is_outside = all(kinds.is_plain(first) or state.find(first) for first in args[:1])
     if name in _STATE_GETTERS and is_outside and level not in (Trust.USERS, Trust.PURE):
         return _ask(state, function, args, kwargs)
+    if level is Trust.SYSTEM or (level is Trust.PURE and name in _NUMPYS_FILE_ACCESS):
+        state.serves_one_call = True
+        return _watching(state, function, *hand_over(state, (args, kwargs), home))
     if level is Trust.THREADS:
         return _call_threading(state, function, args, kwargs, is_discarded)
     is_generic = home in trust.GENERIC_MODULES and _is_pythons_own(function)
-    if is_generic or level is Trust.PURE:
+    owner = args[0] if args and is_a(function, _DESCRIPTORS) and state.find(args[0]) else None
+    is_stateful = handover.has_hidden_state(owner) and not kinds.has_buffer(owner)
+    if is_generic or (level is Trust.PURE and not (owner is not None and is_stateful)):
         if any(type_of(leaf) is Reading for leaf in logged.leaves((args, kwargs))):
             return logged.computed_from_clock(function, *args, **kwargs)
         if is_generic and getattr(function, "__objclass__", None) not in _SCALARS:
@@ -143,8 +160,24 @@ def _call_by_module(
         args, kwargs = hand_over(state, (_listed(state, args), kwargs), home.lstrip("_"))
         return _watching(state, function, args, kwargs)
     if level is Trust.LOGGING or (home, name) in _HARMLESS:
-        return function(*logged.for_logging(args), **kwargs)
+        answer = function(*logged.for_logging(args), **kwargs)
+        if is_a(answer, logging.Logger):
+            state.adopt(answer)
+        return answer
     return _repeat(state, function, args, kwargs, is_discarded)
+
+
+def _read_clock(state: State, clock: Any, args: _Args, kwargs: _Kwargs) -> Reading:
+    """Later calls read the clock only if the time ends up in a store."""
+    label, value = f"{clock.__name__}()", clock(*logged.for_logging(args), **kwargs)
+    builder = stores.Builder(state, Phase.EARLY, state.early_values)
+    access = builder.call(clock, args, kwargs, label)
+    access.value = value
+    return Reading(value, label, access)
+
+
+def _subclasses_of(kind: type) -> tuple[type, ...]:
+    return tuple(type.__subclasses__(kind))
 
 
 def _follow(reference: weakref.ref[Any]) -> object:
@@ -167,7 +200,7 @@ def _is_pythons_own(function: Any) -> bool:
     """An extension's class says that it is from `builtins` if it names no module."""
     kind = function if is_a(function, type) else type_of(function)
     kind = getattr(function, "__objclass__", kind)
-    return function not in (input, breakpoint) and kinds.is_fixed(kinds.native_base(kind))
+    return function not in (input, breakpoint, print) and kinds.is_fixed(kinds.native_base(kind))
 
 
 def _listed(state: State, args: _Args) -> _Args:
@@ -195,6 +228,16 @@ def _call_method(state: State, method: Any, args: _Args, kwargs: _Kwargs) -> Any
             return attributes.assign_natively(state, method, known, rest[0], value)
         if container_base(known.value) and method.__objclass__ is not object:
             return methods.call_method(state, known, method, tuple(rest), kwargs)
+    if type_of(owner) is objects.LRU_CACHE and name in ("cache_clear", "cache_info"):
+        return _repeat(state, method, args, kwargs, is_discarded=name == "cache_clear")
+    if is_a(owner, _LOCKS) and known is not None and (name == "locked" or rest or kwargs):
+        state.serves_one_call |= "acquire" in name or name == "locked"  # It may be someone else's.
+    if name == "__call__" and is_a(owner, weakref.ref) and known is not None:
+        return getters.ask(state, method, args)
+    if name == "__subclasses__":
+        return [*getters.ask(state, _subclasses_of, args)]
+    if is_a(owner, (io.StringIO, io.BytesIO)) and known is None:
+        return method(*hand_over(state, args, "a file"), **kwargs)
     if is_a(owner, _LOCKS) or (is_a(owner, contextvars.ContextVar) and known is None):
         return method(*args, **kwargs)
     if is_a(owner, contextvars.ContextVar):
@@ -220,8 +263,8 @@ def _call_generic(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> 
             return state.resolve(value)
         if is_shallow and known is not None and container_base(value):
             is_usual = kinds.is_native(type_of(value), "__iter__")
-            return contents.whole(state, known) if is_usual else value
-        if known is None and is_shallow:
+            return contents.iterable(state, known) if is_usual else value
+        if known is None and is_shallow and not callable(value):
             return value
         if known is None and handover.is_native_iterator(value) and isinstance(place, int):
             return _opening(state, value)
@@ -253,8 +296,15 @@ def _use_context_variable(state: State, known: Any, method: Any, args: list[Any]
     own = known.entries.get(None, ABSENT)
     if method.__name__ not in ("set", "reset"):
         return getters.ask(state, method, (known.seen, *args)) if own is ABSENT else own
-    if not stores.is_early(state, args[0]):
-        raise stores.refuse_store(f"{known.label} is set to an object that the call has made")
+    # An object that the call has made is never really set, and must be gone again by the end.
+    if method.__name__ == "set" and (known.late_keys or not stores.is_early(state, args[0])):
+        known.late_keys.add(token := object())
+        known.entries[None], known.entries[id(token)] = args[0], own
+        return token
+    if args[0] in [*known.late_keys]:
+        known.late_keys.remove(args[0])
+        known.entries[None] = known.entries[id(args[0])]
+        return None
     access = stores.repeat(
         state, f"{known.label}.{method.__name__}(...)", method, (known.seen, *args)
     )
@@ -323,14 +373,20 @@ def _repeat(state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discar
     receiver = f"the native function {known.label if known else getattr(function, '__name__', '')}"
     label = getters.label_of(state, function, args)
 
+    given = [state.find(value) for value in (*args, *kwargs.values())]
+    is_about_own_object = any(each and each.access.phase is not Phase.CHECKS for each in given)
+
     def prepare(value: object) -> object:
         is_simple = stores.is_early(state, value) and not state.find(value)
         has_tensor = any(is_a(leaf, torch.Tensor) for leaf in logged.leaves(value))
-        if is_discarded and is_simple and not has_tensor:
+        if is_discarded and is_simple and not (has_tensor or is_about_own_object):
             return value  # Each call can pass its own numbers.
         if handover.is_native_iterator(value) and state.find(value):
             return value  # A file.
-        return hand_over(state, value, receiver)
+        real = hand_over(state, value, receiver)
+        if container_base(real) in (list, dict, set) and not state.find(real):
+            state.handed_out.append((real, unseen.snapshot_of(real)))
+        return real
 
     args = tuple(map(prepare, _listed(state, args)))
     kwargs = {name: prepare(value) for name, value in kwargs.items()}

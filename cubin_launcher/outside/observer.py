@@ -5,6 +5,7 @@ or a coverage tool gets its own events either way.
 """
 
 import contextlib
+import enum
 import inspect
 import os
 import sys
@@ -14,19 +15,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import triton
 
 from .. import locks
 from ..compat import torch_api
 from ..errors import Error
 from ..shim.loader import native
 from ..user_code import refusal
-from . import attributes, bytecode, contents, kinds, trust
+from . import attributes, bytecode, contents, handover, kinds, trust
 from .calls import CallingState
 from .instructions import Afterwards, Handlers
 from .state import State
 from .trust import Trust
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A method of such an outside object is observed, whichever code calls or defines it.
+_STATEFUL = (torch.nn.Module, enum.Enum, triton.Config)
+_INSPECTING = {"getmembers", "getattr_static", "unwrap"}
 _ON_BEHALF = CallingState.run.__code__
 
 
@@ -77,9 +82,9 @@ def _on_start(frame: types.FrameType) -> None:
     # Library code that this package calls for its own ends is no part of the wrapper.
     is_wrappers = level is Trust.USERS or _is_observed(frame.f_back)
     first = native().frame_item(frame, 0) if code.co_argcount else None
-    if level is Trust.USERS or (
-        level is Trust.LIBRARY and (is_wrappers or _is_module(state, first))
-    ):
+    is_about_state = id(first) in state.known and kinds.is_a(first, _STATEFUL)
+    is_library = level is Trust.LIBRARY or (is_about_state and level is Trust.UNOBSERVED)
+    if level is Trust.USERS or (is_library and (is_wrappers or is_about_state)):
         _frames[id(frame)] = _Observed(code)
         _events.follow(frame)
         is_special = code.co_name.startswith("__") and code.co_name.endswith("__")
@@ -91,13 +96,10 @@ def _on_start(frame: types.FrameType) -> None:
     elif is_wrappers and level is Trust.UNOBSERVED:
         state.is_ignoring_call = "importlib" in frame.f_globals["__name__"]
         state.has_entered_autocast |= code is torch_api.ENTER_AUTOCAST
-        if not code.co_flags & inspect.CO_GENERATOR:
+        if code.co_name in _INSPECTING:
+            handover.guard_all(state, first)
+        elif not code.co_flags & inspect.CO_GENERATOR:
             _copy_containers(state, frame)
-
-
-def _is_module(state: State, value: object) -> bool:
-    """Whether this is an outside torch module, which an unobserved decorator may have called."""
-    return id(value) in state.known and kinds.is_a(value, torch.nn.Module)
 
 
 def _copy_containers(state: State, frame: types.FrameType) -> None:
@@ -112,7 +114,8 @@ def _on_instruction(frame: types.FrameType, offset: int | None = None) -> None:
     if state is None or entry is None or entry.code is not frame.f_code:
         return
     offset = frame.f_lasti if offset is None else offset
-    state.is_ignoring_call = False
+    if offset not in entry.span[1:]:  # Otherwise it is the rest of the same instruction.
+        state.is_ignoring_call = False
     if (afterwards := entry.afterwards) is not None and offset not in entry.span[1:]:
         entry.afterwards = None
         if offset == entry.span.stop:  # Otherwise the instruction has raised.

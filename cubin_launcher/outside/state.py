@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 import sys
 import types
 import weakref
@@ -24,7 +25,7 @@ from ..shim import objects
 from ..shim.objects import ABSENT
 from ..specs import TensorSpec
 from ..user_code import user_line
-from . import trust
+from . import kinds, trust
 from .checklist import Access, Phase, Read, Test, as_written, weakly
 from .kinds import are_same, cell_value, is_a, is_fixed, is_plain, like, type_of
 from .logged import Text
@@ -33,6 +34,8 @@ from .trust import Trust
 # A longer tuple of plain values is compared as a whole, until it is first found changed.
 _MAX_ITEMS_TO_OPEN = 16
 
+_SCALAR_BASES: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}
+_SCALAR_BASES[bytes] = bytes.hex
 _DEFAULTS = [vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")]
 _OWNER, _NAME = (vars(types.BuiltinFunctionType)[name] for name in ("__self__", "__name__"))
 
@@ -112,6 +115,7 @@ class State(abc.ABC):
         self.seeded: list[object] = []  # The random generators that the wrapper has made.
         self.early_values: list[object] = []  # What the plan must compute for the early stores.
         self.late_stores: list[LateStore] = []
+        self.handed_out: list[tuple[object, Any]] = []  # Objects of the call's, with a snapshot.
         self.watched: list[Known] = []
         self._kept: list[object] = []  # No id in the tables above may be given out again.
         self.is_ignoring_call = (
@@ -188,6 +192,9 @@ class State(abc.ABC):
             return self.note_origin(access, self._see_tuple(access, varies))
         elif is_plain(value):
             return self._see_plain(access, varies)
+        elif kind in weakref.ProxyTypes and (referent := kinds.referent_of(value)) is not ABSENT:
+            self.expect_type(access)
+            return self.read(Read.CALL, [kinds.referent_of, access], access.label, referent)
         elif objects.is_array(value):
             return self._see_array(access)
         else:
@@ -343,6 +350,17 @@ class State(abc.ABC):
             self.adopt(kind)
         else:
             self.expect_type(access)
+            is_closed = trust.of(kind) not in (*trust.OBSERVED, Trust.LOGGING, Trust.THREADS)
+            if (
+                is_closed
+                and access.phase is Phase.CHECKS
+                and not (is_anchor or kinds.is_fixed(kind) or _is_tritons_data(value))
+            ):
+                self.expect_identity(access)  # Its methods read it unobserved.
+            for base, convert in _SCALAR_BASES.items():
+                if issubclass(kind, base):
+                    found = self.access(Read.CALL, [convert, access], access.label, convert(value))
+                    self.expect(found, Test.EQUAL, found.value)
 
     def _see_function(self, access: Access) -> None:
         """Checks a function by its code, so that closures and reloaded copies can share a plan."""
@@ -408,6 +426,11 @@ def _is_known_by_identity(value: object) -> bool:
         type_of(value)
     )
     return (is_code and trust.of(value) is Trust.UNOBSERVED) or type_of(value) is objects.LRU_CACHE
+
+
+def _is_tritons_data(value: object) -> bool:
+    """Whether it is a config, a layout or the like, whose attributes are guarded when used."""
+    return trust.home_of(value).startswith("triton") or is_a(value, (Forwarding, functools.partial))
 
 
 def _holds_users_callable(cell: types.CellType) -> bool:

@@ -6,10 +6,13 @@ so that no other thread can find a symbolic value in it. Meanwhile only the wrap
 """
 
 import collections
+import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from ..shim.loader import native
@@ -18,11 +21,20 @@ from ..symbolic.numbers import Symbolic, settle
 from ..symbolic.scope import refuse
 from ..user_code import user_line
 from . import kinds, trust, unseen
-from .checklist import Access, Phase, Read
+from .checklist import Access, Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, items_of, type_of
-from .logged import Reading, Text, fixed, for_logging
+from .logged import Reading, Text, for_logging
 from .state import Known, LateStore, State
 from .trust import Trust
+
+_BUILT_BY_RULES: tuple[type, ...] = (
+    types.FunctionType,
+    types.MethodType,
+    functools.partial,
+    slice,
+    BaseException,
+)
+_BUILT_BY_RULES += (weakref.ref,)
 
 
 def is_early(state: State, value: Any) -> bool:
@@ -41,15 +53,22 @@ def is_library_definition(value: Any) -> bool:
     return is_free_builtin or trust.home_of(value).startswith("triton.language")
 
 
+def _is_plain_array(value: Any) -> bool:
+    return type_of(value) is numpy.ndarray and value.base is None and not value.dtype.hasobject
+
+
 def is_opaque(state: State, value: object) -> bool:
     """Whether a value that the call has made is one that a plan cannot make again."""
-    is_function = is_a(value, (types.FunctionType, types.MethodType, slice))
-    return not (is_function or state.tracer.is_traced(value) or can_be_built(value))
+    has_rule = is_a(value, _BUILT_BY_RULES) or _is_plain_array(value)
+    return not (has_rule or state.tracer.is_traced(value) or can_be_built(value))
 
 
 def keep_for_this_call(state: State, value: object) -> object:
     """Prepares an opaque object for being stored. If a cache keeps it, the next trace finds it."""
+    if kinds.is_native(type_of(value), "__next__") and trust.home_of(value) != "_io":
+        raise refuse_store("a new generator or iterator is stored")
     state.serves_one_call = True
+    state.handed_out.append((value, None))
     return state.hand_over(value, "an object that is stored outside")
 
 
@@ -74,14 +93,14 @@ def repeat(
     kwargs: Mapping[str, object] = types.MappingProxyType({}),
 ) -> Access:
     """Makes a call now, and has each later call of the plan make it too."""
-    # A frozen trace needs no operands, and may therefore store a clock's reading.
-    given = () if state.is_frozen else (function, *args, *kwargs.values())
-    builder = Builder(state, Phase.EARLY, state.early_values)
-    operands = [builder.operand(value) for value in given]
-    named = {name: real(state, value) for name, value in kwargs.items()}
-    answer = real(state, function)(*(real(state, value) for value in args), **named)
-    access = builder.add(Read.CALL, operands, label)
-    access.value, access.keywords, access.is_store = answer, tuple(kwargs), True
+    access = Builder(state, Phase.EARLY, state.early_values).call(function, args, kwargs, label)
+    access.is_store, named = True, {name: real(state, value) for name, value in kwargs.items()}
+    try:
+        access.value = real(state, function)(*(real(state, value) for value in args), **named)
+    except Exception:
+        access.value = ABSENT
+        state.expect(access, Test.IS, ABSENT)  # The wrapper may count on the exception.
+        raise
     return access
 
 
@@ -151,6 +170,19 @@ class Builder:
             self._built[id(value)] = value, self._build(value)
         return self._built[id(value)][1]
 
+    def call(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        label: str = "",
+    ) -> Access:
+        # A frozen trace repeats nothing, so nothing needs to be built for it.
+        given = () if self._state.is_frozen else (function, *args, *kwargs.values())
+        access = self.add(Read.CALL, [self.operand(value) for value in given], label)
+        access.keywords = tuple(kwargs)
+        return access
+
     def _call(self, function: object, *values: object) -> Access:
         return self.add(Read.CALL, [function, *values])
 
@@ -165,8 +197,20 @@ class Builder:
             return state.origins[id(value)][0]
         if kind is Text and not any(map(state.tracer.is_traced, value.operands)):
             return self._call(value.function, *map(self.operand, value.operands))
-        if kind in (Text, Reading):
-            return fixed(value)
+        if kind is Text:
+            return value.fixed()
+        if kind is Reading:
+            is_computed = type_of(value._origin) is tuple
+            return self.call(*value._origin) if is_computed else value._origin
+        if kind is weakref.ref and value() is not None and value.__callback__ is None:
+            return self.call(kind, (value(),), {})
+        if kind is functools.partial:
+            return self.call(kind, (value.func, *value.args), value.keywords)
+        if is_a(value, BaseException):
+            made = self.call(kinds.native_base(kind).__new__, (kind, *value.args), {})
+            return self.add(Read.VALUE, [made, *self._attributes(value, made)])
+        if _is_plain_array(value):
+            return self._call(numpy.ndarray.copy, value.copy("K"), "K")
         if kind is types.MethodType:
             return self._call(kind, self.operand(value.__func__), self.operand(value.__self__))
         if kind is slice:
@@ -216,14 +260,16 @@ class Builder:
             steps.append(
                 self._call(list.extend if base is list else kinds.refill, made, self._tuple(items))
             )
+        # An access that nothing needs is dropped, so the finished value names those that fill it.
+        return self.add(Read.VALUE, [made, *steps, *self._attributes(value, made)])
+
+    def _attributes(self, value: object, made: Access) -> Iterator[Access]:
         if attributes := native().attributes_of(value):
             own = self.add(Read.ATTRIBUTES, [made])
-            steps.append(self._call(kinds.refill, own, self._tuple(items_of(attributes))))
-        for slot in _slots(kind):
+            yield self._call(kinds.refill, own, self._tuple(items_of(attributes)))
+        for slot in _slots(type_of(value)):
             if (item := kinds.slot_value(slot, value)) is not ABSENT:
-                steps.append(self._call(type(slot).__set__, slot, made, self.operand(item)))
-        # An access that nothing needs is dropped, so the finished value names those that fill it.
-        return self.add(Read.VALUE, [made, *steps])
+                yield self._call(type(slot).__set__, slot, made, self.operand(item))
 
 
 def _slots(kind: type) -> list[Any]:
@@ -235,8 +281,9 @@ def can_be_built(value: object) -> bool:
     """Whether an object is nothing but its class, its items and its attributes."""
     base = kinds.native_base(type_of(value))
     is_transparent = base in (object, types.SimpleNamespace) or container_base(value) is not None
-    is_observed = trust.of(value) in trust.OBSERVED
-    return is_transparent and is_observed and not is_a(value, type)
+    # Unobserved code's callables, such as kernels, hold locks and caches.
+    is_data = trust.of(value) is Trust.UNOBSERVED and not callable(value)
+    return is_transparent and (trust.of(value) in trust.OBSERVED or is_data)
 
 
 def refuse_store(what: str) -> Exception:

@@ -2,10 +2,13 @@
 
 import _random
 import enum
+import io
 import os
+import pprint
 import sys
 import time
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,6 +28,7 @@ class Trust(enum.Enum):
     LOGGING = enum.auto()  # It runs at trace time alone.
     PURE = enum.auto()  # It is given plain values, and its answer depends on nothing else.
     THREADS = enum.auto()
+    SYSTEM = enum.auto()  # It deals with files and processes, so a plan that uses it is not kept.
 
 
 OBSERVED = (Trust.USERS, Trust.LIBRARY)
@@ -33,17 +37,18 @@ OBSERVED = (Trust.USERS, Trust.LIBRARY)
 _MODULES = {
     Trust.UNOBSERVED: (
         *("cubin_launcher", "einops", "abc", "enum", "typing", "importlib", "inspect"),
-        *("_frozen_importlib", "_frozen_importlib_external", "_weakrefset", "traceback"),
+        *("_frozen_importlib", "_frozen_importlib_external", "traceback"),
         *torch_api.UNOBSERVED_MODULES,
         *triton_api.UNOBSERVED_MODULES,
     ),
-    Trust.LOGGING: ("logging", "warnings", "_warnings", "_py_warnings", "pprint"),
+    Trust.LOGGING: ("logging", "warnings", "_warnings", "_py_warnings"),
     Trust.PURE: (
         *("numpy", "json", "_json", "re", "_sre", "_struct", "_string", "_codecs", "_ctypes"),
         *("decimal", "_decimal", "_statistics", "cmath", "unicodedata", "binascii", "zlib"),
         *("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "_sha3"),
         *("datetime", "_datetime", "array", "_typing", "_abc", "textwrap"),
     ),
+    Trust.SYSTEM: ("subprocess", "tempfile", "glob"),
     Trust.THREADS: ("threading", "_thread", "queue", "_queue", "concurrent"),
 }
 _BY_NAME = {name: trust for trust, names in _MODULES.items() for name in names}
@@ -53,8 +58,8 @@ _BY_NAME = {name: trust for trust, names in _MODULES.items() for name in names}
 GENERIC_MODULES = {"builtins", "math", "itertools", "operator", "_operator", "functools", "types"}
 GENERIC_MODULES |= {"_functools", "collections", "_collections", "_heapq", "_bisect", "weakref"}
 
-_EMITTERS = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log", "pp"}
-_EMITTERS |= {"pprint", "warn_explicit", "simplefilter", "filterwarnings"}
+_EMITTERS = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log"}
+_EMITTERS |= {"warn_explicit", "simplefilter", "filterwarnings"}
 
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime"}
 _CLOCKS |= {f"{name}_ns" for name in _CLOCKS}
@@ -110,8 +115,10 @@ def is_definition(module: str, name: str, value: object) -> bool:
     if is_a(value, (types.ModuleType, torch.dtype, torch.memory_format, torch.layout)):
         return True
     if is_plain(value):
-        has_settings = module.partition(".")[0] in ("torch", "triton", "builtins")
-        return not has_settings or name.isupper() or name.startswith("__")
+        has_settings = module.partition(".")[0] in ("torch", "triton")
+        return module != "builtins" and (
+            not has_settings or name.isupper() or name.startswith("__")
+        )
     return callable(value) or is_stream(value) or of(value) in (Trust.UNOBSERVED, Trust.LOGGING)
 
 
@@ -124,9 +131,11 @@ def _bound_to(function: Any) -> object:
     return function.__self__ if is_bound else ABSENT
 
 
-def only_emits(function: Any) -> bool:
+def only_emits(function: Any, arguments: Iterable[object]) -> bool:
     """Whether a call does nothing but print, log or warn."""
-    if function is print or is_stream(_bound_to(function)):
+    if function is print:  # Printing to a file is a store.
+        return all(is_stream(value) or not is_a(value, io.IOBase) for value in arguments)
+    if is_stream(_bound_to(function)) or function is pprint.pprint or function is pprint.pp:
         return True
     return of(function) is Trust.LOGGING and getattr(function, "__name__", "") in _EMITTERS
 

@@ -52,7 +52,7 @@ def check_watched(state: State) -> None:
     for known in state.watched:
         before, known.snapshot = known.snapshot, snapshot_of(known.value)
         if before.state != known.snapshot.state:
-            _forget(state, known)
+            forget(state, known)
 
 
 @contextlib.contextmanager
@@ -69,10 +69,10 @@ def noticing_changes(state: State) -> Iterator[None]:
     finally:
         for known, before in read:
             if before.state != _of_what_was_read(known).state:
-                _forget(state, known)
+                forget(state, known)
 
 
-def _forget(state: State, known: Known) -> None:
+def forget(state: State, known: Known) -> None:
     state.serves_one_call = True
     if ... in known.late_keys:
         return

@@ -53,6 +53,7 @@ class Scope:
         self.pinned: dict[Expr, Any] = dict(parent.pinned) if parent else {}
         self.pins: set[Guard] = set()  # The guards that come from `pin`, not from a comparison.
         self.refusal: Exception | None = None
+        self.refusal_if_returning: TraceError | None = None
         self.is_tracing = False  # Whether the wrapper is running, perhaps suspended.
 
     def assume(self, guard: Guard) -> None:
@@ -93,6 +94,12 @@ def _activated(scope: _S) -> Iterator[_S]:
 
 def outside_any_scope() -> contextlib.AbstractContextManager[None]:
     return _activated(None)
+
+
+def refuse_if_returning(what: str, way_out: str) -> None:
+    """Refuses the trace unless the wrapper raises, since it may only be wording its own error."""
+    if (scope := active_scope()) and scope.refusal_if_returning is None:
+        scope.refusal_if_returning = refusal(what, way_out)
 
 
 def refuse(what: str, way_out: str) -> TraceError:

@@ -1,6 +1,7 @@
 """Running a wrapper once, symbolically, and making a plan of what it did."""
 
 import contextlib
+import contextvars
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,8 @@ def _record(
         try:
             scope.is_tracing = True
             checklist, computed, is_reusable = ending.finish(state, _run(function, binding, trace))
+            if scope.refusal_if_returning is not None:
+                raise scope.refusal_if_returning
             results = _results(computed, trace, dense)
         except UnsupportedResult as error:
             raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
@@ -136,7 +139,7 @@ def scope_without(request: Request, *facts: str) -> Scope:
 def in_new_thread(function: Callable[..., _T], *args: object) -> _T:
     """Calls `function` in a new thread, away from a compiler's fake tensors and modes."""
     with ThreadPoolExecutor(1, initializer=policy.expect_later_tuning) as thread:
-        return thread.submit(function, *args).result()
+        return thread.submit(contextvars.copy_context().run, function, *args).result()
 
 
 def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> object:

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import threading
 
-import numpy
 import pytest
 import torch
 from fake_driver.tensors import empty
@@ -64,8 +64,8 @@ def test_wrapper_cannot_swallow_a_refusal(driver):
 
 
 def test_result_that_a_plan_cannot_make_is_refused(driver):
-    with pytest.raises(cl.TraceError, match="result holds a ndarray"):
-        cl.jit(lambda x: numpy.ones(2))(empty(1))
+    with pytest.raises(cl.TraceError, match="result holds a lock"):
+        cl.jit(lambda x: threading.Lock())(empty(1))
 
 
 class Scale(torch.autograd.Function):

@@ -50,7 +50,9 @@ def _choose(context: Any) -> None:
     with contextlib.suppress(Exception):
         keywords = torch_compiler.compile_time_example(context, "keywords")
         values = torch_compiler.compile_time_example(context, "values")
-        if operator := _operator_for(function, tuple(keywords), values):
+        operator = _operator_for(function, tuple(keywords), values)
+        # The trace ran in another thread, so what it read of that thread's own is not the same.
+        if operator and operator.plans.has_same_state():
             text = f"what {operator.plans.name} reads outside its arguments is unchanged"
             torch_compiler.add_guard(operator.plans.has_same_state, text)
             handoff.give(operator)

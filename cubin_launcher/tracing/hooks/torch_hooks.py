@@ -11,6 +11,7 @@ from ...compat import torch_api, torch_operators
 from ...containers import sequences
 from ...outside import getters
 from ...outside.handover import opened
+from ...outside.logged import for_logging
 from ...outside.state import State
 from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
@@ -29,6 +30,10 @@ class TracingMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of(function)
         if active_trace() is None or name in _HARMLESS:
             return function(*args, **kwargs)
+        if name.startswith(torch_api.PROFILER_RANGE):  # A warm call runs no Python to profile.
+            args = for_logging(args)
+            with suspended():
+                return function(*args, **kwargs)
         state = current_trace().outside
         args, kwargs = opened(state, args), opened(state, dict(kwargs))
         first = args[0] if args else None
@@ -45,9 +50,6 @@ class TracingMode(TorchFunctionMode):
                 return OPERATIONS[name](*args, **kwargs)
             if torch_operators.is_python_operator(function):
                 return call_operator(function, args, kwargs)
-            if name.startswith(torch_api.PROFILER_RANGE):  # A warm call runs no Python to profile.
-                with suspended():
-                    return function(*args, **kwargs)
         raise refuse_operation(function)
 
 
