@@ -6,10 +6,13 @@ or a coverage tool gets its own events either way.
 
 import contextlib
 import enum
+import gc
 import inspect
 import os
+import signal
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -38,6 +41,8 @@ _ON_BEHALF = CallingState.run.__code__
 class _Thread(threading.local):
     state: State | None = None
     handlers: Handlers | None = None
+    is_collecting = False  # Whether the garbage collector is running.
+    intruder: tuple[int, types.CodeType] | None = None  # A frame whose callees are not observed.
 
 
 class _Observed:
@@ -52,6 +57,7 @@ class _Observed:
 
 
 _thread = _Thread()
+_signal_handlers: set[int] = set()  # The ids of their code objects.
 _frames: dict[int, _Observed] = {}  # By the frame's id. A frame that starts replaces its entry.
 
 
@@ -73,12 +79,39 @@ def _is_observed(frame: types.FrameType | None) -> bool:
     return frame.f_code is _ON_BEHALF or (entry is not None and entry.code is frame.f_code)
 
 
+def _module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_intruding(frame: types.FrameType) -> bool:
+    """Whether the frame belongs to a finalizer, a signal handler or an import. Those run in the
+    tracing thread, but what they do is no part of the wrapper, and must not be repeated."""
+    if _thread.is_collecting:
+        return True
+    if _thread.intruder is not None:
+        if any((id(f), f.f_code) == _thread.intruder for f, _ in traceback.walk_stack(frame)):
+            return True
+        _thread.intruder = None
+    if id(frame.f_code) in _signal_handlers or "importlib" in _module_of(frame).split(".")[0]:
+        _thread.intruder = id(frame), frame.f_code
+    return _thread.intruder is not None
+
+
+def _before_collection(phase: str, _: object) -> None:
+    """Is the first of the collector's callbacks, as the next function is the last."""
+    _thread.is_collecting |= phase == "start"
+
+
+def _after_collection(phase: str, _: object) -> None:
+    _thread.is_collecting &= phase != "stop"
+
+
 def _on_start(frame: types.FrameType) -> None:
     _frames.pop(id(frame), None)
     state, code = _thread.state, frame.f_code
-    if state is None or state.is_ignoring_call:
+    if state is None or state.is_ignoring_call or _is_intruding(frame):
         return
-    level = trust.of_module(frame.f_globals.get("__name__"))
+    level = trust.of_module(_module_of(frame))
     # Library code that this package calls for its own ends is no part of the wrapper.
     is_wrappers = level is Trust.USERS or _is_observed(frame.f_back)
     first = native().frame_item(frame, 0) if code.co_argcount else None
@@ -94,7 +127,6 @@ def _on_start(frame: types.FrameType) -> None:
             if not state.tracer.is_traced(owner):
                 attributes.class_attribute(state, kinds.type_of(owner), code.co_name)
     elif is_wrappers and level is Trust.UNOBSERVED:
-        state.is_ignoring_call = "importlib" in frame.f_globals["__name__"]
         state.has_entered_autocast |= code is torch_api.ENTER_AUTOCAST
         if code.co_name in _INSPECTING:
             handover.guard_all(state, first)
@@ -191,7 +223,8 @@ _observing: list[int] = []  # The thread's id for each open trace.
 def observing() -> Iterator[None]:
     """Turns the events on. The caller holds the tracing lock, so only its own traces nest."""
     with locks.between_forks:
-        _events.start()
+        if not _observing:
+            _start()
         _observing.append(threading.get_ident())
     try:
         yield
@@ -207,7 +240,19 @@ def observing() -> Iterator[None]:
         )
 
 
+def _start() -> None:
+    _events.start()
+    gc.callbacks[:] = [_before_collection, *gc.callbacks, _after_collection]
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        handler = getattr(handler, "func", handler)
+        if code := getattr(handler, "__code__", None):
+            _signal_handlers.add(id(code))
+
+
 def _stop() -> bool:
+    gc.callbacks[:] = [f for f in gc.callbacks if f not in (_before_collection, _after_collection)]
+    _thread.intruder = None
+    _signal_handlers.clear()
     _frames.clear()
     return _events.stop()
 

@@ -118,9 +118,7 @@ class State(abc.ABC):
         self.handed_out: list[tuple[object, Any]] = []  # Objects of the call's, with a snapshot.
         self.watched: list[Known] = []
         self._kept: list[object] = []  # No id in the tables above may be given out again.
-        self.is_ignoring_call = (
-            False  # Whether the running call only logs or imports, whatever it runs.
-        )
+        self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
         self.changed_natively: set[str] = set()  # The packages whose native code has been repeated.
         self.has_entered_autocast = False
         self.has_number_keys = False

@@ -96,11 +96,15 @@ def repeat(
     access = Builder(state, Phase.EARLY, state.early_values).call(function, args, kwargs, label)
     access.is_store, named = True, {name: real(state, value) for name, value in kwargs.items()}
     try:
+        # What it sets off, such as a callback or a finalizer, runs by itself in later calls too.
+        state.is_ignoring_call = True
         access.value = real(state, function)(*(real(state, value) for value in args), **named)
     except Exception:
         access.value = ABSENT
         state.expect(access, Test.IS, ABSENT)  # The wrapper may count on the exception.
         raise
+    finally:
+        state.is_ignoring_call = False
     return access
 
 

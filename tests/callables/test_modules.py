@@ -163,6 +163,26 @@ def test_function_without_self_is_not_bound_in_a_class():
     assert Operations().name(torch.ones(3)) == "Operations"
 
 
+def test_module_that_makes_others_of_its_class_or_registers_its_subclasses():
+    registered = []
+
+    class Stack(torch.nn.Sequential):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    assert cl.jit(Stack(Norm(), Norm()))[:1](torch.ones(3))[2] == 3 and not registered
+
+
+def test_bound_method_compiles_for_its_object_and_a_compiled_child_is_followed():
+    layer = Decorated()
+    assert (
+        len(layer.forward.compile("sm_90", torch.ones(3))) == 1 and layer.forward == layer.forward
+    )
+    assert torch.compile(layer, backend="eager")(torch.ones(3))[2] == 3
+    model = cl.jit(torch.nn.Sequential(torch.compile(Norm(), backend="eager")))
+    assert [model(torch.ones(3))[0], model.eval()(torch.ones(3))[0]] == [True, False]
+
+
 def test_callable_object():
     class Scaler:
         calls = 0

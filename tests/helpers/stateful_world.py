@@ -14,6 +14,7 @@ import math
 import operator
 import os
 import random
+import struct
 import threading
 import time
 import types
@@ -142,6 +143,15 @@ class Layer(torch.nn.Module):
         return x[1:] if self.bias is None else x
 
 
+class Count(int):
+    pass
+
+
+class ById:
+    def __hash__(self):
+        return id(self)
+
+
 def make_counter():
     count = 0
 
@@ -178,3 +188,6 @@ counts, recent = collections.defaultdict(int), collections.deque(maxlen=2)
 order, heap = collections.OrderedDict(a=1, b=2), [5]
 by_object, by_weak_key, by_id = {config: 1}, weakref.WeakKeyDictionary({config: 2}), {id(config): 3}
 array, local, variable = numpy.arange(4), threading.local(), contextvars.ContextVar("v", default=1)
+Choice, count, keyed = enum.Enum("Choice", {"ONLY": alias}), Count(2), ById()
+proxy, members, launch = weakref.proxy(config), weakref.WeakSet([alias]), triton.Config({"B": 8})
+by_hash, layout, pick = {keyed: 1}, struct.Struct("ii"), operator.itemgetter(0)

@@ -2,11 +2,13 @@
 
 import ctypes
 import datetime
+import gc
 import itertools
 import logging
 import os
 import queue
 import random
+import signal
 import sys
 import threading
 import time
@@ -292,3 +294,78 @@ def test_generator_that_the_wrapper_seeds_is_allowed(driver):
         return random.Random(seed).randint(0, 999), float(numpy.random.default_rng(seed).random())
 
     assert [*map(cl.jit(wrapper), (1, 2, 1))] == [*map(wrapper, (1, 2, 1))]
+
+
+def test_what_interrupts_a_trace_is_no_part_of_the_wrapper(driver):
+    events, holder = [], types.SimpleNamespace()
+
+    class Finalized:
+        def __del__(self):
+            events.append("finalized")
+
+    def on_event(*_):
+        events.append("called back")
+
+    @cl.jit
+    def wrapper():
+        holder.old = None
+        gc.collect()
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    holder.old, cycle = Finalized(), [Finalized()]
+    cycle.append(cycle)
+    previous = signal.signal(signal.SIGUSR1, on_event)
+    gc.callbacks.append(on_event)
+    try:
+        del cycle
+        wrapper()
+    finally:
+        gc.callbacks.remove(on_event)
+        signal.signal(signal.SIGUSR1, previous)
+    assert events.count("finalized") == 2 and events.count("called back") >= 3
+    assert "events" not in wrapper.explain()
+
+
+def test_timer_adds_up_without_a_trace_for_each_call(driver):
+    timer = types.SimpleNamespace(total=0.0, last=None)
+
+    @cl.jit
+    def wrapper():
+        start = time.perf_counter()
+        timer.total += time.perf_counter() - start
+        timer.last = time.time()
+
+    for _ in range(9):
+        before, total = time.time(), timer.total
+        wrapper()
+        assert before <= timer.last <= time.time() and type(timer.total) is float
+        assert timer.total >= total
+    assert wrapper.trace_count == 2
+
+
+def test_native_call_that_starts_to_raise_is_traced_again(driver, tmp_path):
+    jitted = cl.jit(lambda: (tmp_path / "made").mkdir(exist_ok=True))
+    assert [jitted() for _ in range(5)] == [None] * 5 and jitted.trace_count <= 3
+
+
+def test_file_that_is_read_once_into_a_cache(driver, tmp_path):
+    (tmp_path / "blocks").write_text("4\n8\n")
+    cache = {}
+
+    @cl.jit
+    def wrapper():
+        if not cache:
+            with open(tmp_path / "blocks") as file:
+                cache["blocks"] = [int(line) for line in file]
+        return cache["blocks"][1]
+
+    assert ([wrapper() for _ in range(4)], wrapper.trace_count) == ([8] * 4, 2)
+
+
+def test_wrappers_own_error_may_show_a_tensor(driver):
+    @cl.jit
+    def wrapper(x):
+        raise ValueError(f"{x} has {len(x)} rows".upper())
+
+    with pytest.raises(ValueError, match="HAS 3 ROWS"):
+        wrapper(empty(3))
