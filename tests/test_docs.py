@@ -31,6 +31,7 @@ def test_readme_example_launches(run_python):
         ("jit", ["_rms_norm_forward_kernel"]),
         ("calls", ["scale"]),
         ("graphs", []),
+        ("outside-state", []),
     ],
 )
 def test_page_runs(driver, monkeypatch, tmp_path, page, launched):

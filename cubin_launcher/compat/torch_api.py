@@ -76,10 +76,14 @@ def is_legacy_tensor_type(kind: object) -> bool:
     return type(kind).__name__ == "tensortype"
 
 
-def uncompiled(function: Any) -> Any:
-    """Returns what a function of torch.compile or torch.compiler.disable wraps, or the function."""
+UNCOMPILED = "_torchdynamo_orig_callable"
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether torch.compile or torch.compiler.disable made the function. What it wraps is then its
+    attribute UNCOMPILED."""
     is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
-    return getattr(function, "_torchdynamo_orig_callable", function) if is_dynamos else function
+    return is_dynamos and UNCOMPILED in vars(function)
 
 
 def dtype_of(torch_dtype: torch.dtype) -> dtypes.DType:

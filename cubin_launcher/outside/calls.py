@@ -79,8 +79,8 @@ class CallingState(State):
         return functools.partial(natives.call_native, self, function, is_discarded)
 
     def _resolve_function(self, function: Any, is_discarded: bool) -> Any:
-        if (uncompiled := torch_api.uncompiled(function)) is not function:
-            return self.resolve(uncompiled, is_discarded)
+        if torch_api.is_compiled(function):
+            return self.resolve(attributes.load(self, function, torch_api.UNCOMPILED), is_discarded)
         if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
             return lambda allocator: function(allocator)
         is_native = trust.of(function) in _RUN_NATIVELY

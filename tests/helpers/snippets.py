@@ -112,7 +112,12 @@ def _guide(device):
     return {"triton": triton, "scale_kernel": scale_kernel, "x": torch.ones(1024, device=device)}
 
 
+def _outside_state(device):
+    return {"model": SimpleNamespace(norm=torch.nn.RMSNorm(8))}
+
+
 GIVEN = {
+    "outside-state": _outside_state,
     "guide": _guide,
     "kernels": _kernels,
     "jit": _rms_norm,
