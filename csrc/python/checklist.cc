@@ -3,19 +3,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "fields.h"
+
 namespace cubin_launcher::python {
 namespace {
-
-PyObject* Referent(PyObject* reference) {
-  PyObject* object = reinterpret_cast<PyWeakReference*>(reference)->wr_object;
-  return object == Py_None || Py_REFCNT(object) == 0 ? nullptr : object;
-}
-
-// Python gives a class a new version whenever it or a base changes. 0 stands for no version.
-unsigned VersionOf(PyObject* reference) {
-  PyObject* type = Referent(reference);
-  return type ? reinterpret_cast<PyTypeObject*>(type)->tp_version_tag : 0;
-}
 
 // Unlike ==, this tells 1 from True and from 1.0, and 0.0 from -0.0.
 [[gnu::noinline]] bool AreEqual(PyObject* a, PyObject* b) {
@@ -68,22 +59,6 @@ PyObject* ItemOf(PyObject* container, PyObject* key) {
                                                   : nullptr;
 }
 
-// Returns the dict's item at a position of PyDict_Next if it has this very key, or else null.
-PyObject* ItemAt(PyObject* dict, Py_ssize_t position, PyObject* key) {
-  PyObject *own_key, *value;
-  return PyDict_Next(dict, &position, &own_key, &value) && own_key == key ? value : nullptr;
-}
-
-Py_ssize_t LengthOf(PyObject* container) {
-  if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
-  if (PyAnySet_Check(container)) return PySet_GET_SIZE(container);
-  return Py_SIZE(container);  // A list, a tuple or a deque.
-}
-
-PyFunctionObject* AsFunction(PyObject* object) {
-  return PyFunction_Check(object) ? reinterpret_cast<PyFunctionObject*>(object) : nullptr;
-}
-
 struct ChecklistObject {
   PyObject ob_base;
   Checklist* checklist;
@@ -122,8 +97,10 @@ PyObject* CheckForPython(PyObject* object, PyObject* given) {
     Checklist& checklist = ChecklistOf(object);
     Findings found(checklist.size());
     if (checklist.is_retired()) return Ref(Py_BuildValue("(OiO)", Py_False, -1, Py_None));
-    const bool holds = checklist.Check(wrapper, arguments, found);
-    const Ref values = MakeTuple(found.size(), [&](size_t i) { return Ref::Borrow(found[i]); });
+    const bool holds = checklist.CheckInFull(wrapper, arguments, found);
+    size_t count = 0;
+    while (count < checklist.size() && found[count] != nullptr) ++count;
+    const Ref values = MakeTuple(count, [&](size_t i) { return Ref::Borrow(found[i]); });
     return Ref(Py_BuildValue("(OnO)", holds ? Py_True : Py_False,
                              static_cast<Py_ssize_t>(found.next_access),
                              holds ? values.get() : found.unexpected.get()));
@@ -160,54 +137,23 @@ Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
     access.keywords = PyTuple_GET_SIZE(parts[2]) > 0 ? parts[2] : nullptr;
     access.test = static_cast<Test>(AsInt(parts[3]));
     access.expected = operand(parts[4]);
-    value_count_ += access.is_kept = parts[5] == Py_True;
+    access.slot = parts[5] == Py_True ? static_cast<int32_t>(value_count_++) : -1;
   }
   for (PyObject* index : ItemsOf(inputs)) inputs_.push_back(static_cast<int32_t>(AsInt(index)));
-  AddShortcuts();
 }
 
-void Checklist::AddShortcuts() {
-  shortcuts_.resize(accesses_.size());
-  Shortcut* run = nullptr;
-  for (size_t i = 0; i < checks_end_; ++i) {
-    const Access& access = accesses_[i];
-    const bool is_by_value = access.test == Test::kIs || access.test == Test::kEqual;
-    const bool is_only_checked = !access.is_kept && is_by_value && access.expected.value < 0;
-    if (access.read == Read::kClassAttribute && is_only_checked) {
-      if (run == nullptr || run->key != access.first.constant) {
-        *(run = &shortcuts_[i]) = {Shortcut::kClass, 0, 0, access.first.constant};
-      }
-      ++run->source;
-      continue;
-    }
-    run = nullptr;
-    const bool may_be_there = access.expected.constant != absent_;
-    if (access.read == Read::kItem && access.second.value < 0 && may_be_there &&
-        PyUnicode_CheckExact(access.second.constant)) {
-      shortcuts_[i] = {is_only_checked ? Shortcut::kItemCheck : Shortcut::kItem, access.first.value,
-                       0, access.second.constant, access.expected.constant};
-    }
+// Tries the position at which the key was before, which saves hashing.
+PyObject* Checklist::LookUpItem(Access& access, PyObject* container, PyObject* key) {
+  const bool is_text_in_dict = access.second.value < 0 && PyDict_Check(container);
+  if (is_text_in_dict && access.key != nullptr) {
+    if (PyObject* item = ItemAt(container, access.position, access.key)) return item;
   }
-}
-
-// Looks a key up in the ordinary way, and notes its position for the next time.
-PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key) {
-  Shortcut& shortcut = shortcuts_[index];
-  Access& access = accesses_[index];
-  if (shortcut.kind == Shortcut::kNone) return ItemOf(container, key);
-  if (PyObject* item = ItemAt(container, shortcut.hint, shortcut.key)) return item;
   PyObject* item = ItemOf(container, key);
   // The search is slow, so it is given up for dicts whose order keeps changing.
-  if (item == nullptr || access.hints_left == 0) return item;
-  --access.hints_left;
-  PyObject *own_key, *value;
-  for (Py_ssize_t next = 0, position = 0; PyDict_Next(container, &next, &own_key, &value);
-       position = next) {
-    if (value == item && PyUnicode_CheckExact(own_key) && PyUnicode_Compare(own_key, key) == 0) {
-      shortcut.key = access.key = Ref::Borrow(own_key);
-      shortcut.hint = static_cast<uint32_t>(position);
-      break;
-    }
+  if (item != nullptr && is_text_in_dict && access.searches_left > 0 && PyUnicode_CheckExact(key)) {
+    --access.searches_left;
+    const auto [own_key, position] = FindKey(container, key);
+    if (own_key != nullptr) access.key = Ref::Borrow(own_key), access.position = position;
   }
   return item;
 }
@@ -219,7 +165,7 @@ PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key
   Access& access = accesses_[index];
   PyObject *first = access.first.In(found), *second = access.second.In(found);
   // This comes first, because a jump through a table is mispredicted after the driver has run.
-  if (access.read == Read::kItem) return Py_XNewRef(LookUpItem(index, first, second));
+  if (access.read == Read::kItem) return Py_XNewRef(LookUpItem(access, first, second));
   switch (access.read) {
     case Read::kWrapper:
     case Read::kComputed:
@@ -283,9 +229,9 @@ PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key
   return PyObject_Vectorcall(values[0], values.data() + 1, count - 1 - named, access.keywords);
 }
 
-[[gnu::always_inline]] inline bool Checklist::PerformOne(size_t index, PyObject* given,
-                                                         std::span<const Argument> arguments,
-                                                         Findings& found) {
+// Returns the access's value, or null if it fails its test.
+Ref Checklist::PerformOne(size_t index, PyObject* given, std::span<const Argument> arguments,
+                          Findings& found) {
   const Access& access = accesses_[index];
   PyObject* value = ValueOf(index, given, arguments, found);
   if (value == nullptr) {
@@ -296,7 +242,7 @@ PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key
       if (index >= checks_end_ && access.expected.constant != absent_) {
         found.next_access = index;
         found.unexpected = Ref::Borrow(absent_);
-        return false;
+        return {};
       }
     }
     value = Py_NewRef(absent_);
@@ -313,34 +259,25 @@ PyObject* Checklist::LookUpItem(size_t index, PyObject* container, PyObject* key
   } else if (access.test == Test::kCode) {
     passes = AsFunction(value) && AsFunction(value)->func_code == Referent(expected);
   }
-  if (!passes) {
-    found.next_access = index;
-    found.unexpected = std::move(owned);
-  } else if (access.is_kept) {
-    found.Add(owned.release());
-  }
-  return passes;
+  if (passes) return owned;
+  found.next_access = index;
+  found.unexpected = std::move(owned);
+  return {};
+}
+
+[[gnu::flatten]] bool Checklist::PerformAndKeep(size_t index, PyObject* given,
+                                                std::span<const Argument> arguments,
+                                                Findings& found) {
+  Ref value = PerformOne(index, given, arguments, found);
+  if (value == nullptr) return false;
+  if (const int32_t slot = accesses_[index].slot; slot >= 0) found.Put(slot, value.release());
+  return true;
 }
 
 bool Checklist::Perform(size_t end, PyObject* given, std::span<const Argument> arguments,
                         Findings& found) {
-  size_t class_end = 0;  // Where the checks of a class end that has a new version.
-  Shortcut* changed = nullptr;
   for (size_t index = found.next_access; index < end; ++index) {
-    Shortcut& shortcut = shortcuts_[index];
-    if (shortcut.kind == Shortcut::kItemCheck) {
-      PyObject* item = ItemAt(found[shortcut.source], shortcut.hint, shortcut.key);
-      if (item == shortcut.expected) continue;
-    } else if (shortcut.kind == Shortcut::kClass) {
-      if (shortcut.hint != 0 && shortcut.hint == VersionOf(shortcut.key)) {
-        index += shortcut.source - 1;
-        continue;
-      }
-      changed = &shortcut;
-      class_end = index + shortcut.source;
-    }
-    if (!PerformOne(index, given, arguments, found)) return false;
-    if (index + 1 == class_end) changed->hint = VersionOf(changed->key);
+    if (!PerformAndKeep(index, given, arguments, found)) return false;
   }
   found.next_access = std::max(found.next_access, end);
   return true;
@@ -360,8 +297,9 @@ bool Checklist::Admits(Frame& frame) const {
          Evaluate(gate_->program, frame.call, frame.slots.data());
 }
 
-bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found) {
-  return !is_retired_ && Perform(checks_end_, wrapper, arguments, found);
+bool Checklist::CheckInFull(PyObject* wrapper, std::span<const Argument> arguments,
+                            Findings& found) {
+  return Perform(checks_end_, wrapper, arguments, found);
 }
 
 // A call of native code has gone otherwise than in the trace, so the checklist is not used again.
@@ -383,7 +321,7 @@ bool Checklist::StoreEarly(PyObject* computed, Findings& found) {
 
 Ref Checklist::StoreLate(PyObject* computed, Findings& found) {
   Store(accesses_.size(), computed, found);
-  return Ref::Borrow(found[found.size() - 1]);
+  return Ref::Borrow(found[value_count_ - 1]);
 }
 
 Checklist& ChecklistOf(PyObject* object) {

@@ -3,28 +3,31 @@
 #ifndef CUBIN_LAUNCHER_PYTHON_CHECKLIST_H_
 #define CUBIN_LAUNCHER_PYTHON_CHECKLIST_H_
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
 #include "../function.h"
 #include "callbacks.h"
+#include "witnesses.h"
 
 namespace cubin_launcher::python {
 
 // What one call's accesses have found so far, of the values that later ones need. It owns them.
 class Findings {
  public:
-  explicit Findings(size_t capacity)
-      : many_(capacity > std::size(few_) ? new PyObject*[capacity] : nullptr),
-        values_(many_ ? many_.get() : few_) {}
+  explicit Findings(size_t size)
+      : many_(size > std::size(few_) ? new PyObject*[size] : nullptr),
+        values_(many_ ? many_.get() : few_, size) {
+    std::ranges::fill(values_, nullptr);
+  }
   Findings(const Findings&) = delete;
   ~Findings() {
-    while (size_ > 0) Py_DECREF(values_[--size_]);
+    for (PyObject* value : values_) Py_XDECREF(value);
   }
 
-  void Add(PyObject* owned) { values_[size_++] = owned; }
-  PyObject* operator[](size_t index) const { return values_[index]; }
-  size_t size() const { return size_; }
+  void Put(size_t slot, PyObject* owned) { Py_XSETREF(values_[slot], owned); }
+  PyObject* operator[](size_t slot) const { return values_[slot]; }
 
   size_t next_access = 0;
   Ref unexpected;  // The value of the access that failed its test, which is then `next_access`.
@@ -32,8 +35,7 @@ class Findings {
  private:
   PyObject* few_[256];
   std::unique_ptr<PyObject*[]> many_;
-  PyObject** values_;
-  size_t size_ = 0;
+  std::span<PyObject*> values_;
 };
 
 class Checklist {
@@ -46,8 +48,11 @@ class Checklist {
   void SetGate(std::string_view plan);
   bool Admits(Frame& frame) const;
 
-  // Makes the checks, which change nothing.
+  // Makes the checks, which change nothing. The wrapper is the same in every call.
   bool Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found);
+
+  // The same, but it takes no shortcut, and so finds every value and the first check that fails.
+  bool CheckInFull(PyObject* wrapper, std::span<const Argument> arguments, Findings& found);
 
   // These take the values that the plan has computed for the stores. Early stores come before the
   // launches. Late ones come after them, and end with the wrapper's result. Neither repeats an
@@ -98,46 +103,45 @@ class Checklist {
   struct Access {
     Read read;
     Test test;
-    bool is_kept;  // Whether the value is added to the findings.
+    int32_t slot;  // Where the value is put among the findings, or -1.
     Operand first, second, expected;
     uint32_t operands_begin, operands_end;
     PyObject* keywords;
     // A class attribute is looked up again only when the class's version tag has changed.
     unsigned class_version = 0;
     PyObject* class_attribute = nullptr;
-    Ref key;  // The dict's own object for a key that is text.
-    int hints_left = 8;
+    Ref key;  // The dict's own object for a key that is text, which is likely at `position`.
+    Py_ssize_t position = 0;
+    int searches_left = 8;
+    bool is_restless = false;  // It has passed with another object than its witnesses had seen.
   };
 
-  // What settles most accesses without a look-up. These are kept apart, to fill few cache lines.
+  // Most checks find the same objects in every call. Witnesses stand in for those.
   struct Shortcut {
-    enum Kind : uint8_t {
-      kNone,
-      kItem,       // The dict `source` has `key` at position `hint`.
-      kItemCheck,  // The same, and nothing else needs the item, which must be `expected`.
-      kClass       // The class `key` passes the next `source` checks while its version is `hint`.
-    };
-    Kind kind = kNone;
-    int32_t source = 0;
-    uint32_t hint = 0;
-    PyObject* key = nullptr;
-    PyObject* expected = nullptr;
+    Witnesses witnesses;
+    std::vector<Ref> plain_values;  // A new number could otherwise take an old one's address.
+    std::vector<std::pair<int32_t, PyObject*>> findings;  // Those that other accesses need.
+    std::vector<uint32_t> remaining;                      // The checks that have no witnesses.
   };
 
-  void AddShortcuts();
+  std::shared_ptr<const Shortcut> MakeShortcut(PyObject* wrapper);
+  bool AddWitnesses(const Access& access, const Findings& found, PyObject* value,
+                    Witnesses& witnesses) const;
   bool Perform(size_t end, PyObject* given, std::span<const Argument> arguments, Findings& found);
-  bool PerformOne(size_t index, PyObject* given, std::span<const Argument> arguments,
-                  Findings& found);
+  Ref PerformOne(size_t index, PyObject* given, std::span<const Argument> arguments,
+                 Findings& found);
+  bool PerformAndKeep(size_t index, PyObject* given, std::span<const Argument> arguments,
+                      Findings& found);
   PyObject* ValueOf(size_t index, PyObject* given, std::span<const Argument> arguments,
                     const Findings& found);
   PyObject* ValueOfMany(const Access& access, const Findings& found);
-  PyObject* LookUpItem(size_t index, PyObject* container, PyObject* key);
+  static PyObject* LookUpItem(Access& access, PyObject* container, PyObject* key);
   bool Store(size_t end, PyObject* computed, Findings& found);
 
   Ref fields_;
   PyObject *absent_, *refuse_;
   std::vector<Access> accesses_;
-  std::vector<Shortcut> shortcuts_;
+  std::shared_ptr<const Shortcut> shortcut_;
   std::vector<Operand> operands_;
   std::vector<int32_t> inputs_;  // The values that follow the call's own arguments.
   size_t checks_end_, early_end_, value_count_ = 0;

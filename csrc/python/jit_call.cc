@@ -134,7 +134,7 @@ Ref JitCaller::Call(PyObject* const* arguments, size_t positional, PyObject* key
   InstallPlan(fields, checklist.plans());
   Findings found(checklist.size());
   found.next_access = AsInt(fields[5]);
-  for (PyObject* value : ItemsOf(fields[6])) found.Add(Py_NewRef(value));
+  for (size_t slot = 0; PyObject* value : ItemsOf(fields[6])) found.Put(slot++, Py_NewRef(value));
   if (Ref result = Run(checklist, found, *read(), frame, ItemsOf(placing))) return result;
   ThrowUnserved(name_);
 }

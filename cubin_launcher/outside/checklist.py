@@ -102,22 +102,7 @@ class Checklist:
         roots = [*inputs, result] if result else inputs
         in_order = _needed(accesses, roots)
         used = {*roots, *(source for access in in_order for source in access.needs())}
-        # The shim settles all checks of one class at once, if they follow each other.
-        classes: dict[int, int] = {}
-
-        def rank(access: Access) -> tuple[Phase, int]:
-            is_of_class = access.read is Read.CLASS_ATTRIBUTE and access not in used
-            is_of_class = (
-                is_of_class and access.test in (Test.IS, Test.EQUAL) and not access.needs()
-            )
-            run = (
-                classes.setdefault(id(access.operands[0]), len(classes))
-                if is_of_class
-                else len(accesses)
-            )
-            return access.phase, run
-
-        kept = sorted(in_order, key=rank)
+        kept = sorted(in_order, key=lambda access: access.phase)
         places = {a: place for place, a in enumerate(a for a in kept if a in used)}
 
         def operand(value: Any) -> tuple[int, object]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..shim.objects import ABSENT
 from . import contents, stores, unseen
-from .checklist import Phase, Read
+from .checklist import Phase, Read, Test
 from .kinds import is_a, is_plain
 from .logged import leaves
 from .state import State
@@ -85,6 +85,9 @@ def ask_cache(
     context: contextlib.AbstractContextManager[None],
 ) -> Any:
     """Asks an lru_cache. Each call asks again, and so has eager's answer after a cache_clear()."""
+    for leaf in leaves([*args, *kwargs.values()]):
+        if source := state.numbers.get(id(leaf)):  # A check must not fill it for another number.
+            state.expect(source, Test.EQUAL, source.value)
     holders = [known for leaf in leaves([*args, *kwargs.values()]) if (known := state.find(leaf))]
     dicts = [state.answers.get((known, "__dict__")) for known in holders]
     is_changed = any(known.changed_keys for known in (*holders, *filter(None, dicts)))

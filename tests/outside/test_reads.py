@@ -276,3 +276,36 @@ def test_guard_keeps_no_object_alive(driver):
     assert [reference() for reference in references] == [None] * 5
     fill()
     assert jitted(holder.made) == 13
+
+
+class Slotted:
+    __slots__ = ("rate",)
+
+
+PLACES = {
+    "a cell": ("rate", "closure.cell_contents = {}"),
+    "a slot": ("slotted.rate", "slotted.rate = {}"),
+    "a list": ("items[-1]", "items[-1] = {}"),
+    "a dict": ("table['rate']", "table['rate'] = {}"),
+    "a default": ("default()", "default.__defaults__ = {0} and ({0},)"),
+    "a class": ("Kind.rate", "Kind.rate = {}"),
+    "a new object": (
+        "holder.rate",
+        "holder = {0} and Kind(); holder and setattr(holder, 'rate', {0})",
+    ),
+    "a new function": ("helper()", "helper = {0} and (lambda r: lambda: r)({0})"),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_new_value_at_the_address_of_the_old_one_is_noticed(driver, place):
+    """Python gives a new object the memory of the one that it has just freed."""
+    read, store = PLACES[place]
+    names = {"slotted": Slotted(), "items": [0], "table": {}, "Kind": type("Kind", (), {})}
+    names["default"] = lambda rate=0: rate
+    exec(f"wrapper = (lambda rate: lambda x: (rate, {read})[1])(0)", names)
+    names["closure"], jitted = names["wrapper"].__closure__[0], cl.jit(names["wrapper"])
+    for step in range(1, 6):
+        exec(store.format(None), names)
+        exec(store.format(f"float('{step}.5')"), names)
+        assert [jitted(empty(1)) for _ in range(3)] == [step + 0.5] * 3
