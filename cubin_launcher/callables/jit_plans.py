@@ -44,7 +44,7 @@ class _Group:
 
     checklist: Checklist
     # A checklist that looks something up by a number is tried only for calls that have that number.
-    # The gate is a plan with no steps, whose guards are the pins of the call's own arguments.
+    # The gate is a plan with no steps, whose guards are about the call's own arguments.
     gate: Plan | None
     index: PlanIndex = field(default_factory=PlanIndex)
     places: dict[int, int] = field(default_factory=dict)  # By position, a plan's index in C++.
@@ -179,7 +179,7 @@ class JitPlans(PlanCache):
     def _file(self, traced: Traced, own_count: int, *indices: PlanIndex) -> tuple[int, _Group]:
         checklist = traced.recording.checklist
         assert checklist is not None
-        gate = _gate_of(traced, own_count) if traced.has_number_keys else None
+        gate = _gate_of(traced, own_count)
         group = _Group(checklist, gate)
         key = checklist.key, gate and (gate.inputs, *gate.guards)
         if gate is not None:
@@ -233,14 +233,14 @@ def _outline(arguments: Sequence[FlatArgument]) -> tuple[Input, ...]:
 
 
 def _gate_of(traced: Traced, own_count: int) -> Plan | None:
-    plan, pins = traced.recording.plan, traced.recording.scope.pins
+    plan = traced.recording.plan
     guards = {
         guard: line
         for guard, line in plan.guards.items()
-        if guard in pins
+        if guard in traced.gate
         and all(
             leaf.op in ("size", "stride", "scalar") and leaf.literals[0] < own_count
-            for leaf in leaves_of(guard.left)
+            for leaf in (*leaves_of(guard.left), *leaves_of(guard.right))
         )
     }
     inputs = _outline(traced.request.arguments[:own_count])

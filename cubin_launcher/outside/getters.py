@@ -6,10 +6,10 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..shim.objects import ABSENT
+from ..shim.objects import ABSENT, LRU_CACHE
 from . import contents, stores, unseen
-from .checklist import Phase, Read, Test
-from .kinds import is_a, is_plain
+from .checklist import Phase, Read
+from .kinds import is_a, is_plain, type_of
 from .logged import leaves
 from .state import State
 
@@ -60,6 +60,8 @@ def ask(
             operands.append(state.hand_over(value, "native code") if operand is ABSENT else operand)
         real = [stores.real(state, value) for value in given]
         label = label or label_of(state, function, given)
+        if type_of(function) is LRU_CACHE:
+            state.narrow_to_this_call()
         access = state.access(Read.CALL, operands, label, ABSENT)
         access.keywords = tuple(kwargs)
         access.phase = max(access.phase, Phase.EARLY if after_stores else Phase.CHECKS)
@@ -85,9 +87,6 @@ def ask_cache(
     context: contextlib.AbstractContextManager[None],
 ) -> Any:
     """Asks an lru_cache. Each call asks again, and so has eager's answer after a cache_clear()."""
-    for leaf in leaves([*args, *kwargs.values()]):
-        if source := state.numbers.get(id(leaf)):  # A check must not fill it for another number.
-            state.expect(source, Test.EQUAL, source.value)
     holders = [known for leaf in leaves([*args, *kwargs.values()]) if (known := state.find(leaf))]
     dicts = [state.answers.get((known, "__dict__")) for known in holders]
     is_changed = any(known.changed_keys for known in (*holders, *filter(None, dicts)))

@@ -24,6 +24,8 @@ from ..compat import triton_api
 from ..shim import objects
 from ..shim.objects import ABSENT
 from ..specs import TensorSpec
+from ..symbolic.numbers import Symbolic, settle
+from ..symbolic.scope import Guard, active_scope
 from ..user_code import user_line
 from . import kinds, trust
 from .checklist import Access, Phase, Read, Test, as_written, weakly
@@ -122,6 +124,8 @@ class State(abc.ABC):
         self.changed_natively: set[str] = set()  # The packages whose native code has been repeated.
         self.has_entered_autocast = False
         self.has_number_keys = False
+        self.guards_before_cache: set[Guard] = set()
+        self._number_inputs: list[tuple[object, Access]] = []
         self.serves_one_call = False  # Something happened that the checklist does not repeat.
         self.needs_owners = False  # A frozen trace has had to guess about a tensor's object.
 
@@ -173,6 +177,15 @@ class State(abc.ABC):
         kind = type_of(access.value)
         self.expect(access, Test.TYPE, weakref.ref(kind))
         self.adopt(kind)
+
+    def narrow_to_this_call(self) -> None:
+        """Comes before a check that may fill a cache. Only calls for which the wrapper itself would
+        get here, and with the same key, are to make that check."""
+        self.guards_before_cache.update(getattr(active_scope(), "guards", ()))
+        self.has_number_keys = True
+        for number, access in self._number_inputs:
+            if not is_a(settle(number), Symbolic):
+                self.expect(access, Test.EQUAL, access.value)
 
     def read(self, read: Read, operands: Sequence[object], label: str, value: object) -> Any:
         """Notes a read that has found `value`, and returns what the wrapper is to see."""
@@ -285,7 +298,7 @@ class State(abc.ABC):
             number = self._as_input(access)
             if not isinstance(number, Exception):
                 self.numbers[id(number)] = access
-                self._kept.append(number)
+                self._number_inputs.append((number, access))
                 return number
         if can_vary and kind is str and self._varies(access):
             self.expect_type(access)

@@ -21,7 +21,7 @@ from ..plan import memory
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
-from ..symbolic.scope import Scope
+from ..symbolic.scope import Guard, Scope
 from ..tuning import policy
 from ..tuning.variants import Recording
 from .hooks.device_hooks import StandIn
@@ -61,7 +61,7 @@ class Traced(NamedTuple):
     recording: Recording
     request: Request  # With the inputs that the wrapper found outside its arguments.
     is_reusable: bool  # Whether a later call from Python may use it, if its checklist passes.
-    has_number_keys: bool  # Whether the checklist looks something up by a number.
+    gate: frozenset[Guard]  # The guards that decide which keys the checklist looks up.
 
 
 def record_call(
@@ -101,6 +101,7 @@ def _record(
     with whole_contexts(), _callers_state(request, scope), scope.entered(), hooked(trace, stand_in):
         trace.observe("device")  # What the wrapper learns about its GPU holds for no other.
         binding = inputs.bind()
+        of_layout = {*scope.guards}
         try:
             scope.is_tracing = True
             checklist, computed, is_reusable = ending.finish(state, _run(function, binding, trace))
@@ -126,7 +127,8 @@ def _record(
     recording = Recording(plan, scope, sites, asked, observed, checklist, not is_reusable)
     if state.is_frozen:
         checklist.take_findings()
-    return Traced(recording, request, is_reusable and not state.needs_owners, state.has_number_keys)
+    gate = (scope.pins | state.guards_before_cache) - of_layout if state.has_number_keys else ()
+    return Traced(recording, request, is_reusable and not state.needs_owners, frozenset(gate))
 
 
 def scope_without(request: Request, *facts: str) -> Scope:

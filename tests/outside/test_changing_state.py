@@ -105,7 +105,9 @@ class World:
         state += [walk([kind.scale, kind.calls]) for kind in kinds] + [
             walk(self.names["counter"](0))
         ]
-        return state, [*map(walk, results)], storages
+        described = state, [*map(walk, results)], storages
+        kept.clear()  # `walk` is in a cycle, and must not keep the keys of a weak dict alive.
+        return described
 
     def call(self, driver):
         before = self.describe()[2]
