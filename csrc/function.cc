@@ -32,7 +32,7 @@ std::mutex& NextMutex() {
 
 PlanTable::PlanTable() : mutex_(NextMutex()) {}
 
-const Plan* PlanTable::Find(Frame& frame) {
+const Plan* PlanTable::Find(Frame& frame, size_t* index) {
   if (frame.call.device == nullptr) return nullptr;
   std::unique_lock lock(mutex_);
   const Table& table = *table_;
@@ -43,6 +43,7 @@ const Plan* PlanTable::Find(Frame& frame) {
     const Plan* plan = table.plans[i].plan.get();
     return plan != nullptr && Matches(*plan, frame.call) && Resolve(*plan, frame);
   });
+  if (index != nullptr) *index = chosen;
   return chosen < count ? table.plans[chosen].plan.get() : nullptr;
 }
 

@@ -35,7 +35,7 @@ class PlanTable {
   PlanTable();
 
   // Resolves the call with a plan that lives as long as the frame's lease, or returns null.
-  const Plan* Find(Frame& frame);
+  const Plan* Find(Frame& frame, size_t* index = nullptr);
 
   // Adds plan `index`, or replaces it if `revision` is later than the one held.
   void Install(size_t index, int64_t revision, std::shared_ptr<const Plan> plan);

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .callables.cuda_kernel import cuda_kernel, load_kernel
     from .callables.function import jit
     from .callables.triton_kernel import triton_kernel
+    from .callables.untraced import untraced
     from .integrations.jax.function import to_jax
     from .integrations.onnx.export import export_onnx
     from .integrations.onnx.session import load_onnx
@@ -42,6 +43,7 @@ __all__ = [
     "to_tensorrt",
     "to_torch",
     "triton_kernel",
+    "untraced",
 ]
 
 # These names are imported on first use, because their modules bring in torch and Triton.
@@ -58,6 +60,7 @@ _MODULES = {
     "to_tensorrt": ".integrations.tensorrt.plugin",
     "to_torch": ".integrations.torch.custom_operator",
     "triton_kernel": ".callables.triton_kernel",
+    "untraced": ".callables.untraced",
 }
 
 integrations.register_adapters()

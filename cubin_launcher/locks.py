@@ -53,6 +53,21 @@ def delaying_forks() -> Iterator[None]:
             _delay_ended.notify_all()
 
 
+@contextlib.contextmanager
+def released(lock: threading.RLock) -> Iterator[None]:
+    """Lets other threads have the lock during the block, however often this one has taken it."""
+    count = 0
+    try:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                lock.release()
+                count += 1
+        yield
+    finally:
+        for _ in range(count):
+            lock.acquire()
+
+
 def keep_own_thread(threads: list[int]) -> None:
     """Drops, in a forked child, the ids of the threads that stayed with the parent."""
     threads[:] = [thread for thread in threads if thread == threading.get_ident()]

@@ -95,6 +95,12 @@ bool HasArrayInterface(PyObject* object) {
   return found != nullptr;
 }
 
+[[gnu::noinline]] bool SuitsAPlan(const Argument& tensor) {
+  std::vector<Argument> alone = {tensor};
+  return !(tensor.tag & (kLazyNegative | kLazyConjugate)) &&
+         CommonDevice(alone) != kUnusableTensors;
+}
+
 Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
   auto found = std::ranges::find(names, name);  // Names are nearly always interned.
   if (found == names.end() && name != Py_None) {
@@ -271,6 +277,12 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
     return AddOpaque(object);
   }
   argument.tag = TorchFlags(object, spelling_.sees_requires_grad);
+  const bool is_usual = tensor.device.device_type == kDLCUDA && tensor.data != nullptr &&
+                        argument.tag <= kRequiresGrad;
+  if (!is_usual && spelling_.takes_any_tensor && !SuitsAPlan(argument)) [[unlikely]] {
+    call_.arguments.pop_back();
+    return AddOpaque(object);
+  }
   kinds_ |= kTorch;
   if (torch_api_ == nullptr && tensor.device.device_type == kDLCUDA) {
     torch_tensor_ = object;

@@ -17,6 +17,8 @@ struct Spelling {
   bool has_plain_numbers = false;
   // This is set where a checklist will look at the objects, so that only tuples are opened here.
   bool takes_objects = false;
+  // This is set where a real call can take a tensor that no plan can, such as one on the CPU.
+  bool takes_any_tensor = false;
 };
 
 // Appends to a Call's arguments, and keeps alive whatever it had to make for them.
@@ -33,6 +35,8 @@ class ArgumentReader {
 
   // Returns whether all sizes are known already. Those of other tensors come with Place.
   bool HasDescribedAll() const { return (kinds_ & ~(kTorch | kCupy)) == 0; }
+
+  bool HasOnlyTorchTensors() const { return (kinds_ & ~kTorch) == 0; }
 
   // Returns whether the call has tensors, and all of them are JAX arrays.
   bool HasOnlyJaxArrays() const { return kinds_ == kJax; }

@@ -96,14 +96,7 @@ PyObject* CheckForPython(PyObject* object, PyObject* given) {
     for (PyObject* owner : ItemsOf(owners)) arguments.emplace_back().owner = owner;
     Checklist& checklist = ChecklistOf(object);
     Findings found(checklist.size());
-    if (checklist.is_retired()) return Ref(Py_BuildValue("(OiO)", Py_False, -1, Py_None));
-    const bool holds = checklist.CheckInFull(wrapper, arguments, found);
-    size_t count = 0;
-    while (count < checklist.size() && found[count] != nullptr) ++count;
-    const Ref values = MakeTuple(count, [&](size_t i) { return Ref::Borrow(found[i]); });
-    return Ref(Py_BuildValue("(OnO)", holds ? Py_True : Py_False,
-                             static_cast<Py_ssize_t>(found.next_access),
-                             holds ? values.get() : found.unexpected.get()));
+    return DescribeCheck(checklist, checklist.CheckInFull(wrapper, arguments, found), found);
   });
 }
 
@@ -114,12 +107,15 @@ PyObject* SetGateForPython(PyObject* object, PyObject* plan) {
 }  // namespace
 
 Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
-  PyObject *accesses, *inputs;
+  PyObject *accesses, *inputs, *handed_on;
   Py_ssize_t checks_end, early_end;
-  if (!PyArg_ParseTuple(fields, "O!O!nnOO", &PyTuple_Type, &accesses, &PyTuple_Type, &inputs,
-                        &checks_end, &early_end, &absent_, &refuse_)) {
+  if (!PyArg_ParseTuple(fields, "O!O!nnOOO!O", &PyTuple_Type, &accesses, &PyTuple_Type, &inputs,
+                        &checks_end, &early_end, &absent_, &refuse_, &PyTuple_Type, &handed_on,
+                        &sequels_)) {
     throw PythonError();
   }
+  if (sequels_ == Py_None) sequels_ = nullptr;
+  for (PyObject* slot : ItemsOf(handed_on)) handed_on_.push_back(static_cast<int32_t>(AsInt(slot)));
   checks_end_ = checks_end, early_end_ = early_end;
   auto operand = [](PyObject* pair) {
     return Operand{static_cast<int32_t>(AsInt(ItemsOf(pair)[0])), ItemsOf(pair)[1]};
@@ -134,12 +130,21 @@ Checklist::Checklist(PyObject* fields) : fields_(Ref::Borrow(fields)) {
     access.operands_end = static_cast<uint32_t>(operands_.size());
     if (operands.size() > 0) access.first = operand(operands[0]);
     if (operands.size() > 1) access.second = operand(operands[1]);
+    if (access.read == Read::kArgument || access.read == Read::kCarried)
+      access.root = AsInt(access.first.constant);
     access.keywords = PyTuple_GET_SIZE(parts[2]) > 0 ? parts[2] : nullptr;
     access.test = static_cast<Test>(AsInt(parts[3]));
     access.expected = operand(parts[4]);
     access.slot = parts[5] == Py_True ? static_cast<int32_t>(value_count_++) : -1;
   }
   for (PyObject* index : ItemsOf(inputs)) inputs_.push_back(static_cast<int32_t>(AsInt(index)));
+}
+
+PyObject* Checklist::RootOf(const Access& access, std::span<const Argument> arguments,
+                            const Passage* passage) const {
+  if (access.read == Read::kCarried) return passage->At(access.root);
+  return access.root < arguments.size() ? static_cast<PyObject*>(arguments[access.root].owner)
+                                        : nullptr;
 }
 
 // Tries the position at which the key was before, which saves hashing.
@@ -170,10 +175,12 @@ PyObject* Checklist::LookUpItem(Access& access, PyObject* container, PyObject* k
     case Read::kWrapper:
     case Read::kComputed:
       return Py_NewRef(given);
-    case Read::kArgument: {
-      const size_t index = PyLong_AsSize_t(first);
-      return index < arguments.size() ? Py_XNewRef(static_cast<PyObject*>(arguments[index].owner))
-                                      : nullptr;
+    case Read::kArgument:
+    case Read::kCarried:
+      return Py_XNewRef(RootOf(access, arguments, found.passage));
+    case Read::kEarlierNumber: {
+      const int64_t part = AsInt(operands_[access.operands_begin + 2].constant);
+      return found.passage->Number(AsInt(first), AsInt(second), part).release();
     }
     case Read::kValue:
       return Py_NewRef(first);
@@ -292,14 +299,14 @@ bool Checklist::Admits(Frame& frame) const {
   auto has_outline = [](const Input& input, const Argument& argument) {
     return input.kind == argument.kind && input.rank == argument.tensor.ndim;
   };
-  if (frame.slots.size() < gate_->slot_count) frame.slots.resize(gate_->slot_count);
+  if (std::ssize(frame.slots) < gate_->slot_count) frame.slots.resize(gate_->slot_count);
   return std::ranges::equal(gate_->inputs, frame.call.arguments, has_outline) &&
          Evaluate(gate_->program, frame.call, frame.slots.data());
 }
 
 bool Checklist::CheckInFull(PyObject* wrapper, std::span<const Argument> arguments,
                             Findings& found) {
-  return Perform(checks_end_, wrapper, arguments, found);
+  return !is_retired_ && Perform(checks_end_, wrapper, arguments, found);
 }
 
 // A call of native code has gone otherwise than in the trace, so the checklist is not used again.
@@ -309,7 +316,7 @@ bool Checklist::Store(size_t end, PyObject* computed, Findings& found) {
   is_retired_ = true;
   const auto done = std::span(accesses_).subspan(checks_end_, found.next_access - checks_end_);
   const bool is_first = std::ranges::count(done, Read::kCall, &Access::read) == 0;
-  if (is_first && end == early_end_ && found.unexpected == absent_) return false;
+  if (is_first && !sequels_ && end == early_end_ && found.unexpected == absent_) return false;
   const Ref error = Invoke(refuse_, FromInt(found.next_access), found.unexpected);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
   throw PythonError();
@@ -324,6 +331,16 @@ Ref Checklist::StoreLate(PyObject* computed, Findings& found) {
   return Ref::Borrow(found[value_count_ - 1]);
 }
 
+Ref DescribeCheck(const Checklist& checklist, bool holds, const Findings& found) {
+  if (checklist.is_retired()) return Ref(Py_BuildValue("(OiO)", Py_False, -1, Py_None));
+  size_t count = 0;
+  while (count < checklist.size() && found[count] != nullptr) ++count;
+  const Ref values = MakeTuple(count, [&](size_t i) { return Ref::Borrow(found[i]); });
+  return Ref(Py_BuildValue("(OnO)", holds ? Py_True : Py_False,
+                           static_cast<Py_ssize_t>(found.next_access),
+                           holds ? values.get() : found.unexpected.get()));
+}
+
 Checklist& ChecklistOf(PyObject* object) {
   return *reinterpret_cast<ChecklistObject*>(object)->checklist;
 }
@@ -333,6 +350,9 @@ Ref MakeChecklistType() {
       {"check", CheckForPython, METH_VARARGS,
        "Takes a wrapper and its flat arguments. Returns whether the checks pass, how many do, and "
        "the findings or else the value that failed. The count is -1 if it is retired."},
+      {"retire",
+       [](PyObject* object, PyObject*) { return ChecklistOf(object).Retire(), Py_NewRef(Py_None); },
+       METH_NOARGS, "Makes every later check fail."},
       {"set_gate", SetGateForPython, METH_O, "Takes the JSON of the gate."},
       {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewChecklist)},

@@ -9,6 +9,7 @@
 
 #include "../function.h"
 #include "callbacks.h"
+#include "passage.h"
 #include "witnesses.h"
 
 namespace cubin_launcher::python {
@@ -16,8 +17,9 @@ namespace cubin_launcher::python {
 // What one call's accesses have found so far, of the values that later ones need. It owns them.
 class Findings {
  public:
-  explicit Findings(size_t size)
-      : many_(size > std::size(few_) ? new PyObject*[size] : nullptr),
+  explicit Findings(size_t size, const Passage* passage = nullptr)
+      : passage(passage),
+        many_(size > std::size(few_) ? new PyObject*[size] : nullptr),
         values_(many_ ? many_.get() : few_, size) {
     std::ranges::fill(values_, nullptr);
   }
@@ -29,6 +31,7 @@ class Findings {
   void Put(size_t slot, PyObject* owned) { Py_XSETREF(values_[slot], owned); }
   PyObject* operator[](size_t slot) const { return values_[slot]; }
 
+  const Passage* passage;  // What the earlier stages have left, if there are any.
   size_t next_access = 0;
   Ref unexpected;  // The value of the access that failed its test, which is then `next_access`.
 
@@ -65,6 +68,12 @@ class Checklist {
   bool is_retired() const { return is_retired_; }
   bool stores() const { return checks_end_ < accesses_.size(); }
   std::span<const int32_t> inputs() const { return inputs_; }
+  void Retire() { is_retired_ = true; }
+
+  // For a stage: a list with the Sequel of each plan, and the findings that go into registers.
+  PyObject* sequels() const { return sequels_; }
+  std::span<const int32_t> handed_on() const { return handed_on_; }
+
   PlanTable& plans() { return plans_; }
   PyObject* fields() const { return fields_; }
 
@@ -88,7 +97,9 @@ class Checklist {
     kContents,
     kTuple,
     kCall,
-    kDistinct
+    kDistinct,
+    kCarried,
+    kEarlierNumber
   };
   enum class Test : uint8_t { kNone, kIs, kEqual, kIsWeakly, kType, kCode };
 
@@ -110,6 +121,7 @@ class Checklist {
     // A class attribute is looked up again only when the class's version tag has changed.
     unsigned class_version = 0;
     PyObject* class_attribute = nullptr;
+    size_t root = 0;  // The index of an argument or a register.
     Ref key;  // The dict's own object for a key that is text, which is likely at `position`.
     Py_ssize_t position = 0;
     int searches_left = 8;
@@ -118,13 +130,22 @@ class Checklist {
 
   // Most checks find the same objects in every call. Witnesses stand in for those.
   struct Shortcut {
+    // Where the witnesses start from: a check that reads an argument or a register, and its object.
+    std::vector<std::pair<uint32_t, PyObject*>> roots;
     Witnesses witnesses;
     std::vector<Ref> plain_values;  // A new number could otherwise take an old one's address.
     std::vector<std::pair<int32_t, PyObject*>> findings;  // Those that other accesses need.
     std::vector<uint32_t> remaining;                      // The checks that have no witnesses.
   };
 
-  std::shared_ptr<const Shortcut> MakeShortcut(PyObject* wrapper);
+  std::shared_ptr<const Shortcut> MakeShortcut(PyObject* wrapper,
+                                               std::span<const Argument> arguments,
+                                               const Passage* passage);
+  std::optional<uint32_t> FirstChanged(const Shortcut& shortcut,
+                                       std::span<const Argument> arguments,
+                                       const Passage* passage) const;
+  PyObject* RootOf(const Access& access, std::span<const Argument> arguments,
+                   const Passage* passage) const;
   bool AddWitnesses(const Access& access, const Findings& found, PyObject* value,
                     Witnesses& witnesses) const;
   bool Perform(size_t end, PyObject* given, std::span<const Argument> arguments, Findings& found);
@@ -139,16 +160,20 @@ class Checklist {
   bool Store(size_t end, PyObject* computed, Findings& found);
 
   Ref fields_;
-  PyObject *absent_, *refuse_;
+  PyObject *absent_, *refuse_, *sequels_;
   std::vector<Access> accesses_;
   std::shared_ptr<const Shortcut> shortcut_;
   std::vector<Operand> operands_;
   std::vector<int32_t> inputs_;  // The values that follow the call's own arguments.
+  std::vector<int32_t> handed_on_;
   size_t checks_end_, early_end_, value_count_ = 0;
   bool is_retired_ = false;
   PlanTable plans_;
   std::shared_ptr<const Plan> gate_;
 };
+
+// Returns whether the checks held, how many did, and the findings or else the value that failed.
+Ref DescribeCheck(const Checklist& checklist, bool holds, const Findings& found);
 
 Ref MakeChecklistType();
 

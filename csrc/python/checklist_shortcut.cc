@@ -9,7 +9,7 @@ namespace cubin_launcher::python {
 bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Findings& found) {
   if (is_retired_) return false;
   const auto shortcut = shortcut_;  // A check may run Python, and so let another call replace it.
-  const auto changed = shortcut ? shortcut->witnesses.FirstChanged() : std::nullopt;
+  const auto changed = shortcut ? FirstChanged(*shortcut, arguments, found.passage) : std::nullopt;
   auto is_dying = [](const auto& finding) { return Py_REFCNT(finding.second) == 0; };
   if (shortcut && !changed && std::ranges::none_of(shortcut->findings, is_dying)) [[likely]] {
     for (const auto& [slot, value] : shortcut->findings) found.Put(slot, Py_NewRef(value));
@@ -21,16 +21,27 @@ bool Checklist::Check(PyObject* wrapper, std::span<const Argument> arguments, Fi
   }
   if (!CheckInFull(wrapper, arguments, found)) return false;
   if (changed) accesses_[*changed].is_restless = true;
-  shortcut_ = MakeShortcut(wrapper);
+  shortcut_ = MakeShortcut(wrapper, arguments, found.passage);
   return true;
 }
 
+std::optional<uint32_t> Checklist::FirstChanged(const Shortcut& shortcut,
+                                                std::span<const Argument> arguments,
+                                                const Passage* passage) const {
+  for (const auto& [index, object] : shortcut.roots) {
+    if (RootOf(accesses_[index], arguments, passage) != object) return index;
+  }
+  return shortcut.witnesses.FirstChanged();
+}
+
 // Makes each check that can have witnesses once more, so that they see just what it has passed.
-std::shared_ptr<const Checklist::Shortcut> Checklist::MakeShortcut(PyObject* wrapper) {
+std::shared_ptr<const Checklist::Shortcut> Checklist::MakeShortcut(
+    PyObject* wrapper, std::span<const Argument> arguments, const Passage* passage) {
   auto made = std::make_shared<Shortcut>();
-  Findings found(value_count_);
+  Findings found(value_count_, passage);
   std::vector<uint32_t> depths(value_count_);
   std::set<int32_t> needed(inputs_.begin(), inputs_.end());
+  needed.insert(handed_on_.begin(), handed_on_.end());
   for (uint32_t index = 0; index < accesses_.size(); ++index) {
     const Access& access = accesses_[index];
     std::vector<int32_t> sources = {access.expected.value};
@@ -39,13 +50,15 @@ std::shared_ptr<const Checklist::Shortcut> Checklist::MakeShortcut(PyObject* wra
     }
     std::erase(sources, -1);
     const bool may_rest = index < checks_end_ && !access.is_restless &&
-                          access.read != Read::kArgument && access.read != Read::kCall &&
+                          access.read != Read::kCall &&
                           std::ranges::all_of(sources, [&](int32_t slot) { return found[slot]; });
     uint32_t depth = 0;
     for (const int32_t slot : sources) depth = std::max(depth, depths[slot] + 2);
     made->witnesses.Start(index, depth);
-    Ref value = may_rest ? PerformOne(index, wrapper, {}, found) : Ref();
-    if (value == nullptr || !AddWitnesses(access, found, value, made->witnesses)) {
+    Ref value = may_rest ? PerformOne(index, wrapper, arguments, found) : Ref();
+    const bool is_root = access.read == Read::kArgument || access.read == Read::kCarried;
+    if (value != nullptr && is_root) made->roots.emplace_back(index, value);
+    if (value == nullptr || !(is_root || AddWitnesses(access, found, value, made->witnesses))) {
       if (index < checks_end_) made->remaining.push_back(index);
       needed.insert(sources.begin(), sources.end());
       continue;

@@ -116,23 +116,43 @@ PyObject* CallJitEntry(PyObject* entry, PyObject* const* arguments, size_t count
   EntryState& state = StateOf(entry);
   if (tracing) return PyObject_Vectorcall(state.on_trace, arguments, count, keywords);
   return Guarded([&] {
-    if (Ref result = state.jit->Call(arguments, PyVectorcall_NARGS(count), keywords)) return result;
+    if (Ref result =
+            state.jit->Call({arguments, static_cast<size_t>(PyVectorcall_NARGS(count)), keywords}))
+      return result;
     return Ref(PyObject_Vectorcall(state.on_jax, arguments, count, keywords));
   });
 }
 
 PyObject* UseChecklists(PyObject* entry, PyObject* arguments) {
   PyObject *wrapper, *checklists, *on_miss;
-  if (!PyArg_ParseTuple(arguments, "OO!O", &wrapper, &PyList_Type, &checklists, &on_miss)) {
+  int is_strict;
+  if (!PyArg_ParseTuple(arguments, "OO!Op", &wrapper, &PyList_Type, &checklists, &on_miss,
+                        &is_strict)) {
     return nullptr;
   }
   return Guarded([&] {
     EntryState& state = StateOf(entry);
     state.jit.emplace(state.function->name(), state.spelling, wrapper, checklists, on_miss,
-                      state.uses_graphs);
+                      state.uses_graphs, is_strict);
     reinterpret_cast<Entry*>(entry)->vectorcall = CallJitEntry;
     return Ref::Borrow(Py_None);
   });
+}
+
+template <bool kIsFirst>
+PyObject* RunStage(PyObject* entry, PyObject* const* arguments, Py_ssize_t count,
+                   PyObject* keywords) {
+  return Guarded([&] {
+    const Given given{arguments + 2, static_cast<size_t>(count - 2), keywords};
+    PyObject* anchor = arguments[1] == Py_None ? nullptr : arguments[1];
+    return StateOf(entry).jit.value().RunForTrace(arguments[0], anchor,
+                                                  kIsFirst ? &given : nullptr);
+  });
+}
+
+PyObject* StayPlain(PyObject* entry, PyObject*) {
+  StateOf(entry).jit->StayPlain();
+  Py_RETURN_NONE;
 }
 
 template <Mode kMode>
@@ -147,7 +167,11 @@ PyObject* DescribeCall(PyObject* entry, PyObject* const* arguments, Py_ssize_t c
   return Guarded([&] {
     const EntryState& state = StateOf(entry);
     Call call;
-    ArgumentReader reader(kWithOwners ? state.jit.value().spelling() : state.spelling, call);
+    const Spelling& own = kWithOwners ? state.jit.value().spelling() : state.spelling;
+    // In an example, a tensor on the CPU stands for one on the GPU.
+    const Spelling spelling{Ref::Borrow(own.names), Ref::Borrow(own.defaults),
+                            own.sees_requires_grad, own.has_plain_numbers, own.takes_objects};
+    ArgumentReader reader(spelling, call);
     reader.Read(arguments, count, keywords);
     reader.ImportForeignTensors();
     Ref described = DescribeArguments(call.arguments);
@@ -279,7 +303,12 @@ Ref MakeEntryType() {
       FastMethod("describe_with_owners", DescribeCall<true>,
                  "The same for checklists, with the object that each is."),
       {"use_checklists", UseChecklists, METH_VARARGS,
-       "Takes a wrapper, its list of checklists, and what serves misses from Python."},
+       "Takes a wrapper, its list of checklists, what serves misses from Python, and whether it is "
+       "strict."},
+      {"stay_plain", StayPlain, METH_NOARGS, "Has each later miss call the wrapper itself."},
+      FastMethod("run_first_stage", RunStage<true>,
+                 "Takes an answer to a miss, an anchor or None, and the call's arguments."),
+      FastMethod("run_later_stage", RunStage<false>, "The same, without the call's arguments."),
       FastMethod("place", PlaceCall, "The device and stream that a call would use, or None."),
       FastMethod("into", CallMethod<Mode::kInto>, "The _into form of a library's export."),
       FastMethod("node", CallMethod<Mode::kNode>,

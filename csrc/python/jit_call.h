@@ -1,4 +1,5 @@
-// A jit function's call from Python, for which each plan has a checklist that must pass first.
+// A jit function's call from Python, for which each plan has a checklist that must pass first. A
+// plan may be only a stage, which a real call and further stages follow.
 #ifndef CUBIN_LAUNCHER_PYTHON_JIT_CALL_H_
 #define CUBIN_LAUNCHER_PYTHON_JIT_CALL_H_
 
@@ -15,23 +16,41 @@ void InstallPlan(std::span<PyObject* const> fields, PlanTable& plans);
 // Returns the value of each fact that only the caller's framework knows.
 Ref DescribeFacts(Host& host);
 
+// The arguments of a vectorcall.
+struct Given {
+  PyObject* const* arguments;
+  size_t positional;
+  PyObject* keywords;
+};
+
 class JitCaller {
  public:
   // `checklists` is a list to which `on_miss` adds. `spelling` is that of the wrapper as it is now.
   JitCaller(std::string name, const Spelling& spelling, PyObject* wrapper, PyObject* checklists,
-            PyObject* on_miss, bool uses_graphs);
+            PyObject* on_miss, bool uses_graphs, bool is_strict);
 
   // Returns null, having done nothing, if all of the call's tensors are JAX arrays.
-  Ref Call(PyObject* const* arguments, size_t positional, PyObject* keywords);
+  Ref Call(const Given& given);
+
+  // Runs one stage for a trace, and makes no real call. `given` is null for any but the first.
+  // Returns a pair: the stage's result, and the values that it hands on.
+  Ref RunForTrace(PyObject* answer, PyObject* anchor, const Given* given);
+
+  // From now on, a call that no plan serves runs the wrapper itself.
+  void StayPlain() { stays_plain_ = true; }
 
   const Spelling& spelling() const;
   int Traverse(visitproc visit, void* arg) const;
 
  private:
   Ref Run(Checklist& checklist, Findings& found, ArgumentReader& reader, Frame& frame,
-          std::span<PyObject* const> placing = {});
+          Passage& passage, PyObject* anchor);
+  Ref RunAnswer(PyObject* answer, ArgumentReader& reader, Frame& frame, Passage& passage,
+                PyObject* anchor);
+  Ref GoOn(Ref result, Passage& passage, const Given& given);
+  Ref RunNextStage(Frame& frame, Passage& passage, PyObject* tried);
   uint32_t& Remembered(Frame& frame) const;
-  Ref Miss(Frame& frame, PyObject* const* arguments, size_t positional, PyObject* keywords);
+  Ref Miss(Frame& frame, const Given& given, Passage& passage, PyObject* tried);
 
   std::string name_;
   Spelling spelling_;
@@ -40,6 +59,7 @@ class JitCaller {
   Ref code_, defaults_;  // Those of the function that `spelling_` was made from, if there is one.
   PyFunctionObject* function_ = nullptr;
   bool uses_graphs_;
+  bool stays_plain_ = false;
   uint64_t list_id_ = NewListId();
   uint32_t latest_ = 0;  // The checklist that served the last call. The GIL guards it.
 };

@@ -9,6 +9,7 @@
 #include "launcher.h"
 #include "owner.h"
 #include "redirect.h"
+#include "torch.h"
 
 namespace cubin_launcher::python {
 namespace {
@@ -149,6 +150,18 @@ PyObject* DescribeInput(PyObject*, PyObject* object) {
   });
 }
 
+// Returns the stream on which a stage would launch beside this tensor, or with None beside none.
+PyObject* StreamBeside(PyObject*, PyObject* tensor) {
+  return Guarded([&] {
+    const Spelling spelling{Ref(), Ref(), false};
+    Call call;
+    ArgumentReader reader(spelling, call);
+    reader.Add(tensor);
+    reader.Place("a stage");
+    return Ref(PyLong_FromVoidPtr(call.stream));
+  });
+}
+
 // Makes a class's instances call their `_entry`, and leaves its Python __call__ for others to read.
 PyObject* CallThroughEntry(PyObject*, PyObject* type) {
   reinterpret_cast<PyTypeObject*>(type)->tp_call = [](PyObject* self, PyObject* arguments,
@@ -167,30 +180,34 @@ PyObject* Do(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef module_methods[] = {{"set_callbacks", SetCallbacks, METH_O, nullptr},
-                                {"call_through_entry", CallThroughEntry, METH_O, nullptr},
-                                {"swap_tracing", SwapTracing, METH_O, nullptr},
-                                {"swap_stream", SwapStream, METH_O, nullptr},
-                                {"describe_device", DescribeDevice, METH_O, nullptr},
-                                {"current_device", GetCurrentDevice, METH_NOARGS, nullptr},
-                                {"environment_stream", GetEnvironmentStream, METH_O, nullptr},
-                                {"is_capturing", QueryCapture, METH_VARARGS, nullptr},
-                                {"redirect", Redirect, METH_VARARGS, nullptr},
-                                {"redirect_instances", RedirectInstances, METH_VARARGS, nullptr},
-                                {"redirect_method", RedirectMethod, METH_VARARGS, nullptr},
-                                {"undo_redirects", Do<UndoRedirects>, METH_NOARGS, nullptr},
-                                {"start_idle_profiler", StartIdleProfiler, METH_O, nullptr},
-                                {"has_profiler", HasProfiler, METH_NOARGS, nullptr},
-                                {"is_in_debugger", IsInDebugger, METH_NOARGS, nullptr},
-                                {"frame_item", GetFrameItem, METH_VARARGS, nullptr},
-                                {"set_frame_item", ReplaceFrameItem, METH_VARARGS, nullptr},
-                                {"start_frame_events", StartEvents, METH_VARARGS, nullptr},
-                                {"stop_frame_events", StopEvents, METH_NOARGS, nullptr},
-                                {"is_usual_getattribute", IsUsualGetattribute, METH_O, nullptr},
-                                {"attributes_of", GetAttributes, METH_O, nullptr},
-                                {"describe_input", DescribeInput, METH_O, nullptr},
-                                {"stop_freeing", Do<StopFreeing>, METH_NOARGS, nullptr},
-                                {}};
+PyMethodDef module_methods[] = {
+    {"set_callbacks", SetCallbacks, METH_O, nullptr},
+    {"call_through_entry", CallThroughEntry, METH_O, nullptr},
+    {"swap_tracing", SwapTracing, METH_O, nullptr},
+    {"swap_stream", SwapStream, METH_O, nullptr},
+    {"describe_device", DescribeDevice, METH_O, nullptr},
+    {"current_device", GetCurrentDevice, METH_NOARGS, nullptr},
+    {"environment_stream", GetEnvironmentStream, METH_O, nullptr},
+    {"is_capturing", QueryCapture, METH_VARARGS, nullptr},
+    {"redirect", Redirect, METH_VARARGS, nullptr},
+    {"redirect_instances", RedirectInstances, METH_VARARGS, nullptr},
+    {"redirect_method", RedirectMethod, METH_VARARGS, nullptr},
+    {"undo_redirects", Do<UndoRedirects>, METH_NOARGS, nullptr},
+    {"start_idle_profiler", StartIdleProfiler, METH_O, nullptr},
+    {"has_profiler", HasProfiler, METH_NOARGS, nullptr},
+    {"is_in_debugger", IsInDebugger, METH_NOARGS, nullptr},
+    {"frame_item", GetFrameItem, METH_VARARGS, nullptr},
+    {"set_frame_item", ReplaceFrameItem, METH_VARARGS, nullptr},
+    {"start_frame_events", StartEvents, METH_VARARGS, nullptr},
+    {"stop_frame_events", StopEvents, METH_NOARGS, nullptr},
+    {"is_usual_getattribute", IsUsualGetattribute, METH_O, nullptr},
+    {"attributes_of", GetAttributes, METH_O, nullptr},
+    {"describe_input", DescribeInput, METH_O, nullptr},
+    {"stream_beside", StreamBeside, METH_O, nullptr},
+    {"call_in_modes", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CallInModes)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"stop_freeing", Do<StopFreeing>, METH_NOARGS, nullptr},
+    {}};
 
 PyModuleDef module_definition = {
     PyModuleDef_HEAD_INIT, "cubin_launcher_shim", nullptr, -1, module_methods, {}, {}, {}, {}};

@@ -132,6 +132,20 @@ void BumpTorchVersion(PyObject* tensor) {
   if (!ImplOf(tensor).is_inference()) ImplOf(tensor).bump_version();
 }
 
+PyObject* CallInModes(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  try {
+    const c10::AutoGradMode mode(arguments[0] == Py_True);
+    c10::OptionalDeviceGuard device;
+    if (arguments[1] != Py_None) {
+      device.reset_device({c10::kCUDA, static_cast<c10::DeviceIndex>(PyLong_AsLong(arguments[1]))});
+    }
+    return PyObject_Vectorcall(arguments[2], arguments + 3, count - 3, keywords);
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    return nullptr;
+  }
+}
+
 Ref NewTorchTensor(PyObject* beside, const Layout& layout, uint64_t& address) {
   return WithTorchErrors([&] {
     const c10::Device device = ImplOf(beside).device();

@@ -22,6 +22,10 @@ std::optional<int64_t> TorchFact(Fact fact);
 
 void BumpTorchVersion(PyObject* tensor);
 
+// A function for Python. It takes a grad mode, a GPU's ordinal or None, a callable and arguments,
+// and calls the callable with that mode and that current device.
+PyObject* CallInModes(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords);
+
 // These two take memory from torch's allocator, for its current stream on the device of `beside`.
 Ref NewTorchTensor(PyObject* beside, const Layout& layout, uint64_t& address);
 void* NewTorchStorage(PyObject* beside, int64_t bytes, uint64_t& address);

@@ -34,20 +34,25 @@ _R = TypeVar("_R")
 class Function(NativeCallable, Forwarding, Generic[_P, _R]):
     """A wrapper that is traced on its first call, and again whenever no plan's guards hold.
 
-    Call it as you would the wrapper. It raises TraceError for what cannot be traced, TypeError or
-    ValueError for a bad argument, and whatever the wrapper itself raises; nothing is then launched.
+    Call it as you would the wrapper. It raises TypeError or ValueError for a bad argument, whatever
+    the wrapper itself raises, and if it is strict TraceError for what cannot be traced. Nothing
+    since the last real call is then launched.
     """
 
-    def __new__(cls, wrapper: object, graphs: bool = False) -> Function[_P, _R]:
+    def __new__(
+        cls, wrapper: object, graphs: bool = False, strict: bool = False
+    ) -> Function[_P, _R]:
         is_method = _takes_self(wrapper)
         if triton.knobs.runtime.interpret:
             return super().__new__(_InterpretedMethod if is_method else _Interpreted)
         return super().__new__(_Method if is_method else cls)
 
-    def __init__(self, wrapper: Callable[_P, _R], graphs: bool = False) -> None:
+    def __init__(
+        self, wrapper: Callable[_P, _R], graphs: bool = False, strict: bool = False
+    ) -> None:
         functools.update_wrapper(self, wrapper, updated=())
-        self._wrapper, self._graphs = wrapper, graphs
-        self._plan_cache = JitPlans(*names_of(wrapper), wrapper)
+        self._wrapper, self._graphs, self._strict = wrapper, graphs, strict
+        self._plan_cache = JitPlans(*names_of(wrapper), wrapper, strict)
 
     if TYPE_CHECKING:  # At run time, update_wrapper and NativeCallable provide these.
         __name__: str
@@ -80,8 +85,8 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
 
     @property
     def trace_count(self) -> int:
-        """How many plans the wrapper has been traced into."""
-        return len(self._plan_cache.recordings)
+        """How often the wrapper has been traced into plans."""
+        return self._plan_cache.trace_count
 
     def compile(self, arch: str | None, /, *args: object, **kwargs: object) -> list[Cubin]:
         """Traces and compiles for `arch`, such as "sm_90", with no GPU; None is the current GPU.
@@ -94,7 +99,7 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
 
     def _for(self, wrapper: Callable[_P, _R]) -> Function[_P, _R]:
         """Returns a jit function with the same options and no plans."""
-        return Function(wrapper, self._graphs)
+        return Function(wrapper, self._graphs, self._strict)
 
     def __copy__(self, memo: object = None) -> Function[_P, _R]:
         return self._for(self._wrapper)
@@ -114,7 +119,8 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
             return own.name if own.name == wrapper.__qualname__ else own.__reduce__()
         found = pickling.find(wrapper, wrapper)
         is_shadowed = found is not None and found.name != wrapper.__qualname__
-        return functools.partial(jit, graphs=self._graphs), (found if is_shadowed else wrapper,)
+        options = {"graphs": self._graphs} | ({"strict": True} if self._strict else {})
+        return functools.partial(jit, **options), (found if is_shadowed else wrapper,)
 
     def explain(self) -> str:
         """Describes each plan's inputs, guards, stores, buffers, launches and written inputs."""
@@ -182,34 +188,41 @@ class _InterpretedMethod(_Interpreted[_P, _R], _Method[_P, _R]):
 
 
 @overload
-def jit(wrapper: Callable[_P, _R], *, graphs: bool = False) -> Function[_P, _R]: ...
+def jit(
+    wrapper: Callable[_P, _R], *, graphs: bool = False, strict: bool = False
+) -> Function[_P, _R]: ...
 
 
 @overload
-def jit(*, graphs: bool = False) -> Callable[[Callable[_P, _R]], Function[_P, _R]]: ...
+def jit(
+    *, graphs: bool = False, strict: bool = False
+) -> Callable[[Callable[_P, _R]], Function[_P, _R]]: ...
 
 
 @public
-def jit(wrapper: Any = ..., *, graphs: bool = False) -> object:
+def jit(wrapper: Any = ..., *, graphs: bool = False, strict: bool = False) -> object:
     """Makes one native call of a function that allocates tensors and launches kernels.
 
     The wrapper may be any callable. For a torch module the result is a module with the same state.
-    With `graphs`, calls that keep having the same grids are sent as one CUDA graph. Without a
-    wrapper it gives a decorator.
+    With `graphs`, calls that keep having the same grids are sent as one CUDA graph. With `strict`,
+    whatever would need a real call or plain Python raises TraceError. Without a wrapper it gives a
+    decorator.
     """
     check_graphs("jit", graphs)
+    if not isinstance(strict, bool):
+        raise TypeError(f"jit(): 'strict' must be True or False, got {strict!r}; pass one of those")
     if wrapper is ...:
-        return functools.partial(jit, graphs=graphs)
-    function = function_of(wrapper, graphs)
+        return functools.partial(jit, graphs=graphs, strict=strict)
+    function = function_of(wrapper, graphs, strict)
     return jit_module(function) if isinstance(function._wrapper, torch.nn.Module) else function
 
 
-def function_of(wrapper: Any, graphs: bool = False) -> Function[..., Any]:
+def function_of(wrapper: Any, graphs: bool = False, strict: bool = False) -> Function[..., Any]:
     check_wrapper("jit", wrapper)
     wrapper = wrapper._entry if isinstance(wrapper, JitModule) else wrapper
     if isinstance(wrapper, Function):
-        return Function(wrapper._wrapper, graphs or wrapper._graphs)
-    return Function(wrapper, graphs)
+        return Function(wrapper._wrapper, graphs or wrapper._graphs, strict or wrapper._strict)
+    return Function(wrapper, graphs, strict)
 
 
 def check_wrapper(function: str, wrapper: object) -> None:

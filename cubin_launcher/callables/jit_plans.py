@@ -1,9 +1,9 @@
 """The plans of a jit function, grouped by the checklist that must pass before each is tried."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import locks
 from ..compat import torch_api, torch_compiler
@@ -19,17 +19,21 @@ from ..specs import TensorSpec
 from ..symbolic.expr import Values, leaves_of
 from ..symbolic.scope import all_hold
 from ..tracing.inputs import PythonCall
+from ..tracing.passage import Passage, Stage
+from ..tracing.planning import Traced
 from ..tracing.trace import tracing_lock
-from ..tracing.tracer import Traced, record, record_call
-from .plan_cache import Found, Mismatch, PlanCache, broken_guard
+from ..tracing.tracer import Finished, record, record_call
+from .plan_cache import Found, Mismatch, PlanCache, broken_guard, variants_for
 from .plan_index import PlanIndex
+from .stage_tree import Branch, Group, Place, Sequel
+from .staged_call import Given, Lessons, StagedCall
 
 if TYPE_CHECKING:
     from ..shim import extension
 
 # As the progress of a Mismatch, these come before that of any plan that was tried.
 _GATE_CLOSED, _CHECKLIST_FAILED = -3, -2
-_RETIRED = Mismatch(-2, "native code", "a call of native code has gone otherwise than before")
+_RETIRED = Mismatch(-2, "an earlier call", "an earlier call has shown that its plan is of no use")
 _NOT_REPEATABLE = Mismatch(
     -4,
     "a store",
@@ -38,38 +42,46 @@ _NOT_REPEATABLE = Mismatch(
 )
 
 
-@dataclass
-class _Group:
-    """The plans of one checklist."""
-
-    checklist: Checklist
-    # A checklist that looks something up by a number is tried only for calls that have that number.
-    # The gate is a plan with no steps, whose guards are about the call's own arguments.
-    gate: Plan | None
-    index: PlanIndex = field(default_factory=PlanIndex)
-    places: dict[int, int] = field(default_factory=dict)  # By position, a plan's index in C++.
-
-
 class _Served(NamedTuple):
     found: Found
-    group: _Group
+    group: Group
     findings: Findings
+
+
+# Returns whether a group's checks hold, how many do, and the findings or the value that failed.
+_Check = Callable[[Group], tuple[bool, int, Any]]
 
 
 class JitPlans(PlanCache):
     """What it inherits serves `.ffi`, whose callers have no Python in which to make checks."""
 
-    def __init__(self, name: str, names: Sequence[str], wrapper: Callable[..., object]) -> None:
+    def __init__(
+        self, name: str, names: Sequence[str], wrapper: Callable[..., object], is_strict: bool
+    ) -> None:
         super().__init__(name, names, functools.partial(record, wrapper), traces=True)
-        self._wrapper = wrapper
-        self._groups: dict[Hashable, _Group] = {}
-        self._native_checklists: list[extension.Checklist] = []
+        self.name, self.wrapper, self.lessons, self._is_strict = name, wrapper, Lessons(), is_strict
+        self._root = Branch()
         self._history: dict[str, object] = {}
         self._has_spent_plans = False
+        self._follows: dict[int, int | None] = {}  # By position, that of a stage's predecessor.
+        self._further_stages = 0  # Those that a trace has filed after its first.
+
+    @property
+    def trace_count(self) -> int:
+        return len(self.recordings) - self._further_stages
 
     def attach(self, entry: "extension.Entry") -> None:
-        serve = torch_compiler.hidden_from_dynamo(self._serve_python)
-        entry.use_checklists(self._wrapper, self._native_checklists, serve)
+        serve = functools.partial(self._serve_python, entry)
+        hidden = torch_compiler.hidden_from_dynamo(serve)
+        entry.use_checklists(self.wrapper, self._root.native, hidden, self._is_strict)
+
+    def explain(self) -> str:
+        notes = [f"{self.name}: {note}" for note in self.lessons.notes]
+        return "\n".join([*notes, super().explain()] if self.recordings or not notes else notes)
+
+    def _heading(self, position: int) -> str:
+        before = self._follows.get(position)
+        return super()._heading(position) + ("" if before is None else f", after plan {before + 1}")
 
     def compile(
         self, arch: object, described: Described, owners: tuple[object, ...]
@@ -80,7 +92,9 @@ class JitPlans(PlanCache):
         arguments, labels = self._checked(as_examples(read_arguments(described)))
         request = Request(self._name, arguments, labels, device, 0, facts, None, False)
         call = PythonCall(owners, is_example=True, history=self._history)
-        return self._find_or_trace_call(request, call).found.variants
+        served = self._find_or_trace_call(request, call, None)
+        assert isinstance(served, _Served)
+        return served.found.variants
 
     def _checked(self, arguments: list[FlatArgument]) -> tuple[list[FlatArgument], Sequence[str]]:
         """Returns the arguments, less the objects that a plan must not keep, and their labels."""
@@ -90,39 +104,111 @@ class JitPlans(PlanCache):
 
     def _serve_python(
         self,
+        entry: "extension.Entry",
         described: Described,
         ordinal: int,
         stream: int,
         facts: Sequence[int],
         owners: tuple[object, ...],
         is_torch: bool,
+        has_own_stream: bool,
+        values: tuple[object, ...],
+        keywords: tuple[str, ...],
+        anchor: object,
+        record: tuple[list[object], list[tuple[Stage, Described]]],
+        tried: list[tuple[object, tuple[bool, int, Any]]] | None,
     ) -> tuple[object, ...]:
-        arguments, labels = self._checked(read_arguments(described))
-        request = Request(
-            self._name, arguments, labels, devices.real_device(ordinal), stream, facts
-        )
+        """JitCaller::Miss in the shim says what these are, and what the answer is."""
+        taken = [(stage, read_arguments(inputs)) for stage, inputs in record[1]]
+        own = taken[0][1][: len(described)] if taken else read_arguments(described)
+        arguments, labels = self._checked(own)
+        device = devices.real_device(ordinal)
+        request = Request(self._name, arguments, labels, device, stream, facts)
         call = PythonCall(owners, is_torch, history=self._history)
-        found, group, findings = self._find_or_trace_call(request, call)
-        with self._lock:
-            encoded = self._encoded(found.position)
-        return group.places[found.position], *encoded, group.checklist.native, *findings
+        positional = len(values) - len(keywords)
+        given = Given(values[:positional], dict(zip(keywords, values[positional:], strict=True)))
+        staged = None
+        if is_torch and not (self._is_strict or has_own_stream):
+            staged = StagedCall(self, entry, given, anchor, Passage(record[0], taken))
+        if tried is None:
+            served = self._find_or_trace_call(request, call, staged)
+        else:
+            assert staged is not None
+            served = self._find_or_trace_later(request, call, staged, dict(tried))
+        if not isinstance(served, _Served):
+            return (served.result if served else self.wrapper(*given.args, **given.kwargs),)
+        return self._answer(served.found.position, served.group, served.findings)
 
-    def _find_or_trace_call(self, request: Request, call: PythonCall) -> _Served:
+    def _answer(self, position: int, group: Group, findings: Findings) -> tuple[object, ...]:
+        with self._lock:
+            encoded = self._encoded(position)
+        return group.places[position], *encoded, group.checklist.native, *findings
+
+    def answer_for(self, stage: Stage, request: Request, found: Findings) -> tuple[object, ...]:
+        """Returns what the shim needs to run the stage, with the variants for this request."""
+        group, position, _ = stage.place
+        if position is not None:
+            self._with_variants(position, request)
+            return self._answer(position, group, found)
+        recording = stage.traced.recording
+        variants_for(recording, request, Values(request.read))
+        return 0, 0, *encoding.encode(recording.plan), group.checklist.native, *found
+
+    def _find_or_trace_call(
+        self, request: Request, call: PythonCall, staged: StagedCall | None
+    ) -> _Served | Finished | None:
+        """Returns None if the wrapper itself is to be called."""
         while True:
             count, mismatches = len(self.recordings), [_NOT_REPEATABLE] * self._has_spent_plans
-            if served := self._find_among([*self._groups.values()], request, call, mismatches):
+            groups = [
+                g for g in [*self._root.groups.values()] if staged or g.checklist.sequels is None
+            ]
+            if served := self._find_among(self._root, groups, request, call, mismatches):
                 return served
             with tracing_lock:
-                if len(self.recordings) == count:  # Otherwise another thread has just traced.
-                    with self._tracing(mismatches):
-                        traced = record_call(self._wrapper, request, call)
-                        findings = traced.recording.checklist.take_findings()  # type: ignore[union-attr]
-                        position, group = self._file(traced, len(request.arguments))
-                    break
-        return _Served(self._with_variants(position, traced.request), group, findings)
+                if len(self.recordings) != count:  # Another thread has just traced.
+                    continue
+                with self._tracing(mismatches):
+                    traced = (
+                        staged.trace(request, call)
+                        if staged
+                        else record_call(self.wrapper, request, call)
+                    )
+                    if not isinstance(traced, Traced):
+                        return traced
+                    findings = traced.recording.checklist.take_findings()  # type: ignore[union-attr]
+                    position, group = self._file(traced, self._root, len(request.arguments))
+            return _Served(self._with_variants(position, traced.request), group, findings)
+
+    def _find_or_trace_later(
+        self,
+        request: Request,
+        call: PythonCall,
+        staged: StagedCall,
+        tried: dict[object, tuple[bool, int, Any]],
+    ) -> _Served | Finished | None:
+        """Serves a call whose stages have run up to one that no plan serves."""
+        branch, mismatches = staged.passage.taken[-1][0].place.following, list[Mismatch]()
+        groups = [group for group in [*branch.groups.values()] if group.checklist.native in tried]
+        empty = replace(request, arguments=[], labels=[])
+        if served := self._find_among(
+            branch, groups, empty, call, mismatches, lambda group: tried[group.checklist.native]
+        ):
+            return served
+        tried.clear()  # What the checks have found must not outlive its use in eager.
+        with tracing_lock, self._tracing(mismatches or [_NOT_REPEATABLE]):
+            finished = staged.trace(request, call)
+        assert isinstance(finished, Finished)
+        return finished
 
     def _find_among(
-        self, groups: list[_Group], request: Request, call: PythonCall, mismatches: list[Mismatch]
+        self,
+        branch: Branch,
+        groups: list[Group],
+        request: Request,
+        call: PythonCall,
+        mismatches: list[Mismatch],
+        check: _Check | None = None,
     ) -> _Served | None:
         """Adds to `mismatches` why the closest plans, gate and checklist do not serve the call."""
         outline, values = _outline(request.arguments), Values(request.read)
@@ -134,9 +220,14 @@ class JitPlans(PlanCache):
             ):
                 closed = gate if gate.inputs == outline else closed
                 continue
-            holds, passed, values_found = group.checklist.native.check(self._wrapper, call.owners)
+            holds, passed, values_found = (
+                check(group) if check else group.checklist.native.check(self.wrapper, call.owners)
+            )
             if passed < 0:  # It is retired, and an equal checklist must be able to take its place.
-                self._groups = {k: each for k, each in self._groups.items() if each is not group}
+                branch.groups = {k: g for k, g in branch.groups.items() if g is not group}
+                branch.stages = {
+                    k: s for k, s in branch.stages.items() if s.place.group is not group
+                }
                 mismatches.append(_RETIRED)
                 continue
             if not holds:
@@ -157,7 +248,7 @@ class JitPlans(PlanCache):
         return None
 
     def _with_inputs(
-        self, request: Request, group: _Group, findings: tuple[object, ...], call: PythonCall
+        self, request: Request, group: Group, findings: tuple[object, ...], call: PythonCall
     ) -> Request:
         """Adds the checklist's inputs. One that is unusable gets a kind that no plan has."""
         if not group.checklist.inputs:
@@ -176,21 +267,46 @@ class JitPlans(PlanCache):
             arguments.append(argument)
         return replace(request, arguments=arguments, labels=labels)
 
-    def _file(self, traced: Traced, own_count: int, *indices: PlanIndex) -> tuple[int, _Group]:
+    def file_stage(self, stage: Stage, after: Stage | None, is_first_new: bool) -> Stage:
+        """Keeps a stage, unless an equal one is kept already. Returns the one that counts."""
+        traced, following = stage.traced, Branch()
+        checklist = traced.recording.checklist
+        assert checklist is not None
+        native = following.native if stage.real_call else None
+        sequel = Sequel(stage.released, stage.keywords, native, stage)
+        if not traced.is_reusable or (after and after.place.position is None):
+            stage.place = Place(Group(checklist, None), None, following)
+            checklist.sequels.append(sequel)  # type: ignore[union-attr]
+            return stage
+        branch = after.place.following if after else self._root
+        with self._lock, locks.between_forks:
+            if kept := branch.stages.get(signature := stage.signature()):
+                return kept
+            own_count = len(traced.request.arguments) - len(checklist.inputs)
+            position, group = self._file(traced, branch, own_count)
+            group.checklist.sequels.append(sequel)  # type: ignore[union-attr]
+            stage.place, branch.stages[signature] = Place(group, position, following), stage
+            self._follows[position] = after.place.position if after else None
+            self._further_stages += not is_first_new
+        return stage
+
+    def _file(
+        self, traced: Traced, branch: Branch, own_count: int, *indices: PlanIndex
+    ) -> tuple[int, Group]:
         checklist = traced.recording.checklist
         assert checklist is not None
         gate = _gate_of(traced, own_count)
-        group = _Group(checklist, gate)
+        group = Group(checklist, gate)
         key = checklist.key, gate and (gate.inputs, *gate.guards)
         if gate is not None:
             checklist.native.set_gate(encoding.encode(gate)[0])
         with self._lock, locks.between_forks:
-            is_new = traced.is_reusable and key not in self._groups
-            group = self._groups.setdefault(key, group) if traced.is_reusable else group
+            is_new = traced.is_reusable and key not in branch.groups
+            group = branch.groups.setdefault(key, group) if traced.is_reusable else group
             position = self._add(traced.recording, group.index, *indices)
             group.places[position] = len(group.places)
             if is_new:
-                self._native_checklists.append(checklist.native)
+                branch.native.append(checklist.native)
         if not traced.is_reusable:
             self._has_spent_plans |= not indices
             traced.recording.checklist = checklist.without_objects()
@@ -202,16 +318,20 @@ class JitPlans(PlanCache):
             count, mismatches = len(self.recordings), list[Mismatch]()
             if found := self._find(self._index, request, mismatches):
                 return found
-            lists = [group for group in [*self._groups.values()] if group.checklist.only_checks]
-            if served := self._find_among(lists, request, PythonCall(()), mismatches):
+            lists = [
+                group for group in [*self._root.groups.values()] if group.checklist.only_checks
+            ]
+            if served := self._find_among(self._root, lists, request, PythonCall(()), mismatches):
                 with self._lock, locks.between_forks:
                     self._index.add(served.found.position, served.found.recording.plan)
                 return served.found
             with tracing_lock:
                 if len(self.recordings) == count:
                     with self._tracing(mismatches):
-                        traced = record_call(self._wrapper, request, None)
-                        position, _ = self._file(traced, len(request.arguments), self._index)
+                        traced = record_call(self.wrapper, request, None)
+                        position, _ = self._file(
+                            traced, self._root, len(request.arguments), self._index
+                        )
                     break
         return self._with_variants(position, request)
 

@@ -106,11 +106,19 @@ class PlanCache:
     def explain(self) -> str:
         with self._lock:
             lines = []
-            for number, recording in enumerate(self.recordings, 1):
-                lines.append(f"{self._name}: plan {number}, for sm_{recording.plan.capability}")
+            for position, recording in enumerate(self.recordings):
+                lines.append(self._heading(position))
                 outside = recording.checklist.describe() if recording.checklist else None
                 lines += [f"  {x}" for x in describe_plan(recording.plan, describe_input, outside)]
         return "\n".join(lines) or f"{self._name}: no plan yet; call it, or its .compile()"
+
+    def _heading(self, position: int) -> str:
+        capability = self.recordings[position].plan.capability
+        return f"{self._name}: plan {position + 1}, for sm_{capability}"
+
+    @property
+    def trace_count(self) -> int:
+        return len(self.recordings)
 
     def _check(self, arguments: list[FlatArgument]) -> tuple[str, ...]:
         labels = label_arguments(arguments, self._parameter_names, has_config=not self._traces)
@@ -170,21 +178,21 @@ class PlanCache:
                 mismatch = _mismatch(recording, request, inputs, values)
                 if mismatch is None:
                     with contextlib.suppress(Fault):
-                        return Found(position, recording, _variants_for(recording, request, values))
+                        return Found(position, recording, variants_for(recording, request, values))
                 mismatches.append(mismatch or _OVERFLOW)
         return None
 
     def _with_variants(self, position: int, request: Request) -> Found:
         with self._lock:
             recording = self.recordings[position]
-            variants = _variants_for(recording, request, Values(request.read))
+            variants = variants_for(recording, request, Values(request.read))
             return Found(position, recording, variants)
 
     @contextlib.contextmanager
     def _tracing(self, mismatches: list[Mismatch]) -> Iterator[None]:
         """Logs why the block traces, and counts that cause. Raises if there are too many plans."""
         closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
-        if closest and len(self.recordings) >= limits.MAX_PLANS:
+        if closest and self.trace_count >= limits.MAX_PLANS:
             raise TraceError(
                 f"{self._name}(): a function may have at most {limits.MAX_PLANS:,} plans, and this "
                 f"call needs another, because {closest.text}; pad or round what varies, or keep "
@@ -243,7 +251,7 @@ def broken_guard(
     return None
 
 
-def _variants_for(recording: Recording, request: Request, values: Values) -> list[Variant]:
+def variants_for(recording: Recording, request: Request, values: Values) -> list[Variant]:
     plan = recording.plan
     for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
         values[item]  # This raises Fault if the runtime could not evaluate it either.

@@ -23,6 +23,7 @@ AUTOGRAD_APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
 
 _CPU = torch.device("cpu")
 SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
+VERSION = "_version"  # The attribute that counts a tensor's changes.
 PROFILER_RANGE = "_record_function"  # It sees a profiler's range by names that start with this.
 
 
@@ -56,10 +57,48 @@ def is_answered_by_tracer(function: Any, args: Sequence[object]) -> bool:
     return (
         _ANSWERED.fullmatch(name) is not None
         or function is torch.get_default_dtype
-        or getattr(torch._C._VariableFunctions, name, None) is function
-        or getattr(function, "__module__", None) in _OPERATOR_MODULES
-        or getattr(function, "__objclass__", None) in (torch._C.TensorBase, torch.Size)
+        or getattr(function, "__objclass__", None) is torch.Size
+        or is_operator(function)
     )
+
+
+def is_operator(function: Any) -> bool:
+    """Whether a native function is one of torch's on tensors, or a method of theirs."""
+    return (
+        getattr(torch._C._VariableFunctions, getattr(function, "__name__", ""), None) is function
+        or getattr(function, "__module__", None) in _OPERATOR_MODULES
+        or getattr(function, "__objclass__", None) is torch._C.TensorBase
+    )
+
+
+@uses_private_names
+def operator_name(function: object) -> str | None:
+    """Returns the name of anything in torch.ops."""
+    is_listed = isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return str(function) if is_listed else None
+
+
+@uses_private_names
+def handlers(ignored: object = None) -> tuple[int, ...]:
+    """Identifies the modes that this thread has put on torch's two stacks."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return *(
+        id(mode) for mode in modes if mode is not ignored
+    ), torch._C._len_torch_dispatch_stack()
+
+
+@contextlib.contextmanager
+def without_function_modes(mode: object) -> Iterator[None]:
+    """Takes `mode` off the top of the stack of TorchFunctionModes, however often it is there."""
+    stack, count = torch.overrides._get_current_function_mode_stack(), 0
+    while count < len(stack) and stack[-1 - count] is mode:
+        count += 1
+        torch._C._pop_torch_function_stack()
+    try:
+        yield
+    finally:
+        for _ in range(count):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def is_getter(name: str) -> bool:
@@ -84,6 +123,11 @@ def is_compiled(function: Any) -> bool:
     attribute UNCOMPILED."""
     is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
     return is_dynamos and UNCOMPILED in vars(function)
+
+
+def is_disabled(function: Any) -> bool:
+    """Whether it was torch.compiler.disable that made such a function."""
+    return bool(vars(function).get("_torchdynamo_disable"))
 
 
 def dtype_of(torch_dtype: torch.dtype) -> dtypes.DType:
@@ -154,6 +198,10 @@ def check_tensor_layout() -> None:
 has_cuda: Callable[[], bool] = torch.cuda.is_available
 
 
+def current_device() -> int | None:
+    return torch.cuda.current_device() if has_cuda() else None
+
+
 def on_device(ordinal: int) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(ordinal) if has_cuda() else contextlib.nullcontext()
 
@@ -205,6 +253,13 @@ def make_dataless(subclass: type[_TensorT], dtype: torch.dtype) -> _TensorT:
 def plain_triton_launches() -> contextlib.AbstractContextManager[None]:
     """Makes torch.library.wrap_triton return the kernel itself, in this thread."""
     return torch._library.triton.set_wrap_triton_enabled(False)
+
+
+def apply_for_real(
+    function: type[torch.autograd.Function], /, *args: object, **kwargs: object
+) -> object:
+    """Calls AUTOGRAD_APPLY for this class."""
+    return super(torch.autograd.Function, function).apply(*args, **kwargs)  # type: ignore[misc]
 
 
 def autograd_context(needs_input_grad: tuple[bool, ...]) -> torch.autograd.function.FunctionCtx:

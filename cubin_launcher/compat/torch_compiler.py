@@ -40,12 +40,21 @@ def hidden_from_dynamo(function: Callable[..., _T]) -> Callable[..., _T]:
         return (torch.compiler.disable(function) if is_loaded else function)(*args)
 
     try:
-        frames = torch._C._dynamo.eval_frame
-        set_eval_frame, skip = frames.set_eval_frame, frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
-    except (AttributeError, TypeError):
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    except AttributeError:
         return call_by_public_names
-    return call
+    return call if keep_from_dynamo(call) else call_by_public_names
+
+
+def keep_from_dynamo(function: Callable[..., object]) -> bool:
+    """Has torch.compile skip the function's frames and those below. Returns whether it could."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 @uses_private_names

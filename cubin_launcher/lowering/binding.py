@@ -44,6 +44,9 @@ class Binding:
         inputs = tuple(each.as_input(keep_bytes=keep_bytes) for each in request.arguments)
         return Plan(name, capability, inputs, labels, self.storages, self._scope.guards, steps)
 
+    def forget_tensors(self) -> None:
+        self._tensors.clear()
+
     def next_value(self) -> Any:
         """Takes the next argument, which may have been added to the request since it was bound."""
         index, argument = self._position, self._request.arguments[self._position]

@@ -6,14 +6,14 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ..compat import torch_api
 from ..shim.objects import ABSENT
-from ..symbolic.numbers import Identity, Symbolic, SymInt, pin
+from ..symbolic.numbers import Identity, Symbolic, SymInt, cdiv, pin
 from . import attributes, contents, getters, handover, kinds, logged, stores, trust
 from .checklist import Read
 from .kinds import container_base, defined, is_a, type_of
@@ -141,6 +141,12 @@ def _isinstance(state: State, value: Any, classes: Any) -> bool:
 
 
 def _id(state: State, value: object) -> object:
+    if state.real and is_a(value, torch.Tensor):
+        state.real.leave_to_helper("a helper asks for a tensor's id")
+    return _address(state, value)
+
+
+def _address(state: State, value: object) -> object:
     if (known := state.find(value)) is None:
         return NotImplemented
     if (known, id) not in state.answers:
@@ -158,16 +164,19 @@ def _id(state: State, value: object) -> object:
 def _hash(state: State, value: object) -> object:
     known = state.find(value)
     if known is not None and not is_a(defined(type_of(value), "__hash__"), types.FunctionType):
-        pin(_id(state, value))
+        pin(_address(state, value))
     return NotImplemented
 
 
 def expect_identities(state: State, first: Any, second: Any) -> tuple[object, object]:
     """Guards the answer of `first is second`. Returns two objects that give eager's answer."""
     records = [state.known.get(id(value)) for value in (first, second)]
+    are_tensors = is_a(first, torch.Tensor) and is_a(second, torch.Tensor)
+    if state.real and are_tensors and any(record and record.was_kept for record in records):
+        state.real.leave_to_helper("a helper looks a tensor up among those that it has kept")
     if records[0] and records[1]:
         records[0].is_compared = records[1].is_compared = True
-    elif state.is_frozen and is_a(first, torch.Tensor) and is_a(second, torch.Tensor):
+    elif state.is_frozen and are_tensors:
         state.needs_owners |= any(records)
     found = [state.origins.get(id(value)) for value in (first, second)]
     if found[0] and found[1]:  # Strings and tuples are otherwise guarded by what they hold.
@@ -188,6 +197,14 @@ def expect_identities(state: State, first: Any, second: Any) -> tuple[object, ob
 
 def _is(state: State, first: object, second: object) -> bool:
     return operator.is_(*expect_identities(state, first, second))
+
+
+def counted_range(start: int, stop: int, step: int = 1) -> Iterable[int]:
+    """Stands for range() in a loop. It pins the number of turns, and neither of the ends."""
+    if not all(isinstance(each, int) for each in (start, stop, step)) or step == 0:
+        return range(start, stop, step)
+    turns = cdiv(stop - start, step) if step > 0 else cdiv(start - stop, -step)
+    return (start + turn * step for turn in range(turns))
 
 
 def _weak_reference(state: State, value: object, *callback: object) -> object:

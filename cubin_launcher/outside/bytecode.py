@@ -21,7 +21,11 @@ class Instruction(NamedTuple):
     argument: int
     name: str  # Its attribute, variable or operator.
     following: int  # The offset of the next instruction.
-    is_discarded: bool  # Whether the next instruction drops the result.
+    use: str  # The name of the next instruction, which gets the result.
+
+    @property
+    def is_discarded(self) -> bool:
+        return self.use == "POP_TOP"
 
 
 _OPERATORS = {"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "MODULO": "%", "AND": "&", "OR": "|"}
@@ -61,6 +65,7 @@ _NAMES_BY_ACTION = {
     "iterate": """GET_ITER FOR_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND
         SET_UPDATE DICT_UPDATE DICT_MERGE MATCH_SEQUENCE MATCH_MAPPING""",
     "match_class": "MATCH_CLASS",
+    "enter": "SETUP_WITH BEFORE_WITH LOAD_SPECIAL",
     "call": "CALL CALL_KW CALL_FUNCTION CALL_FUNCTION_KW CALL_METHOD",
     "call_unpacking": "CALL_FUNCTION_EX",
     "return_value": "RETURN_VALUE",
@@ -83,12 +88,12 @@ _HARMLESS_PREFIXES = (
     "END_",
     "SETUP_",
 )
-_HARMLESS_NAMES = """ASYNC_GEN_WRAP BEFORE_ASYNC_WITH BEFORE_WITH CALL_INTRINSIC_1 CALL_INTRINSIC_2
+_HARMLESS_NAMES = """ASYNC_GEN_WRAP BEFORE_ASYNC_WITH CALL_INTRINSIC_1 CALL_INTRINSIC_2
     CHECK_EG_MATCH CHECK_EXC_MATCH CLEANUP_THROW COPY COPY_DICT_WITHOUT_KEYS COPY_FREE_VARS
     DELETE_FAST DELETE_NAME DUP_TOP DUP_TOP_TWO EXTENDED_ARG GEN_START GET_AITER GET_ANEXT
     GET_AWAITABLE GET_LEN IMPORT_NAME IMPORT_STAR KW_NAMES LIST_APPEND LIST_TO_TUPLE
     LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE LOAD_COMMON_CONSTANT LOAD_CONST LOAD_LOCALS
-    LOAD_SMALL_INT LOAD_SPECIAL MAKE_CELL MAP_ADD MATCH_KEYS NOP NOT_TAKEN PRECALL PREP_RERAISE_STAR
+    LOAD_SMALL_INT MAKE_CELL MAP_ADD MATCH_KEYS NOP NOT_TAKEN PRECALL PREP_RERAISE_STAR
     PRINT_EXPR PUSH_EXC_INFO PUSH_NULL RAISE_VARARGS RERAISE RESUME RETURN_CONST RETURN_GENERATOR
     SEND SET_ADD SET_FUNCTION_ATTRIBUTE SWAP WITH_EXCEPT_START YIELD_FROM YIELD_VALUE
     """
@@ -96,7 +101,7 @@ _HARMLESS = frozenset(_HARMLESS_NAMES.split())
 
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD"}
 _ENDS |= {"JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _found: weakref.WeakKeyDictionary[types.CodeType, dict[int, Instruction]]
 _found = weakref.WeakKeyDictionary()
@@ -116,7 +121,7 @@ def stack_depths(code: types.CodeType) -> dict[int, int]:
     instructions = [*listing]
     places = {each.offset: place for place, each in enumerate(instructions)}
     # A generator is started with a value, which dis counts only from Python 3.13 on.
-    pending = [(0, int(bool(code.co_flags & _RESUMABLE) and sys.version_info < (3, 13)))]
+    pending = [(0, int(bool(code.co_flags & RESUMABLE) and sys.version_info < (3, 13)))]
     pending += [
         (e.target, e.depth + e.lasti + 1) for e in getattr(listing, "exception_entries", ())
     ]
@@ -161,9 +166,8 @@ def instructions_of(code: types.CodeType) -> dict[int, Instruction]:
             name = each.argrepr if each.opname == "BINARY_OP" else each.opname
         elif action.endswith("_cell") and sys.version_info < (3, 11):
             argument += code.co_nlocals
-        is_discarded = following.opname == "POP_TOP"
         name = name if isinstance(name, str) else ""
-        found[offset] = Instruction(action, top, end, argument, name, start, is_discarded)
+        found[offset] = Instruction(action, top, end, argument, name, start, following.opname)
     return _found.setdefault(code, found)
 
 

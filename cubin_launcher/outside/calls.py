@@ -8,12 +8,16 @@ from typing import Any
 from ..compat import torch_api, triton_api
 from . import attributes, contents, handover, kinds, logged, natives, trust
 from .kinds import is_a, type_of
-from .state import Forwarding, State
+from .state import Forwarding, RealCalls, State
 from .trust import Trust
 
 # These look at the frame that calls them, or run code that is observed by itself.
 _LEFT_ALONE = (super, globals, eval, exec, compile, __import__, __build_class__)
 _RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING, Trust.SYSTEM)
+
+
+def _call_really(real: RealCalls, function: object, /, *args: object, **kwargs: object) -> object:
+    return real.call(function, args, kwargs)
 
 
 class CallingState(State):
@@ -79,11 +83,13 @@ class CallingState(State):
         return functools.partial(natives.call_native, self, function, is_discarded)
 
     def _resolve_function(self, function: Any, is_discarded: bool) -> Any:
+        if self.real and self.real.takes_whole(function):
+            return functools.partial(_call_really, self.real, function)
         if torch_api.is_compiled(function):
             return self.resolve(attributes.load(self, function, torch_api.UNCOMPILED), is_discarded)
         if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
             return lambda allocator: function(allocator)
-        is_native = trust.of(function) in _RUN_NATIVELY
+        is_native, self.calling = trust.of(function) in _RUN_NATIVELY, function
         return self._native(function, is_discarded) if is_native else function
 
     def _resolve_partial(self, partial: object) -> Callable[..., object]:

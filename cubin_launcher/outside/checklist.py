@@ -42,6 +42,8 @@ class Read(enum.IntEnum):
     TUPLE = 15
     CALL = 16
     DISTINCT = 17
+    CARRIED = 18  # The value in this register.
+    EARLIER_NUMBER = 19  # Of an earlier stage's inputs; see Passage::Number in the shim.
 
 
 class Test(enum.IntEnum):
@@ -74,6 +76,10 @@ class Access:
     test: Test = Test.NONE
     expected: object = None
     is_store: bool = False
+    stage: int = 0  # The latest stage that makes it.
+    items: list[Access] | None = None  # If the wrapper gets a tuple of what these have found.
+    same_as: Access | None = None  # The access that first found the same object.
+    is_fresh: bool = False  # Whether a list counts as such a tuple, since nothing else holds it.
 
     def needs(self) -> list[Access]:
         return [each for each in (*self.operands, self.expected) if type_of(each) is Access]  # type: ignore[misc]
@@ -96,11 +102,16 @@ class Checklist:
     """Holds plain constants, and only weak references to the objects that it checks."""
 
     def __init__(
-        self, accesses: Sequence[Access], inputs: Sequence[Access], result: Access | None
+        self,
+        accesses: Sequence[Access],
+        inputs: Sequence[Access],
+        result: Access | None,
+        handed_on: Sequence[Access] | None = None,
     ) -> None:
-        """`result`, the last access, gives the wrapper's result where the plan does not."""
-        roots = [*inputs, result] if result else inputs
-        in_order = _needed(accesses, roots)
+        """`result`, the last access, gives the wrapper's result where the plan does not. A stage
+        has `handed_on`, the values for its registers, and its result may be a real call."""
+        roots = [*inputs, *(handed_on or ()), *filter(None, [result])]
+        in_order = needed(accesses, roots)
         used = {*roots, *(source for access in in_order for source in access.needs())}
         kept = sorted(in_order, key=lambda access: access.phase)
         places = {a: place for place, a in enumerate(a for a in kept if a in used)}
@@ -124,12 +135,22 @@ class Checklist:
         self.input_labels = [as_written(access.label) for access in inputs]
         self.only_checks = ends[0] == len(kept) and not inputs
         self._notes = [_Note(as_written(a.label), a.line, _expectation(a)) for a in kept]
-        self._stores = [f"{as_written(a.label)}  # {a.line}" for a in kept if a.is_store]
+        self._stores = [
+            f"{as_written(a.label)}  # {a.line}" for a in kept if a.is_store and a.read is Read.CALL
+        ]
+        self._real_call = [
+            f"{a.label}  # {a.line}" for a in kept if a.is_store and a.read is Read.TUPLE
+        ]
         self._checks_end = ends[0]
         refuse = functools.partial(_refuse_other_answer, self._notes)
-        self.native = native().Checklist(described, self.inputs, *ends, ABSENT, refuse)
+        handed = tuple(places[access] for access in handed_on or ())
+        # For a stage, this has the Sequel of each plan.
+        self.sequels: list[object] | None = None if handed_on is None else []
+        self.native = native().Checklist(
+            described, self.inputs, *ends, ABSENT, refuse, handed, self.sequels
+        )
         # Checklists with equal keys do the same. The native one keeps the ids in it valid.
-        self.key = _as_key(described), self.inputs, *ends
+        self.key = tuple(map(_key_of, described)), self.inputs, *ends, handed, handed_on is None
         values = tuple(access.value for access in kept[: ends[1]] if access in used)
         self._first_findings = Findings(ends[1], values)
 
@@ -141,7 +162,7 @@ class Checklist:
     def without_objects(self) -> Checklist:
         """Returns a copy that can only describe itself, and so keeps no stored object alive."""
         made = copy.copy(self)
-        del made.native
+        del made.native, made.sequels
         return made
 
     def change_at(self, place: int, value: object) -> tuple[str, str]:
@@ -163,21 +184,31 @@ class Checklist:
         return {
             "outside guards": [*lines, *(rest if absent else ())],
             "repeated on each call": self._stores,
+            "then a real call": self._real_call,
         }
 
 
-def _needed(accesses: Sequence[Access], roots: Iterable[Access]) -> list[Access]:
-    needed = {*roots}
+def needed(accesses: Sequence[Access], roots: Iterable[Access]) -> list[Access]:
+    wanted = {*roots}
     for access in reversed(accesses):
-        if access.test or access.is_store or access in needed:
-            needed.update([access, *access.needs()])
-    return [access for access in accesses if access in needed]
+        if access.test or access.is_store or access in wanted:
+            wanted.update([access, *access.needs()])
+    return [access for access in accesses if access in wanted]
 
 
-def _as_key(value: Any) -> Hashable:
+def _key_of(described: tuple[Any, ...]) -> Hashable:
+    read, operands, *rest = described
+    return read, _as_key(operands, is_operand=True), _as_key(tuple(rest))
+
+
+def _as_key(value: Any, *, is_operand: bool = False) -> Hashable:
     kind = type_of(value)
     if kind is tuple:
-        return tuple(map(_as_key, value))
+        return tuple(_as_key(item, is_operand=is_operand) for item in value)
+    # A cache's key that the wrapper has made, such as a frozen dataclass, is new in each trace.
+    is_data = is_operand and is_a(kind.__hash__, types.FunctionType) and not callable(value)
+    if is_data and not is_plain(value) and (attributes := native().attributes_of(value)):
+        return id(kind), _as_key(tuple(attributes.items()))
     if issubclass(kind, float):
         return kind, struct.pack("d", value)
     if is_plain(value) or kind in (Read, Test):

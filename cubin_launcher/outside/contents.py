@@ -175,11 +175,11 @@ def whole(state: State, known: Known) -> Any:
         state.read(Read.DESCRIPTOR, [known.access, _FACTORY], label, value.default_factory)
     source = known.access
     if type_of(value) is not base:
-        source = state.access(Read.CALL, [base.__iter__, source], known.label)
+        source = state.access(Read.CALL, [base.__iter__, source], known.label, base.__iter__(value))
     members = tuple(base.__iter__(value)) if known.before is None else known.before
     label = f"list({known.label})" if is_keyed(known) else known.label
     listed = state.access(Read.CALL, [tuple, source], label, members)
-    if is_keyed(known) and is_plain(members):
+    if is_keyed(known) and is_plain(members := listed.value):
         state.expect(listed, Test.EQUAL, members)
     else:
         members = state.see(listed)

@@ -14,18 +14,36 @@ from ..errors import TraceError
 from ..shim import objects
 from ..symbolic.numbers import Symbolic
 from . import handover, kinds, logged, stores, unseen
-from .checklist import Access, Checklist, Phase, Read, Test
+from .checklist import Access, Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, type_of
 from .state import Known, LateStore, State
 
 
 class Ending(NamedTuple):
-    checklist: Checklist
+    result: Access | None  # What builds the wrapper's result, unless the plan alone does.
     computed: object  # What the plan is to return.
-    is_reusable: bool  # Whether the checklist stands for all that the wrapper did outside.
 
 
-def finish(state: State, returned: object) -> Ending:
+def close(state: State, returned: object) -> Ending:
+    """Ends a trace that has only one stage."""
+    _check_handed_out(state)
+    has_stores = bool(state.late_stores) or any(
+        a.phase is Phase.EARLY and (a.is_store or a.test) for a in state.accesses
+    )
+    if state.is_frozen:
+        computed = logged.fixed(handover.opened(state, returned))
+        _store_plain_values(state, warns=True)
+        state.accesses = [access for access in state.accesses if access.phase is Phase.CHECKS]
+        state.serves_one_call |= has_stores
+        return Ending(None, computed)
+    if not has_stores and _fits_a_plan(state, returned, set()):
+        return Ending(None, logged.fixed(returned))
+    builder = build_stores(state)
+    result = build_result(state, builder, returned)
+    return Ending(result, (tuple(state.early_values), tuple(builder.computed)))
+
+
+def _check_handed_out(state: State) -> None:
     unseen.check_watched(state)
     for value, before in state.handed_out:  # The wrapper may have put more into them since.
         state.serves_one_call |= (
@@ -35,25 +53,6 @@ def finish(state: State, returned: object) -> Ending:
     for known in state.known.values():
         if is_a(known.value, contextvars.ContextVar) and known.late_keys:
             raise stores.refuse_store(f"{known.label} is left set to an object that the call made")
-    result: Access | None = None
-    has_stores = bool(state.late_stores) or any(
-        a.phase is Phase.EARLY and (a.is_store or a.test) for a in state.accesses
-    )
-    if state.is_frozen:
-        computed = logged.fixed(handover.opened(state, returned))
-        _store_plain_values(state, warns=True)
-        state.accesses = [access for access in state.accesses if access.phase is Phase.CHECKS]
-        state.serves_one_call |= has_stores
-    elif not has_stores and _fits_a_plan(state, returned, set()):
-        computed = logged.fixed(returned)
-    else:
-        late_values: list[object] = []
-        result = _build_late(state, returned, late_values)
-        computed = tuple(state.early_values), tuple(late_values)
-    _expect_distinct(state)
-    return Ending(
-        Checklist(state.accesses, state.inputs, result), computed, not state.serves_one_call
-    )
 
 
 def fail(state: State, error: BaseException) -> None:
@@ -77,14 +76,20 @@ def _fits_a_plan(state: State, value: Any, seen: set[int]) -> bool:
     return is_usual and all(_fits_a_plan(state, item, seen) for item in kinds.items_of(value))
 
 
-def _build_late(state: State, returned: object, computed: list[object]) -> Access:
+def build_stores(state: State) -> stores.Builder:
+    """Makes the accesses of the late stores, and returns the builder for what is to follow them."""
+    _check_handed_out(state)
     on_opaque = functools.partial(stores.keep_for_this_call, state)
-    builder = stores.Builder(state, Phase.LATE, computed, on_opaque)
+    builder = stores.Builder(state, Phase.LATE, [], on_opaque)
     for store in state.late_stores:
         operands = [builder.operand(value) for value in (store.function, *store.args)]
         access = builder.add(Read.CALL, operands, store.label)
         access.line, access.is_store = store.line, True
-    if not state.serves_one_call:
+    return builder
+
+
+def build_result(state: State, builder: stores.Builder, returned: object) -> Access:
+    if not (state.serves_one_call or (state.real and state.real.is_finishing)):
         builder.on_opaque = builder.from_plan  # The plan keeps a constant, and refuses all else.
     return builder.add(Read.VALUE, [builder.operand(returned)])
 
@@ -160,16 +165,22 @@ def _warn_of_dropped(store: LateStore) -> None:
     )
 
 
-def _expect_distinct(state: State) -> None:
+def expect_distinct(state: State) -> None:
     """Objects that were not the same in the trace must not be the same in a call."""
     groups: collections.defaultdict[object, list[Known]] = collections.defaultdict(list)
     for known in dict.fromkeys(state.known.values()):
         is_fixed = known.access.test in (Test.IS, Test.IS_WEAKLY) or known.access.read is Read.WEAK
-        if known.access.phase is Phase.CHECKS and known.seen is known.value and not is_fixed:
+        is_used = known.access.stage == state.stage or known.is_compared
+        if is_fixed or not is_used or known.access.phase is not Phase.CHECKS:
+            continue
+        if known.seen is not known.value:
+            # A plan checks by itself which of its inputs are the same, but not a dormant tensor.
+            groups[torch.Tensor] += [known] * bool(known.is_compared and state.stage)
+        else:
             is_function = type_of(known.value) is types.FunctionType
             groups[id(known.value.__code__) if is_function else type_of(known.value)].append(known)
     for group in groups.values():
-        if container_base(group[0].value) or type_of(group[0].value) is types.CellType:
+        if group and (container_base(group[0].value) or type_of(group[0].value) is types.CellType):
             group = _interfering(group)
         if len(group) > 1:
             names = ", ".join(known.label for known in group[:3]) + " and others" * (len(group) > 3)

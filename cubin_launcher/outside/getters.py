@@ -66,9 +66,10 @@ def ask(
         access.keywords = tuple(kwargs)
         access.phase = max(access.phase, Phase.EARLY if after_stores else Phase.CHECKS)
         try:
-            with context or state.tracer.suspended():
-                named = dict(zip(kwargs, real[len(args) :], strict=True))
-                access.value = function(*real[: len(args)], **named)
+            if access.value is ABSENT:  # Otherwise it is the answer that a record has.
+                with context or state.tracer.suspended():
+                    named = dict(zip(kwargs, real[len(args) :], strict=True))
+                    access.value = function(*real[: len(args)], **named)
         finally:
             state.answers[key] = state.see(access), function, given
     if (answer := state.answers[key][0]) is ABSENT:  # It raised, or the attribute was deleted.

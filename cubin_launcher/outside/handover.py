@@ -211,7 +211,9 @@ class _Handover:
         elif type_of(value) in _VIEWS:
             source = known.access
             if is_mapping := type_of(value) is types.MappingProxyType:
-                source = state.access(Read.CALL, [type_of(value).items, source], known.label)
+                source = state.access(
+                    Read.CALL, [type_of(value).items, source], known.label, value.items()
+                )
             items = tuple(value.items() if is_mapping else value)
             self.real(state.read(Read.CALL, [tuple, source], known.label, items))
         elif kinds.has_buffer(value) and known.snapshot is None:

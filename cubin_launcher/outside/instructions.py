@@ -7,7 +7,7 @@ that does the work, or by returning a function that corrects the result afterwar
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -33,7 +33,7 @@ from .bytecode import Instruction
 from .handover import opened
 from .kinds import container_base, defined, is_a, type_of
 from .logged import Reading, Text
-from .state import Known, State
+from .state import Known, RealCalls, State
 from .trust import Trust
 
 Afterwards = Callable[[types.FrameType], object] | None
@@ -60,6 +60,32 @@ for _name in {*_IN_PLACE.values(), *(f.__name__ for f in _ARITHMETIC.values())}:
     setattr(_Proxy, f"__{_name}__", vars(_Proxy)["__getitem__"])
 
 
+class _Manager:
+    """Takes the place of a context manager, whose methods Python would call unseen."""
+
+    def __init__(self, state: State, manager: object) -> None:
+        self._state, self._manager = state, manager
+
+    def _call(self, name: str, *args: object) -> Any:
+        method = attributes.class_attribute(self._state, type_of(self._manager), name)
+        return self._state.call(method, self._manager, *args)
+
+    def __enter__(self) -> object:
+        return self._call("__enter__")
+
+    def __exit__(self, *details: object) -> object:
+        return self._call("__exit__", *details)
+
+
+def _really_advancing(real: RealCalls, iterator: object) -> Iterator[object]:
+    while True:
+        try:
+            item = real.call(next, (iterator,), {})
+        except StopIteration:
+            return
+        yield item
+
+
 def _replacing_result(first: int, end: int, value: object) -> Afterwards:
     """The result is the one item in this range that is not the empty mark of a call."""
 
@@ -69,6 +95,10 @@ def _replacing_result(first: int, end: int, value: object) -> Afterwards:
         shim.set_frame_item(frame, index, value)
 
     return replace
+
+
+def _put_back(namespace: dict[str, Any], name: str, value: object, _: object) -> None:
+    namespace[name] = value
 
 
 class Handlers:
@@ -126,13 +156,16 @@ class Handlers:
         self._set(frame, at.top - 1, known.value.get(at.name))
         return None if at.name in known.value else lambda _: known.value.pop(at.name, None)
 
-    def delete_global(self, frame: types.FrameType, at: Instruction) -> None:
+    def delete_global(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         known = self._state.globals_of(frame.f_globals)
         if contents.entry(self._state, known, at.name) is not ABSENT:
             if at.name in known.late_keys:
                 raise stores.refuse_store(f"the global {at.name} is set and then deleted")
             contents.set_entry(self._state, known, at.name, ABSENT)
+            if at.name in known.value:  # The stage has run already, and the name was set again.
+                return functools.partial(_put_back, known.value, at.name, known.value[at.name])
             known.value[at.name] = None  # For the instruction itself to delete.
+        return None
 
     def import_from(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         try:
@@ -164,22 +197,23 @@ class Handlers:
     def load_cell(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         if (known := self._outside_cell(frame, at.argument, at.name)) is None:
             return None
-        value, real = self._state.contents_of(known), kinds.cell_value(known.value)
+        cell = self._get(frame, at.argument)  # It may only stand for the known one.
+        value, real = self._state.contents_of(known), kinds.cell_value(cell)
         if value is real or value is ABSENT:
             return None
         replace = _replacing_result(at.end - 1, at.end, value)
         if real is not ABSENT:
             return replace
-        known.value.cell_contents = None
-        return lambda frame: (delattr(known.value, "cell_contents"), replace(frame))  # type: ignore[func-returns-value, misc]
+        cell.cell_contents = None
+        return lambda frame: (delattr(cell, "cell_contents"), replace(frame))  # type: ignore[func-returns-value, misc]
 
     def store_cell(self, frame: types.FrameType, at: Instruction) -> Afterwards:
         if (known := self._outside_cell(frame, at.argument, at.name)) is None:
             return None
         contents.set_cell(self._state, known, self._get(frame, at.top - 1))
-        real = kinds.cell_value(known.value)
+        real = kinds.cell_value(cell := self._get(frame, at.argument))
         self._set(frame, at.top - 1, None if real is ABSENT else real)
-        return (lambda _: delattr(known.value, "cell_contents")) if real is ABSENT else None
+        return (lambda _: delattr(cell, "cell_contents")) if real is ABSENT else None
 
     def delete_cell(self, frame: types.FrameType, at: Instruction) -> None:
         if self._outside_cell(frame, at.argument, at.name) is not None:
@@ -323,8 +357,18 @@ class Handlers:
         if known is not None and kinds.is_native(type_of(value), "__iter__"):
             if container_base(value):
                 self._set(frame, index, contents.iterable(self._state, known))
+            elif self._state.real and handover.is_native_iterator(value):
+                self._set(frame, index, _really_advancing(self._state.real, value))
             else:
                 self._open(frame, index)
+
+    def enter(self, frame: types.FrameType, at: Instruction) -> None:
+        state, manager = self._state, self._get(frame, at.top - 1)
+        if state.real and id(manager) in state.known:
+            method = defined(type_of(manager), "__enter__")
+            is_observed = is_a(method, types.FunctionType) and trust.of(method) in trust.OBSERVED
+            if not (method is ABSENT or is_observed):
+                self._set(frame, at.top - 1, _Manager(state, manager))
 
     def match_class(self, frame: types.FrameType, at: Instruction) -> None:
         subject, kind = self._get(frame, at.top - 3), self._get(frame, at.top - 2)
@@ -354,6 +398,10 @@ class Handlers:
             frame, index, at
         ):
             self._guard_cells(frame)  # It looks at this frame, and so is called from here.
+        elif (
+            function is range and at.use == "GET_ITER" and self._has_symbolic_ends(frame, index, at)
+        ):
+            self._set(frame, index, builtin_rules.counted_range)
         elif (resolved := state.resolve(function, at.is_discarded)) is not function:
             self._set(frame, index, resolved)
         elif trust.reads_text_unseen(function):
@@ -361,6 +409,11 @@ class Handlers:
                 if (value := self._get(frame, place)) is not ABSENT:
                     self._set(frame, place, handover.for_unobserved(state, function, value))
         return None
+
+    def _has_symbolic_ends(self, frame: types.FrameType, index: int, at: Instruction) -> bool:
+        given = [self._get(frame, place) for place in range(index + 1, at.top)]
+        given = [value for value in given if value is not ABSENT]
+        return len(given) in (2, 3) and any(is_a(value, Symbolic) for value in given)
 
     def _guard_cells(self, frame: types.FrameType) -> None:
         for index, name in enumerate(bytecode.variables_of(frame.f_code)):

@@ -123,6 +123,11 @@ def like(container: Any, items: Iterable[Any]) -> Any:
     return made
 
 
+def sequence_of(kind: Any, items: Iterable[object]) -> Any:
+    """Returns a list, or a tuple of any class. No Python __new__ is run."""
+    return [*items] if kind is list else native_base(kind).__new__(kind, tuple(items))
+
+
 def are_same(first: Iterable[object], second: Iterable[object]) -> bool:
     return [*map(id, first)] == [*map(id, second)]
 

@@ -36,8 +36,8 @@ class Text(str):
         return text
 
     def fixed(self) -> str:
-        if self._scope is not None and self._scope.is_tracing:
-            with self._scope.entered():
+        if self._scope is not None and self._scope.latest.is_tracing:
+            with self._scope.latest.entered():
                 (self._fix or (lambda: _copied(self.operands, _fixed_leaf)))()
         return str.__str__(self)
 

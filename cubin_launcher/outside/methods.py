@@ -73,7 +73,7 @@ def _contains(state: State, known: Known, key: object) -> bool:
 
 def _pop_any(state: State, known: Known) -> object:
     """Which member comes out depends on the real set's past, so only that set can be asked."""
-    if known.late_keys:
+    if known.late_keys or state.real:
         raise stores.refuse_store(f"{known.label} is changed and then popped from")
     member = set.pop(known.value)
     unseen.forget(state, known)

@@ -1,6 +1,7 @@
 """Calls of native code. What is not known to be pure is made again on each call, or refused."""
 
 import _thread
+import contextlib
 import contextvars
 import functools
 import io
@@ -87,6 +88,13 @@ def call_native(
 ) -> Any:
     """`is_discarded` says that the wrapper drops the answer."""
     function, args = unbound(function, args)
+    if state.real is None:
+        return _call(state, function, is_discarded, args, kwargs)
+    rule = functools.partial(_call, state, function, is_discarded, args, kwargs)
+    return state.real.attempt(rule, function, args, kwargs)
+
+
+def _call(state: State, function: Any, is_discarded: bool, args: _Args, kwargs: _Kwargs) -> Any:
     answer = _call_by_own_rule(state, function, args, kwargs)
     if answer is NotImplemented and is_a(function, _DESCRIPTORS) and args:
         answer = _call_method(state, function, args, kwargs)
@@ -109,6 +117,8 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
     if state.find(function) and trust.of(function) is Trust.PURE:
         handover.guard_all(state, function)  # It may be an object with state, as a polynomial is.
     if trust.is_clock(function) and not _is_given_a_time(function, args):
+        if state.real and state.real.is_finishing:
+            return state.real.call(function, args, kwargs)
         return _read_clock(state, function, args, kwargs)
     is_drawing = trust.is_generator(function) or trust.draws_at_random(function)
     is_given_one = any(map(trust.is_generator, args[:1]))
@@ -144,7 +154,10 @@ def _call_by_module(
     is_outside = all(kinds.is_plain(first) or state.find(first) for first in args[:1])
     if name in _STATE_GETTERS and is_outside and level not in (Trust.USERS, Trust.PURE):
         return _ask(state, function, args, kwargs)
-    if level is Trust.SYSTEM or (level is Trust.PURE and name in _NUMPYS_FILE_ACCESS):
+    is_system = level is Trust.SYSTEM or (level is Trust.PURE and name in _NUMPYS_FILE_ACCESS)
+    if state.real and (is_system or level is Trust.THREADS):
+        return state.real.call(function, args, kwargs)
+    if is_system:
         state.serves_one_call = True
         return _watching(state, function, *hand_over(state, (args, kwargs), home))
     if level is Trust.THREADS:
@@ -172,8 +185,9 @@ def _read_clock(state: State, clock: Any, args: _Args, kwargs: _Kwargs) -> Readi
     label, value = f"{clock.__name__}()", clock(*logged.for_logging(args), **kwargs)
     builder = stores.Builder(state, Phase.EARLY, state.early_values)
     access = builder.call(clock, args, kwargs, label)
-    access.value = value
-    return Reading(value, label, access)
+    access.value = value if access.value is None else access.value  # A record may have it.
+    state.clocks.append(access)
+    return Reading(access.value, label, access)
 
 
 def _subclasses_of(kind: type) -> tuple[type, ...]:
@@ -308,11 +322,18 @@ def _use_context_variable(state: State, known: Any, method: Any, args: list[Any]
     access = stores.repeat(
         state, f"{known.label}.{method.__name__}(...)", method, (known.seen, *args)
     )
+    if method.__name__ == "set" and state.record is None:
+        state.undo.append(functools.partial(_reset_if_unused, known.value, access.value))
     if method.__name__ == "reset":
         known.entries[None] = known.entries.get(id(args[0]), ABSENT)
         return None
     known.entries[None], known.entries[id(access.value)] = args[0], own
     return state.see(access)
+
+
+def _reset_if_unused(variable: contextvars.ContextVar[Any], token: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        variable.reset(token)
 
 
 def _use_generator(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -340,6 +361,8 @@ def _call_dependency(
 ) -> Any:
     """Calls a native function of torch or Triton."""
     name = getattr(function, "__name__", "")
+    if state.real and torch_api.is_operator(function) and not state.real.has_rule(name):
+        return state.real.call(function, args, kwargs, is_operator=True)
     if torch_api.is_answered_by_tracer(function, args) or triton_api.is_device_query(function):
         return function(*args, **kwargs)
     if torch_api.is_autocast_getter(name) and state.has_entered_autocast:
@@ -366,6 +389,8 @@ def _call_threading(
 
 def _repeat(state: State, function: Any, args: _Args, kwargs: _Kwargs, is_discarded: bool) -> Any:
     """Has each call make this one again, and raise if the answer is no longer the same."""
+    if state.real:
+        return state.real.call(function, args, kwargs)
     known = state.find(function)
     is_new_each_time = is_a(function, types.BuiltinFunctionType)  # As a bound method may be.
     if known is not None and known.access.test is Test.TYPE and not is_new_each_time:

@@ -15,13 +15,13 @@ import threading
 import traceback
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from .. import locks
-from ..compat import torch_api
+from ..compat import torch_api, torch_compiler
 from ..errors import Error
 from ..shim.loader import native
 from ..user_code import refusal
@@ -45,14 +45,20 @@ class _Thread(threading.local):
     intruder: tuple[int, types.CodeType] | None = None  # A frame whose callees are not observed.
 
 
+class Called(NamedTuple):
+    function: Any
+    stage: int  # The one in which it was called.
+
+
 class _Observed:
     """What is kept for a running frame. It must not keep the frame, whose tensors would live on."""
 
-    __slots__ = ("afterwards", "code", "instructions", "span")
+    __slots__ = ("afterwards", "called", "code", "instructions", "span")
 
     def __init__(self, code: types.CodeType) -> None:
         self.code, self.instructions = code, bytecode.instructions_of(code)
         self.afterwards: Afterwards = None
+        self.called: Called | None = None
         self.span = range(0)  # The offsets of the instruction that `afterwards` belongs to.
 
 
@@ -77,6 +83,11 @@ def _is_observed(frame: types.FrameType | None) -> bool:
         return False
     entry = _frames.get(id(frame))
     return frame.f_code is _ON_BEHALF or (entry is not None and entry.code is frame.f_code)
+
+
+def called_in(frame: types.FrameType) -> Called | None:
+    """Returns the function that runs in an observed frame, if an observed call has started it."""
+    return _frames[id(frame)].called if _is_observed(frame) and id(frame) in _frames else None
 
 
 def _module_of(frame: types.FrameType) -> str:
@@ -119,6 +130,9 @@ def _on_start(frame: types.FrameType) -> None:
     is_library = level is Trust.LIBRARY or (is_about_state and level is Trust.UNOBSERVED)
     if level is Trust.USERS or (is_library and (is_wrappers or is_about_state)):
         _frames[id(frame)] = _Observed(code)
+        if getattr(state.calling, "__code__", None) is code:
+            _frames[id(frame)].called = Called(state.calling, state.stage)
+        state.calling = None
         _events.follow(frame)
         is_special = code.co_name.startswith("__") and code.co_name.endswith("__")
         if is_special and code.co_argcount:  # Python found this method without an instruction.
@@ -164,7 +178,7 @@ class _ShimEvents:
     def follow(self, frame: types.FrameType) -> None:
         frame.f_trace_opcodes = True
 
-    def stop(self) -> bool:
+    def stop(self, is_last: bool) -> bool:
         return native().stop_frame_events()
 
 
@@ -203,7 +217,9 @@ class _MonitoringEvents:
             self._followed[id(code)] = code
             self._monitoring.set_local_events(self._tool, code, self._monitoring.events.INSTRUCTION)
 
-    def stop(self) -> bool:
+    def stop(self, is_last: bool) -> bool:
+        if not is_last:
+            return True
         monitoring, events = self._monitoring, self._monitoring.events
         monitoring.set_events(self._tool, 0)
         while self._followed:
@@ -221,17 +237,20 @@ _observing: list[int] = []  # The thread's id for each open trace.
 
 @contextlib.contextmanager
 def observing() -> Iterator[None]:
-    """Turns the events on. The caller holds the tracing lock, so only its own traces nest."""
+    """Turns the events on. Other threads' traces may be waiting for a real call meanwhile."""
+    thread = threading.get_ident()
     with locks.between_forks:
+        if thread not in _observing:
+            _events.start()
         if not _observing:
             _start()
-        _observing.append(threading.get_ident())
+        _observing.append(thread)
     try:
         yield
     finally:
         with locks.between_forks:
-            _observing.pop()
-            is_whole = bool(_observing) or _stop()
+            _observing.remove(thread)
+            is_whole = thread in _observing or _stop()
     if not is_whole:
         raise refusal(
             "the thread's trace function was replaced during the trace, which needs to see every "
@@ -241,7 +260,6 @@ def observing() -> Iterator[None]:
 
 
 def _start() -> None:
-    _events.start()
     gc.callbacks[:] = [_before_collection, *gc.callbacks, _after_collection]
     for handler in map(signal.getsignal, signal.valid_signals()):
         handler = getattr(handler, "func", handler)
@@ -250,11 +268,13 @@ def _start() -> None:
 
 
 def _stop() -> bool:
-    gc.callbacks[:] = [f for f in gc.callbacks if f not in (_before_collection, _after_collection)]
     _thread.intruder = None
-    _signal_handlers.clear()
-    _frames.clear()
-    return _events.stop()
+    if not _observing:
+        ours = _before_collection, _after_collection
+        gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in ours]
+        _signal_handlers.clear()
+        _frames.clear()
+    return _events.stop(is_last=not _observing)
 
 
 def keep_events(*args: object) -> None:
@@ -272,5 +292,10 @@ def _in_child() -> None:
         if not _observing:
             _stop()
 
+
+# The events stay on during a real call, which may be of a function of torch.compile.
+_CALLBACKS: list[Any] = [_on_start, _on_instruction, _before_collection, _after_collection]
+for _callback in (*_CALLBACKS, _MonitoringEvents._on_start, _MonitoringEvents._on_instruction):
+    torch_compiler.keep_from_dynamo(_callback)
 
 os.register_at_fork(after_in_child=_in_child)

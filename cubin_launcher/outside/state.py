@@ -31,6 +31,7 @@ from . import kinds, trust
 from .checklist import Access, Phase, Read, Test, as_written, weakly
 from .kinds import are_same, cell_value, is_a, is_fixed, is_plain, like, type_of
 from .logged import Text
+from .record import Record
 from .trust import Trust
 
 # A longer tuple of plain values is compared as a whole, until it is first found changed.
@@ -48,9 +49,33 @@ class Tracer(Protocol):
     def make_input(self, value: object, label: str, in_argument: bool) -> object:
         """Returns a traced tensor or a symbolic number, or an Exception that says why not."""
 
+    def make_dormant(self) -> object:
+        """Returns a traced tensor that becomes an input only when a launch or a rule needs it."""
+
     def is_traced(self, value: object) -> bool: ...
 
     def suspended(self) -> AbstractContextManager[None]: ...
+
+
+class RealCalls(Protocol):
+    """What a trace that is not strict can do in place of refusing; see tracing/real_calls.py."""
+
+    @property
+    def is_finishing(self) -> bool: ...
+
+    def call(
+        self, function: Any, args: Sequence[object], kwargs: Any, *, is_operator: bool = False
+    ) -> Any: ...
+
+    def attempt(
+        self, rule: Callable[[], Any], function: object, args: Sequence[object], kwargs: Any
+    ) -> Any: ...
+
+    def has_rule(self, name: str) -> bool: ...
+
+    def takes_whole(self, function: types.FunctionType) -> bool: ...
+
+    def leave_to_helper(self, what: str) -> None: ...
 
 
 class Forwarding:
@@ -79,7 +104,13 @@ class Known:
     changed_keys: set[object] = field(default_factory=set)  # It has `...` if any may have changed.
     late_keys: set[object] = field(default_factory=set)  # The same, for stores not yet made.
     is_compared: bool = False  # Whether it matters which other objects it is not.
+    was_kept: bool = False  # It was found in a tuple or a cell that is not in an argument.
     snapshot: Any = None  # Its state when it was given to code that is not observed.
+
+    def clear(self) -> None:
+        self.entries, self.changes, self.loose_keys = {}, [], []
+        self.changed_keys, self.late_keys, self.is_compared = set(), set(), False
+        self.copy = self.length = self.truth = self.before = self.snapshot = None
 
     @property
     def label(self) -> str:
@@ -106,28 +137,43 @@ class State(abc.ABC):
         self.tracer, self.is_frozen = tracer, history is None
         self._history = {} if history is None else history
         self._earlier = dict(self._history)
+        self.known: dict[int, Known] = {}  # By the id of the object, and of what stands for it.
+        self.aliases: list[object] = []  # The copies and the like that stand for a known object.
+        self.made_cells: set[int] = set()
+        self.seeded: list[object] = []  # The random generators that the wrapper has made.
+        self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
+        self.has_entered_autocast = False
+        self.needs_owners = False  # A frozen trace has had to guess about a tensor's object.
+        self.real: RealCalls | None = None
+        self.stage = 0
+        self.record: Record | None = None  # If this stage has run already, what it found.
+        self.calling: object = None  # The Python function that is about to be called.
+        self.clear_accesses()
+        self.clear_reads()
+
+    def clear_accesses(self) -> None:
         self.accesses: list[Access] = []
         self.inputs: list[Access] = []
-        self.known: dict[int, Known] = {}  # By the id of the object, and of what stands for it.
+        self.clocks: list[Access] = []
+        self.outcome: list[Access] = []  # The result and the exception of the last real call.
+        self.varied: set[str] = set()
+        self.undo: list[Callable[[], object]] = []  # These take back the early stores.
+        self.serves_one_call = False  # Something happened that the checklist does not repeat.
+        self.has_number_keys = False
+        self.guards_before_cache: set[Guard] = set()
+
+    def clear_reads(self) -> None:
         self.origins: dict[int, list[Access]] = {}  # By id, where a string or a tuple was found.
         self.numbers: dict[int, Access] = {}  # By id, where a symbolic number was found.
         self.answers: dict[object, Any] = {}  # Reads that are no container's, each made once.
         self.class_attributes: dict[str, dict[type, Any]] = {}
-        self.made_cells: set[int] = set()
-        self.seeded: list[object] = []  # The random generators that the wrapper has made.
         self.early_values: list[object] = []  # What the plan must compute for the early stores.
         self.late_stores: list[LateStore] = []
         self.handed_out: list[tuple[object, Any]] = []  # Objects of the call's, with a snapshot.
         self.watched: list[Known] = []
-        self._kept: list[object] = []  # No id in the tables above may be given out again.
-        self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
+        self.kept: list[object] = []  # No id in the tables above may be given out again.
         self.changed_natively: set[str] = set()  # The packages whose native code has been repeated.
-        self.has_entered_autocast = False
-        self.has_number_keys = False
-        self.guards_before_cache: set[Guard] = set()
         self._number_inputs: list[tuple[object, Access]] = []
-        self.serves_one_call = False  # Something happened that the checklist does not repeat.
-        self.needs_owners = False  # A frozen trace has had to guess about a tensor's object.
 
     # Rules and calls need each other, so calls.py, which comes after the rules, defines these four.
 
@@ -151,13 +197,25 @@ class State(abc.ABC):
         self, read: Read, operands: Sequence[object], label: str, value: object = None
     ) -> Access:
         made = Access(read, tuple(operands), Phase.CHECKS, label, user_line(), value)
+        made.stage = self.stage
+        if self.record is not None:
+            self.record.hand_back(made)
         if sources := made.needs():
+            self.take_in(*sources)
             made.phase = max(source.phase for source in sources)
             made.in_argument = any(source.in_argument for source in sources)
         self.accesses.append(made)
         return made
 
+    def take_in(self, *accesses: object) -> None:
+        """Adds to this stage each access that an earlier one has left."""
+        for access in accesses:
+            if isinstance(access, Access) and access.stage != self.stage:
+                access.stage = self.stage
+                self.accesses.append(access)
+
     def expect(self, access: Access, test: Test, expected: object) -> None:
+        self.take_in(access, expected if type_of(expected) is Access else None)
         if access.test == test and access.expected is expected:
             return
         is_earlier = type_of(expected) is Access and access is not self.accesses[-1]
@@ -198,16 +256,22 @@ class State(abc.ABC):
             self.expect(access, Test.IS, value)
         elif (known := self.known.get(id(value))) is not None:
             self._see_again(access, known)
+            known.was_kept |= _is_kept(access)
             return known.seen
         elif kind is tuple or (issubclass(kind, tuple) and not kind.__dictoffset__):
             return self.note_origin(access, self._see_tuple(access, varies))
+        elif kind is list and access.is_fresh:
+            return [*self._see_tuple(access, varies)]
         elif is_plain(value):
             return self._see_plain(access, varies)
         elif kind in weakref.ProxyTypes and (referent := kinds.referent_of(value)) is not ABSENT:
             self.expect_type(access)
             return self.read(Read.CALL, [kinds.referent_of, access], access.label, referent)
         elif objects.is_array(value):
-            return self._see_array(access)
+            seen = self._see_array(access)
+            if known := self.known.get(id(value)):
+                known.was_kept = _is_kept(access)
+            return seen
         else:
             self._see_object(access)
         return value
@@ -248,11 +312,11 @@ class State(abc.ABC):
     def add_alias(self, copy: object, known: Known) -> None:
         """Makes `copy` count as the known container, wherever the wrapper comes across it."""
         self.known[id(copy)] = known
-        self._kept.append(copy)
+        self.aliases.append(copy)
 
     def note_origin(self, access: Access, seen: Any) -> Any:
         self.origins.setdefault(id(seen), []).append(access)
-        self._kept.append(seen)
+        self.kept.append(seen)
         return seen
 
     def globals_of(self, namespace: dict[str, Any]) -> Known:
@@ -277,12 +341,21 @@ class State(abc.ABC):
         return known
 
     def _see_again(self, access: Access, known: Known) -> None:
+        access.same_as = known.access
         if known.access.read is Read.WEAK:
             self.expect_identity(access)
         else:
             self.expect(access, Test.IS, known.access)
 
     def _varies(self, access: Access) -> bool:
+        if self.record is not None:
+            is_varied = access.label in self.record.varied
+        else:
+            is_varied = self._has_changed(access)
+        self.varied.update([access.label] * is_varied)
+        return is_varied
+
+    def _has_changed(self, access: Access) -> bool:
         earlier = self._earlier.get(access.label, access.value)
         self._history.setdefault(access.label, access.value)
         if earlier is ABSENT or repr(earlier) != repr(access.value):
@@ -295,7 +368,7 @@ class State(abc.ABC):
         can_vary = not self.is_frozen and access.phase is Phase.CHECKS
         is_number = kind in (int, float) or (access.in_argument and is_a(value, numpy.number))
         if can_vary and is_number and (varies or access.in_argument or self._varies(access)):
-            number = self._as_input(access)
+            number = self.as_input(access)
             if not isinstance(number, Exception):
                 self.numbers[id(number)] = access
                 self._number_inputs.append((number, access))
@@ -307,7 +380,7 @@ class State(abc.ABC):
         self.expect(access, Test.EQUAL, value)
         return self.note_origin(access, value) if kind is str else value
 
-    def _see_tuple(self, access: Access, varies: bool) -> object:
+    def _see_tuple(self, access: Access, varies: bool) -> Any:
         value = access.value
         if len(value) > _MAX_ITEMS_TO_OPEN and is_plain(value) and not access.in_argument:
             varies = varies or self._varies(access)
@@ -318,23 +391,27 @@ class State(abc.ABC):
         length = self.access(Read.LENGTH, [access], f"len({access.label})", len(value))
         self.expect(length, Test.EQUAL, len(value))
         names = getattr(type_of(value), "_fields", None)
-        items = []
-        for index, item in enumerate(tuple.__iter__(value)):
+        items, access.items, given = [], [], kinds.items_of(value)
+        for index, item in enumerate(given):
             label = f"{access.label}.{names[index]}" if names else f"{access.label}[{index}]"
-            items.append(
-                self.see(self.access(Read.ITEM, [access, index], label, item), varies=varies)
-            )
-        return value if are_same(tuple.__iter__(value), items) else like(value, items)
+            access.items.append(found := self.access(Read.ITEM, [access, index], label, item))
+            found.is_fresh = access.is_fresh
+            items.append(self.see(found, varies=varies))
+        return value if are_same(given, items) else like(value, items)
 
-    def _as_input(self, access: Access) -> object:
+    def as_input(self, access: Access) -> object:
         made = self.tracer.make_input(access.value, as_written(access.label), access.in_argument)
         if not isinstance(made, Exception):
+            self.take_in(access)
             self.inputs.append(access)
         return made
 
     def _see_array(self, access: Access) -> object:
         can_be_input = not self.is_frozen and access.phase is Phase.CHECKS
-        made = self._as_input(access) if can_be_input else None
+        if can_be_input and self.stage and is_a(access.value, torch.Tensor):
+            self.expect_type(access)  # Most such tensors only go on to another real call.
+            return self.register(access, self.tracer.make_dormant()).seen
+        made = self.as_input(access) if can_be_input else None
         if made is None or isinstance(made, Exception):
             self.expect_type(access)
             self.register(access).unusable = made
@@ -419,6 +496,13 @@ class State(abc.ABC):
             found = cell_value(cell.value)
             cell.entries[None] = self.read(Read.CONTENTS, [cell.access], cell.label, found)
         return cell.entries[None]
+
+
+def _is_kept(access: Access) -> bool:
+    """Whether the access reads from where a cache would keep the arguments of a call."""
+    holder = access.operands[0] if access.read is Read.ITEM else None
+    in_tuple = isinstance(holder, Access) and is_a(holder.value, tuple)
+    return (in_tuple or access.read is Read.CONTENTS) and not access.in_argument
 
 
 def _is_bound(builtin: Any) -> bool:

@@ -6,11 +6,12 @@ so that no other thread can find a symbolic value in it. Meanwhile only the wrap
 """
 
 import collections
+import contextlib
 import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
@@ -18,7 +19,7 @@ import torch
 from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Symbolic, settle
-from ..symbolic.scope import refuse
+from ..symbolic.scope import active_scope, refuse
 from ..user_code import user_line
 from . import kinds, trust, unseen
 from .checklist import Access, Phase, Read, Test
@@ -94,7 +95,12 @@ def repeat(
 ) -> Access:
     """Makes a call now, and has each later call of the plan make it too."""
     access = Builder(state, Phase.EARLY, state.early_values).call(function, args, kwargs, label)
+    if state.real and (refusal := getattr(active_scope(), "refusal", None)):
+        raise refusal  # The wrapper is being left, and will be run again.
     access.is_store, named = True, {name: real(state, value) for name, value in kwargs.items()}
+    if state.record is not None:
+        access.value = state.record.next_store()
+        return access
     try:
         # What it sets off, such as a callback or a finalizer, runs by itself in later calls too.
         state.is_ignoring_call = True
@@ -131,9 +137,61 @@ def store(
         late.add(key)
         state.late_stores.append(LateStore(function, (target.seen, *args), label, user_line()))
     else:
+        undo = _undoing(target, key) if state.real and state.record is None else _do_nothing
         repeat(state, label, function, (target.seen, *args))
+        state.undo.append(undo)
         if target.snapshot is not None:
             target.snapshot = unseen.snapshot_of(target.value)
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _undoing(target: Known, key: Any) -> Callable[[], object]:
+    """Returns a function that puts back what is now under the key or attribute."""
+    value, kind = target.value, type_of(target.value)
+    owner: Any
+    if kind is types.CellType:
+        owner, key, before = kind, "cell_contents", kinds.cell_value(value)
+    elif container_base(value) is dict and key is not ...:
+        if (before := dict.get(value, key, ABSENT)) is ABSENT:
+            return functools.partial(dict.pop, value, key, None)
+        return functools.partial(dict.__setitem__, value, key, before)
+    elif container_base(value):
+        return functools.partial(kinds.refill, value, items_of(value))
+    elif issubclass(kind, type):
+        owner, before = type, vars(value).get(key, ABSENT)
+    else:
+        owner, before = kinds.native_base(kind), ABSENT
+        with contextlib.suppress(AttributeError):
+            before = owner.__getattribute__(value, key)
+    if before is ABSENT:
+        return functools.partial(owner.__delattr__, value, key)
+    return functools.partial(owner.__setattr__, value, key, before)
+
+
+class Constant(NamedTuple):
+    """A value that every call is to use as it is."""
+
+    value: object
+
+
+class Raising(NamedTuple):
+    """The result of a wrapper that lets a real call's exception pass."""
+
+    error: BaseException
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def as_callee(state: State, function: object) -> object:
+    """Returns a real call's function for a Builder. One of a library's is the same in each call."""
+    is_built = is_a(function, _BUILT_BY_RULES[1:]) or trust.of(function) is Trust.USERS
+    is_bound = type_of(function) is types.BuiltinFunctionType and not function.__module__
+    return function if (is_built and not is_bound) or state.find(function) else Constant(function)
 
 
 class Builder:
@@ -148,7 +206,7 @@ class Builder:
         on_opaque: Callable[[object], object] = lambda value: value,
     ) -> None:
         """`on_opaque` gives the operand for an object that cannot be built."""
-        self._state, self._phase, self._computed = state, phase, computed
+        self._state, self._phase, self.computed = state, phase, computed
         self.on_opaque = on_opaque
         self._built: dict[int, tuple[object, object]] = {}  # By id: the value, and its operand.
 
@@ -160,11 +218,15 @@ class Builder:
     def from_plan(self, value: object) -> Access:
         if (Read.COMPUTED, self._phase) not in self._state.answers:
             self._state.answers[Read.COMPUTED, self._phase] = self.add(Read.COMPUTED, [])
-        self._computed.append(value)
+        self.computed.append(value)
         all_values = self._state.answers[Read.COMPUTED, self._phase]
-        return self.add(Read.ITEM, [all_values, len(self._computed) - 1])
+        return self.add(Read.ITEM, [all_values, len(self.computed) - 1])
 
     def operand(self, value: Any) -> object:
+        if type_of(value) is Constant:
+            return value.value
+        if type_of(value) is Raising:
+            return self._call(_raise, self.operand(value.error))
         value = settle(value) if is_a(value, Symbolic) else value
         if is_plain(value):
             return value
@@ -186,6 +248,20 @@ class Builder:
         access = self.add(Read.CALL, [self.operand(value) for value in given], label)
         access.keywords = tuple(kwargs)
         return access
+
+    def real_call(self, name: str, function: object, values: Sequence[object]) -> Access:
+        """Builds the tuple of a function and its arguments."""
+        call = self._tuple((function, *values))
+        call.label, call.is_store = f"{name}()", True
+        return call
+
+    def built(self) -> list[tuple[object, object]]:
+        """Returns each value that has been built, with its operand."""
+        return [*self._built.values()]
+
+    def clear(self) -> None:
+        self._built.clear()
+        self.computed.clear()
 
     def _call(self, function: object, *values: object) -> Access:
         return self.add(Read.CALL, [function, *values])

@@ -17,11 +17,21 @@ from .ffi_functions import as_ffi
 from .foreign_tensors import PACKED_NUMPY_DTYPES, Framework, Sizes, cupy_framework
 from .loader import native
 from .numbering import held
-from .objects import ABSENT, Category, classify, constant, field_names, is_array, make_group
+from .objects import (
+    ABSENT,
+    RELEASED,
+    Category,
+    classify,
+    constant,
+    field_names,
+    is_array,
+    make_group,
+)
 
 __all__ = [
     "ABSENT",
     "PACKED_NUMPY_DTYPES",
+    "RELEASED",
     "classify",
     "constant",
     "cupy_framework",
@@ -49,7 +59,7 @@ def adopt(tensors: Sequence[object], stream: int | None) -> tuple[Framework, int
     return foreign_tensors.framework_of(tensors), stream, described
 
 
-def first_tensors(owners: Sequence[object], wrapper: object) -> tuple[object, ...]:
+def first_tensor(owners: Sequence[object], wrapper: object) -> object:
     """Returns a GPU tensor from the objects of a call that has none among its arguments, if one is
     easy to find. The trace is made for that tensor's GPU and framework."""
     is_method = isinstance(wrapper, types.MethodType)
@@ -59,14 +69,14 @@ def first_tensors(owners: Sequence[object], wrapper: object) -> tuple[object, ..
         if is_array(value):
             is_jax = classify(kind)[0] == Category.JAX_ARRAY
             if is_jax or (kind is not TensorSpec and is_on_gpu(native().describe_input(value))):
-                return (value,)
+                return value
         elif issubclass(kind, (dict, list, tuple)):
             items = dict.values(value) if issubclass(kind, dict) else value
             found += itertools.islice(items, _MAX_OBJECTS_TO_SEARCH)
         elif not issubclass(kind, (type, types.ModuleType)):
             found += (native().attributes_of(value) or {}).values()
             found += [getattr(value, name, None) for name in field_names(kind)]
-    return ()
+    return None
 
 
 def place_without_tensors() -> tuple[Framework | None, int | None, int | None]:

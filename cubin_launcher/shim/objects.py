@@ -39,13 +39,17 @@ _ARRAY_PACKAGES = {
 }
 
 
-class _Absent:
+class _Marker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
     def __repr__(self) -> str:
-        return "ABSENT"
+        return self._name
 
 
 # Stands for a name, a key or a variable that has no value.
-ABSENT: Any = _Absent()
+ABSENT: Any = _Marker("ABSENT")
+RELEASED = _Marker("RELEASED")  # Stands in a register whose value has been freed.
 LRU_CACHE = type(functools.cache(int))
 
 # The last key of an opened dict that has attributes too. Its value is a dict of those.

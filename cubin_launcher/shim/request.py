@@ -57,7 +57,7 @@ def _check_constant(subject: str, argument: FlatArgument, takes_objects: bool) -
         return
     if type(value) is int:
         raise ValueError(f"{subject} must fit in 64 bits, got {value}; pass a smaller number")
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not takes_objects:
         raise TypeError(
             f"{subject} must be a dense tensor in GPU memory, got a {type(value).__name__} with "
             f"layout {value.layout} on {value.device}; convert it with .to_dense() or .cuda()"

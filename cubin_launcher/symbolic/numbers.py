@@ -173,11 +173,44 @@ def settle(value: _T) -> _T:
     if scope is not None and value._expr.sources <= {"fact", "const"}:
         return scope.pinned.get(value._expr, value)  # A fact means the same in every trace.
     if scope is None or value._scope not in (scope, scope.parent):
+        if value._scope.latest.stage > value._scope.stage:
+            return settle(_carried(value, scope))
         if not value._scope.is_tracing:
             return value._scope.values[value._expr]
         with value._scope.entered():  # Nothing here could record what is done with the number.
             return pin(value)
     return scope.pinned.get(value._expr, value)
+
+
+def _carried(value: Any, active: Scope | None) -> Any:
+    """Returns what a number of an earlier stage is in a later one."""
+    earlier, root = value._scope, value._expr
+    is_related = active is not None and active.stages is earlier.stages
+    scope = active if active is not None and is_related else earlier.latest
+    if (earlier.stage, root) in scope.carried:
+        return scope.carried[earlier.stage, root]
+    if not scope.is_tracing:
+        assert not is_related or root in earlier.pinned, "a launch has a number of another stage"
+        return earlier.values[root]
+    with scope.entered():
+        for item in expressions.nodes_of(root):
+            if (earlier.stage, item) not in scope.carried:
+                operands = [scope.carried[earlier.stage, each] for each in item.operands]
+                scope.carried[earlier.stage, item] = _carried_part(earlier, item, operands)
+    return scope.carried[earlier.stage, root]
+
+
+def _carried_part(earlier: Scope, item: Expr, operands: Sequence[Any]) -> Any:
+    if item.is_constant or item in earlier.pinned:
+        return earlier.values[item]
+    if item.operands:
+        return apply(item.op, *operands, literals=item.literals)
+    if item.op == "fact":
+        return number(item)
+    if item.op.endswith("address"):
+        raise refuse("a tensor's address is kept across a real call", "ask for it afterwards")
+    assert earlier.stages is not None and earlier.stages.lift is not None
+    return earlier.stages.lift(earlier, item)
 
 
 def expr_of(value: Number | Symbolic) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .. import limits
@@ -43,6 +43,15 @@ def all_hold(guards: Iterable[Guard], values: Values) -> bool:
     return all(guard.holds(values) for guard in guards)
 
 
+class Stages:
+    """What the scopes of one trace share, if it has a scope for each of its stages."""
+
+    def __init__(self, first: Scope, lift: Callable[[Scope, Expr], Any]) -> None:
+        """`lift` makes an earlier stage's leaf an input of the latest, and returns that number."""
+        self.latest = first
+        self.lift: Callable[[Scope, Expr], Any] | None = lift
+
+
 class Scope:
     """Collects the guards of a plan or, below a plan's scope, the conditions of one variant."""
 
@@ -55,6 +64,21 @@ class Scope:
         self.refusal: Exception | None = None
         self.refusal_if_returning: TraceError | None = None
         self.is_tracing = False  # Whether the wrapper is running, perhaps suspended.
+        self.stages: Stages | None = parent.stages if parent else None
+        self.stage: int = parent.stage if parent else 0
+        # What each expression of an earlier stage is in this one, by that stage's number.
+        self.carried: dict[tuple[int, Expr], Any] = parent.carried if parent else {}
+
+    def followed_by(self, scope: Scope) -> Scope:
+        """Makes `scope` that of the next stage, and the active one in this one's place."""
+        assert self.stages is not None
+        scope.stages, scope.stage, scope.is_tracing = self.stages, self.stage + 1, True
+        self.stages.latest = _thread.scope = scope
+        return scope
+
+    @property
+    def latest(self) -> Scope:
+        return self.stages.latest if self.stages else self
 
     def assume(self, guard: Guard) -> None:
         if guard in self.guards or (self.parent and guard in self.parent.guards):

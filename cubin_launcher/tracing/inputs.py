@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..compat import torch_api
 from ..errors import TraceError
 from ..lowering.binding import Binding
 from ..outside.calls import CallingState
@@ -25,7 +26,7 @@ from ..shim.loader import native
 from ..shim.request import check_usable
 from ..specs import TensorSpec
 from ..symbolic.numbers import Symbolic
-from .tensor import TracedTensor, make_tensor
+from .tensor import Gradient, History, TracedTensor, make_dormant
 from .trace import Trace, suspended
 
 
@@ -45,10 +46,12 @@ class Inputs:
     def __init__(self, trace: Trace, call: PythonCall | None) -> None:
         self._trace, self._call = trace, call
         trace.outside = CallingState(self, call.history if call else None)
+        trace.wake = self._wake
+        self._waking: TracedTensor | None = None
 
     def bind(self) -> Binding:
         trace = self._trace
-        binding = self._binding = Binding(trace.request, trace.scope, self._make_tensor)
+        binding = self.binding = Binding(trace.request, trace.scope, self._make_tensor)
         indices = itertools.count()
         if self._call is None:
             for constant in objects.groups.leaves((binding.args, binding.kwargs)):
@@ -61,8 +64,29 @@ class Inputs:
         binding.kwargs = dict(tied)
         return binding
 
+    def bind_nothing(self) -> None:
+        """Begins a later stage, which has no inputs but those that the wrapper comes to use."""
+        self.binding = Binding(self._trace.request, self._trace.scope, self._make_tensor)
+
+    def make_dormant(self) -> object:
+        return make_dormant()
+
+    def _wake(self, tensor: Any) -> None:
+        known = self._trace.outside.known[id(tensor)]
+        if known.unusable is None:
+            self._waking = tensor
+            try:
+                made = self._trace.outside.as_input(known.access)
+            finally:
+                self._waking = None
+            known.unusable = made if isinstance(made, Exception) else None
+
     def _make_tensor(self, view: View, flags: int) -> torch.Tensor:
-        tensor = make_tensor(view, None, requires_grad=bool(flags & REQUIRES_GRAD))
+        tensor = (
+            self._waking if self._waking is not None else make_dormant(torch_api.DTYPES[view.dtype])
+        )
+        tensor._view, tensor._shares_version = view, True
+        tensor._history = History(Gradient(bool(flags & REQUIRES_GRAD)))
         return self._trace.inputs.setdefault(view.storage, tensor)
 
     def _tie(self, value: Any, indices: Iterator[int]) -> Any:
@@ -100,13 +124,17 @@ class Inputs:
             )
         arguments.append(argument)
         request.labels.append(label)  # type: ignore[attr-defined]
-        return self._binding.next_value()
+        return self.binding.next_value()
 
     def _describe(self, value: object, label: str, in_argument: bool, index: int) -> FlatArgument:
         """Raises the error that `value` would cause as an argument."""
         call, request = self._call, self._trace.request
         assert call is not None
         is_torchs = is_a(value, torch.Tensor)
+        if (record := self._trace.outside.record) is not None and objects.is_array(value):
+            if (argument := record.described(value)) is None:
+                raise ValueError(f"{request.function}(): '{label}' must be a tensor on the GPU")
+            return argument._replace(value=index)
         is_foreign = objects.is_array(value) and not is_torchs
         with suspended() if is_foreign else contextlib.nullcontext():
             (argument,) = read_arguments(native().describe_input(value))

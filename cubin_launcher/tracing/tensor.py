@@ -4,6 +4,8 @@ import enum
 import functools
 import inspect
 import math
+import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -66,7 +68,7 @@ class History:
 class TracedTensor(Tensor):
     """A tensor with only the methods that `operation` registers. All others are refused."""
 
-    _view: View
+    _view: View  # It is None while the tensor is dormant: real, but no input of this stage.
     _trace: Trace
     _lifetime: Lifetime | None
     _history: History
@@ -79,6 +81,8 @@ class TracedTensor(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if self._view is None:
+            return "<traced tensor>"
         return f"<traced {self._view.dtype} tensor of rank {self._view.rank}>"
 
     def __format__(self, spec: str) -> str:
@@ -88,28 +92,73 @@ class TracedTensor(Tensor):
 
     def __setattr__(self, name: str, value: object) -> None:
         is_ours = name in ("_view", "_trace", "_lifetime", "_history", "_shares_version")
-        if not is_ours and name != "requires_grad":
+        if is_ours:
+            super().__setattr__(name, value)
+        elif name == "requires_grad":
+            self.requires_grad_(value)  # type: ignore[arg-type]
+        elif real := getattr(active_trace(), "real", None):
+            real.call(setattr, (self, name, value), {})
+        else:
             raise refuse(f"a tensor's {name} is set, which a plan cannot repeat", LAUNCH_DIRECTLY)
-        super().__setattr__(name, value)
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
     return lambda *args, **kwargs: TracedTensor.__torch_function__(name)
 
 
+# These functions of torch reach a TorchFunctionMode, but touch no tensor's data.
+HARMLESS = {"device", torch_api.SET_GRAD_MODE, "promote_types", "can_cast"}
+QUERIES: set[str] = set()  # The names of the rules that only ask about a tensor.
+
+
+def or_real(name: str, rule: Callable[..., object], function: Any) -> Callable[..., Any]:
+    """Returns `rule` in a form that really calls `function` where it would refuse, if it may."""
+
+    def operate(*args: object, **kwargs: object) -> object:
+        if (trace := active_trace()) is None or trace.real is None:
+            return rule(*args, **kwargs)
+        return trace.real.operate(rule, function, args, kwargs, is_query=name in QUERIES)
+
+    return operate
+
+
+_getters: dict[str, Callable[[object], object]] = {}
+
+
+def getter_of(name: str) -> Callable[[object], object]:
+    """Returns one object for each attribute, so that equal checklists have equal keys."""
+    return _getters.setdefault(name, operator.attrgetter(name))
+
+
+def _leave_to_torch(name: str) -> None:
+    if function := getattr(Tensor, name, None):
+        setattr(TracedTensor, name, or_real(name, _refusing(name.strip("_")), function))
+
+
 # Left to torch, `x != n` would fail on the symbolic n, and Python would then answer True.
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(TracedTensor, f"__{_name}__", _refusing(_name))
+    _leave_to_torch(f"__{_name}__")
 for _name in ("pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"):
     for _form in ("", "r", "i"):
-        setattr(TracedTensor, f"__{_form}{_name}__", _refusing(_name))
+        _leave_to_torch(f"__{_form}{_name}__")
 
 
-def make_tensor(view: View, lifetime: Lifetime | None, requires_grad: bool = False) -> TracedTensor:
-    tensor = torch_api.make_dataless(TracedTensor, torch_api.DTYPES[view.dtype])
-    tensor._view, tensor._trace, tensor._lifetime = view, current_trace(), lifetime
-    tensor._history = History(Gradient(requires_grad))
+def make_dormant(dtype: torch.dtype = torch.float32) -> TracedTensor:
+    tensor = torch_api.make_dataless(TracedTensor, dtype)
+    tensor._view, tensor._trace, tensor._lifetime = None, current_trace(), None  # type: ignore[assignment]
+    tensor._history = History()
     return tensor
+
+
+def make_tensor(view: View, lifetime: Lifetime | None) -> TracedTensor:
+    tensor = make_dormant(torch_api.DTYPES[view.dtype])
+    tensor._view, tensor._lifetime = view, lifetime
+    tensor._trace.made.append(weakref.ref(tensor))
+    return tensor
+
+
+def is_dormant(value: object) -> bool:
+    return isinstance(value, TracedTensor) and value._view is None
 
 
 def alias(base: Tensor, view: View, *, detach: bool = False) -> TracedTensor:
@@ -160,12 +209,19 @@ def traced(tensor: object) -> TracedTensor:
     if not isinstance(tensor, TracedTensor):
         known = current_trace().outside.find(tensor)
         if known is not None and isinstance(known.seen, TracedTensor):
-            return known.seen
+            return traced(known.seen)
         with suspended():
             described = f"{tensor.dtype} tensor of shape {tuple(tensor.shape)}"
         raise refuse_outside(tensor, described)
     if tensor._trace is not active_trace():
         raise _escaped()
+    if tensor._view is None:
+        trace = tensor._trace
+        if trace.wake is None or trace.outside.find(tensor) is None:
+            raise _escaped()
+        trace.wake(tensor)
+        if tensor._view is None:
+            raise refuse_outside(tensor, "tensor")
     return tensor
 
 
@@ -222,9 +278,9 @@ def operation(*names: str) -> Callable[[_F], _F]:
         for name in names:
             OPERATIONS[name] = checked
             if inspect.isdatadescriptor(inspect.getattr_static(Tensor, name, None)):
-                setattr(TracedTensor, name, property(checked))
+                setattr(TracedTensor, name, property(or_real(name, checked, getter_of(name))))
             elif hasattr(Tensor, name):
-                setattr(TracedTensor, name, checked)
+                setattr(TracedTensor, name, or_real(name, checked, getattr(Tensor, name)))
         return function
 
     return register

@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,7 +21,7 @@ from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.numbers import Int, Symbolic, number, peek, pin
-from ..symbolic.scope import Scope, outside_any_scope, refuse
+from ..symbolic.scope import Guard, Scope, outside_any_scope, refuse
 
 _T = TypeVar("_T")
 
@@ -40,21 +41,35 @@ class Trace:
     outside: State  # The tracer sets this, since it needs to make tensors.
 
     def __init__(self, request: Request, scope: Scope) -> None:
-        self.request, self.scope = request, scope
         self.device = torch.device("cuda", request.device.ordinal)
+        self.asked_stand_in = False
+        self.hooks: list[Hook] = []
+        self.device_hooks: list[Hook] = []
+        self.function_mode: Any = None
+        self.real: Any = None  # The RealCalls of a trace that is not strict.
+        self.wake: Callable[[torch.Tensor], None] | None = None  # Makes a dormant tensor an input.
+        self.device_entries = 0  # How many of the wrapper's `with torch.cuda.device(...)` are open.
+        self.imitates_autograd = 0  # How many open calls autograd would record in eager.
+        self._candidate_calls: list[KernelCall] | None = None
+        self.begin_stage(request, scope)
+
+    def begin_stage(self, request: Request, scope: Scope) -> None:
+        self.request, self.scope = request, scope
+        self.layout_guards: set[Guard] = set()  # Those that the call's own arguments begin with.
         self.inputs: dict[Storage, torch.Tensor] = {}  # The traced tensor of each argument.
+        self.made: list[weakref.ref[Any]] = []  # All other traced tensors of this stage.
         self.sites: list[Site] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
-        self.asked_stand_in = False
         self.observed: set[str] = set()
-        self.hooks: list[Hook] = []
-        self.device_hooks: list[Hook] = []
-        self._candidate_calls: list[KernelCall] | None = None
         self._buffer_bytes: dict[Storage, int] = {}  # In the order of allocation.
         self._ended: list[Storage] = []  # The buffers that eager would have freed, in order.
         self._live_bytes = self._peak_bytes = self._ends_counted = 0
         self._at_peak = (0, 0)  # How many buffers had been allocated, and how many had ended.
+
+    @property
+    def is_tuning(self) -> bool:
+        return self._candidate_calls is not None
 
     def allocate(
         self, size: Int, dtype: DType, shape: tuple[Int, ...], strides: tuple[Int, ...]

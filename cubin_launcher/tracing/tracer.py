@@ -3,25 +3,25 @@
 import contextlib
 import contextvars
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..builtin_kernels import fusion
 from ..compat import torch_api
 from ..errors import TraceError
 from ..lowering.binding import Binding
 from ..outside import ending, trust
-from ..outside.checklist import Read
+from ..outside.checklist import Checklist, Read
+from ..outside.observer import Called
 from ..outside.state import Forwarding
-from ..plan import memory
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
-from ..symbolic.scope import Guard, Scope
+from ..symbolic.scope import Scope
 from ..tuning import policy
 from ..tuning.variants import Recording
 from .hooks.device_hooks import StandIn
@@ -29,10 +29,13 @@ from .hooks.install import hooked
 from .hooks.interrupts import whole_contexts
 from .hooks.shortcuts import outside_debugger
 from .inputs import Inputs, PythonCall
+from .planning import Traced, gate_of, make_recording
+from .real_calls import RealCalls
 from .results import Results, UnsupportedResult, made_dense, outline
 from .self_test import check_hooks
+from .stages import Cutter, Runner
 from .tensor import Gradient
-from .trace import Trace, tracing_lock
+from .trace import Trace, suspended, tracing_lock
 
 # The facts for `scope_without` where the caller need not be torch. The wrapper then sees torch's
 # modes off, and the first GPU.
@@ -57,19 +60,36 @@ def record(
     return _trace(function, trace, None, stand_in, dense).recording
 
 
-class Traced(NamedTuple):
-    recording: Recording
-    request: Request  # With the inputs that the wrapper found outside its arguments.
-    is_reusable: bool  # Whether a later call from Python may use it, if its checklist passes.
-    gate: frozenset[Guard]  # The guards that decide which keys the checklist looks up.
+class Finished(NamedTuple):
+    """A trace has had real calls, and so has run the whole call as it went."""
+
+    result: object
+
+
+class Abandoned(Exception):
+    """A trace cannot go on, and has undone what its last stage did. Another may get further."""
+
+    def __init__(self, error: TraceError, helper: Called | None, stage: int) -> None:
+        self.error, self.helper, self.stage = error, helper, stage
 
 
 def record_call(
     function: Callable[..., object], request: Request, call: PythonCall | None
 ) -> Traced:
     """Does as `record` for a jit function's own plans. With no `call`, the trace is frozen."""
+    return _trace(function, _growing_trace(request), call, None, False)
+
+
+def record_stages(
+    function: Callable[..., object], request: Request, call: PythonCall, runner: Runner
+) -> Traced | Finished:
+    """Does as `record_call`, but makes real calls in place of refusing. Raises Abandoned."""
+    return _trace(function, _growing_trace(request), call, None, False, runner)
+
+
+def _growing_trace(request: Request) -> Trace:
     request = replace(request, arguments=[*request.arguments], labels=[*request.labels])
-    return _trace(function, Trace(request, Scope(Values(request.read))), call, None, False)
+    return Trace(request, Scope(Values(request.read)))
 
 
 def _trace(
@@ -78,14 +98,20 @@ def _trace(
     call: PythonCall | None,
     stand_in: StandIn | None,
     dense: bool,
-) -> Traced:
+    runner: Runner | None = None,
+) -> Any:
     check_hooks()
     inputs = Inputs(trace, call)
+    if runner is not None:
+        trace.real = trace.outside.real = RealCalls(trace, Cutter(trace, inputs, runner))
     try:
         with tracing_lock:
             return outside_debugger(lambda: _record(function, trace, inputs, stand_in, dense))
     finally:
         # The state is in cycles, and the caller's tensors must not wait for a collection.
+        if trace.scope.stages is not None:
+            trace.scope.stages.lift = None
+            vars(trace.real.cutter).clear()
         vars(trace.outside).clear()
         vars(inputs).clear()
 
@@ -96,39 +122,58 @@ def _record(
     inputs: Inputs,
     stand_in: StandIn | None,
     dense: bool,
-) -> Traced:
-    request, scope, state = trace.request, trace.scope, trace.outside
+) -> Traced | Finished:
+    request, scope = trace.request, trace.scope
     with whole_contexts(), _callers_state(request, scope), scope.entered(), hooked(trace, stand_in):
         trace.observe("device")  # What the wrapper learns about its GPU holds for no other.
         binding = inputs.bind()
-        of_layout = {*scope.guards}
+        trace.layout_guards = {*scope.guards}
         try:
             scope.is_tracing = True
-            checklist, computed, is_reusable = ending.finish(state, _run(function, binding, trace))
-            if scope.refusal_if_returning is not None:
-                raise scope.refusal_if_returning
-            results = _results(computed, trace, dense)
-        except UnsupportedResult as error:
-            raise TraceError(f"{_location(function)}: {'; '.join(error.args)}") from None
+            returned = _run(function, binding, trace)
+            if _has_stages(trace):
+                return Finished(trace.real.cutter.finish(returned))
+            return _close(trace, binding, returned, dense)
+        except UnsupportedResult as unsupported:
+            error = TraceError(f"{_location(function)}: {'; '.join(unsupported.args)}")
+            raise _abandoned(trace, error) from None
+        except TraceError as error:
+            if error is not trace.scope.refusal or not trace.real:
+                raise
+            raise _abandoned(trace, error) from None
         finally:
-            scope.is_tracing = False
-        # Steps are not fused in pairs for a library, which has a budget of CUBINs, nor where a
-        # caller may skip the steps that copy a result to make it dense.
-        pairs = request.declared is None and not trace.copies
-        sites = fusion.fused(trace.sites, results.buffers, pairs=pairs)
-        steps = [site.storages() for site in sites]
-        placed = memory.place(steps, results.buffers, trace.eager_peak)
+            trace.scope.is_tracing = False
 
-    plan = binding.plan(len(sites))
-    plan.memory, plan.version_bumps = placed, tuple(trace.version_bumps)
-    plan.result_tensors, plan.result = tuple(results.tensors), tuple(results.nodes)
-    asked = request.device if trace.asked_stand_in else None
-    observed = frozenset(trace.observed)
-    recording = Recording(plan, scope, sites, asked, observed, checklist, not is_reusable)
+
+def _has_stages(trace: Trace) -> bool:
+    return bool(trace.real and (trace.outside.stage or trace.real.cutter.replayed))
+
+
+def _abandoned(trace: Trace, error: TraceError) -> Exception:
+    if not trace.real or trace.real.cutter.replayed:
+        return error
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    helper = trace.real.helper_among(reversed(frames))
+    with suspended():
+        for undo in reversed(trace.outside.undo):
+            undo()
+    return Abandoned(error, helper, trace.outside.stage)
+
+
+def _close(trace: Trace, binding: Binding, returned: object, dense: bool) -> Traced:
+    state, scope = trace.outside, trace.scope
+    result, computed = ending.close(state, returned)
+    if scope.refusal_if_returning is not None:
+        scope.refusal = scope.refusal_if_returning
+        raise scope.refusal
+    recording = make_recording(trace, binding, _results(computed, trace, dense))
+    ending.expect_distinct(state)
+    recording.checklist = checklist = Checklist(state.accesses, state.inputs, result)
+    recording.leaves_out_stores = state.serves_one_call
     if state.is_frozen:
         checklist.take_findings()
-    gate = (scope.pins | state.guards_before_cache) - of_layout if state.has_number_keys else ()
-    return Traced(recording, request, is_reusable and not state.needs_owners, frozenset(gate))
+    is_reusable = not (state.serves_one_call or state.needs_owners)
+    return Traced(recording, trace.request, is_reusable, gate_of(trace))
 
 
 def scope_without(request: Request, *facts: str) -> Scope:
@@ -145,7 +190,7 @@ def in_new_thread(function: Callable[..., _T], *args: object) -> _T:
 
 
 def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> object:
-    state, scope = trace.outside, trace.scope
+    state = trace.outside
     # A frozen trace has only copies of the containers that it was given.
     arguments = (binding.args, binding.kwargs) if state.is_frozen else ()
     before = list(outline(arguments))
@@ -154,12 +199,15 @@ def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> obj
         function = state.read(Read.WRAPPER, [], name, function)
     try:
         returned = state.call(function, *binding.args, **binding.kwargs)
-    except Exception as error:
-        if scope.refusal is None:
-            ending.fail(state, error)
+    except BaseException as error:
+        if trace.scope.refusal is None or not isinstance(error, Exception):
+            if _has_stages(trace):
+                trace.real.cutter.finish_by_raising(error)
+            elif isinstance(error, Exception):
+                ending.fail(state, error)
             raise
-    if scope.refusal is not None:  # A refusal stands even if the wrapper caught it.
-        raise scope.refusal
+    if trace.scope.refusal is not None:  # A refusal stands even if the wrapper caught it.
+        raise trace.scope.refusal
     if [mark for mark, _ in before] != [mark for mark, _ in outline(arguments)]:
         raise UnsupportedResult(
             "the wrapper changes a list, dict or dataclass that it was given", "return a new one"
@@ -170,7 +218,9 @@ def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> obj
 def _results(computed: object, trace: Trace, dense: bool) -> Results:
     results = Results(made_dense(computed) if dense else computed, trace)
     gradient = results.gradient
-    if gradient is Gradient.RECORDED or (gradient and trace.observe("grad_enabled")):
+    if trace.real:
+        trace.real.cutter.check_gradients(results)
+    elif gradient is Gradient.RECORDED or (gradient and trace.observe("grad_enabled")):
         raise UnsupportedResult(
             f"{trace.request.function}() would return a tensor that requires grad, and a native "
             "call records no gradient",

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import gc
+import time
 import weakref
 
 import pytest
@@ -29,8 +30,10 @@ class Model:
 
     def run(self, x, setting=None):
         self.kept = x.new_empty(len(x)), len(x)
-        if setting == "refused":
-            x.item()
+        if setting == "real call":
+            self.kept = x.exp()
+        if setting == "untraceable":
+            return time.time() > 0
         return scaled(x), self.result
 
 
@@ -103,7 +106,16 @@ def keep_launcher_ffi(model):
 
 def be_refused(model):
     with pytest.raises(cl.TraceError):
-        model.fast(empty(8), "refused")
+        model.fast(foreign(8), "real call")
+
+
+def make_real_call(model):
+    model.fast(empty(8), "real call")
+
+
+def run_plainly(model):
+    with pytest.warns(UserWarning, match="plain Python"):
+        model.fast(empty(8), "untraceable")
 
 
 def pass_subclass_of_tensor(model):
@@ -111,7 +123,16 @@ def pass_subclass_of_tensor(model):
 
 
 @pytest.mark.parametrize(
-    "use", [lambda m: m.fast.ffi, keep_ffi, keep_launcher_ffi, be_refused, pass_subclass_of_tensor]
+    "use",
+    [
+        lambda m: m.fast.ffi,
+        keep_ffi,
+        keep_launcher_ffi,
+        be_refused,
+        make_real_call,
+        run_plainly,
+        pass_subclass_of_tensor,
+    ],
 )
 def test_model_is_freed_after(driver, use):
     assert is_freed_after(use)

@@ -196,11 +196,15 @@ def test_callable_object():
     assert jitted(torch.ones(2), factor=10) == 26
 
 
-def test_torchs_own_dropout_is_traced_in_eval_mode_only():
-    model = cl.jit(torch.nn.Sequential(torch.nn.Identity(), Norm())).eval()
-    assert model(torch.ones(3))[0] is False
-    with pytest.raises(cl.TraceError, match="dropout"):
-        cl.jit(torch.nn.Dropout())(torch.ones(3))
+def test_torchs_own_modules_follow_the_mode_and_the_generator():
+    layers = torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.LayerNorm(4)
+    model, x = torch.nn.Sequential(*layers), torch.randn(3, 4)
+    jitted = cl.jit(model)
+    for seed, is_training in enumerate([True, True, False, True, False]):
+        model.train(is_training)
+        ours, eager = ((torch.manual_seed(seed), f(x))[1] for f in (jitted, model))
+        assert torch.equal(ours, eager)
+    assert jitted.trace_count == 2
 
 
 def test_operator_refuses_the_data_of_an_outside_tensor():

@@ -39,7 +39,7 @@ def test_wrapper_tuned_over_all_of_its_configs(run_python):
 
 
 @pytest.mark.parametrize("name", corpus.REFUSED)
-def test_wrapper_is_refused_at_its_own_line(name):
+def test_wrapper_that_needs_a_real_call_is_refused_at_its_own_line_if_strict(name):
     case = corpus.REFUSED[name]
     with pytest.raises(cl.TraceError, match=rf"liger_kernel/ops/{name}\.py:\d+: .*triton_kernel"):
-        cl.jit(case.wrapper)(*case.arguments(16)[0])
+        cl.jit(case.wrapper, strict=True)(*case.arguments(16)[0])

@@ -203,7 +203,7 @@ def test_version_counters_and_gradients():
     cl.jit(lambda x: x.view(10, -1))(x).zero_()
     assert x._version == 2
 
-    jitted, weight = cl.jit(lambda x: x * 2), ones().requires_grad_()
+    jitted, weight = cl.jit(lambda x: x * 2, strict=True), ones().requires_grad_()
     with torch.no_grad():
         assert (jitted(weight) == 2).all()
     with pytest.raises(cl.TraceError, match="cl.to_torch"):

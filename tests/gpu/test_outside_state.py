@@ -134,8 +134,9 @@ def test_legacy_tensor_types_and_the_gpus_generator():
     x = torch.ones(4, device="cuda")
     kinds = torch.cuda.FloatTensor, torch.FloatTensor, torch.cuda.HalfTensor
     assert cl.jit(lambda x: [isinstance(x, kind) for kind in kinds])(x) == [True, False, False]
-    with pytest.raises(cl.TraceError, match=r"get_offset\(\) uses a random generator"):
-        cl.jit(lambda x: torch.cuda.default_generators[0].get_offset())(x)
+    offset = cl.jit(lambda x: torch.cuda.default_generators[0].get_offset())
+    for _ in range(3):
+        assert offset(x.normal_()) == torch.cuda.default_generators[0].get_offset()
 
 
 def test_questions_about_the_gpu_leave_no_check():

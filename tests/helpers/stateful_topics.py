@@ -448,3 +448,24 @@ _NAMES = """COUNT BLOCK RATE FLAG NAME LAST LATER TABLE OTHER config slotted dyn
     sizes seen outputs tensors options cache warned counts recent order heap by_object
     by_weak_key array local variable x n meta items"""
 SHOWN = _NAMES.split()
+
+# Each of these lines makes a real call. `y` is a tensor and `k` a number that outlive it.
+REAL_CALLS = [
+    "y = torch.cat([y, x]); note[1, 1](x, len(y), 0.0)",
+    "y = y.exp()[1:]",
+    "k = k + data[0].item(); out.append(k)",
+    "if data[0] > 2: note[1, 1](x, k, 1.0); y = y[1:]",
+    "out.append([5, 6, 7, 8, 9][data[0]])",
+    "out.append(data[data > 2].tolist())",
+    "out.append(torch.rand(len(y)).tolist())",
+    "out.append(steps.abs_().tolist()); steps.index_put_((FIRST,), ONE, accumulate=True)",
+    "out.append(touch(k, out, y))",
+    "out.append(guarded(y, k))",
+    "out.append(sum_of(data))",
+    "out.append(untraceable(x))",
+    "y = y.to(torch.float32, copy=False).contiguous().positive(); out.append(y is x)",
+    "with torch.no_grad(): out.append(has_grad())",
+    "out.append(y)",
+    "for _ in range(0, data[0].item(), 2): note[1, 1](x, k, 2.0)",
+]
+NEW_DATA = ["data[0] = k", "data = torch.tensor([k, 3, k])", "data = data[:k].clone()"]

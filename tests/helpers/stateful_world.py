@@ -26,6 +26,8 @@ import torch
 import triton
 from sample_kernels import note
 
+import cubin_launcher as cl
+
 log = logging.getLogger("stateful_world")
 libc = ctypes.CDLL(None)
 MISSING = object()
@@ -177,6 +179,39 @@ def workspace():
     return tensor(BLOCK)
 
 
+@cl.untraced
+def touch(number, own, array):
+    """Changes what the wrapper may have read before, and what it has made."""
+    global COUNT, TABLE
+    COUNT, TABLE, config.step = COUNT + 1, tensor(len(TABLE) % 3 + 1), config.step + number
+    options["a"], sizes[:] = number, sizes[::-1]
+    own.append(len(array))
+    return [COUNT, array]
+
+
+def guarded(array, number):
+    try:
+        return len(array.unfold(0, data[0].item() + 2, 1))
+    except RuntimeError:
+        return -number
+    finally:
+        note[1, 1](TABLE, number, 3.0)
+
+
+def sum_of(array):
+    if sums.get("key") != (id(array), array._version):
+        sums.update(key=(id(array), array._version), array=array, value=array.cumsum(0)[-1].item())
+    return sums["value"]
+
+
+def untraceable(array):
+    config.step += 1
+    note[1, 1](array, array.isnan().any().item() + 1, 4.0)
+    return time.time() > 0
+
+
+has_grad, sums = cl.untraced(lambda: torch.is_grad_enabled()), {}
+data, steps, FIRST, ONE = torch.tensor([1, 3]), torch.zeros(1), torch.tensor([0]), torch.ones(1)
 COUNT, BLOCK, RATE, FLAG, NAME, LAST = 0, 8, 1.5, False, "first", None
 TABLE, OTHER = tensor(6), tensor(7)
 config, slotted, dynamic, counter = Config(), Slotted(), Dynamic(), make_counter()

@@ -37,4 +37,4 @@ def test_unknown_instruction_is_refused(driver, monkeypatch):
     cl.jit(lambda: None)()  # The self-test must not meet the edited table.
     monkeypatch.delitem(bytecode._ACTIONS, "UNARY_NEGATIVE")
     with pytest.raises(cl.TraceError, match="instruction UNARY_NEGATIVE is not known"):
-        cl.jit(lambda unheard_of: -unheard_of)(empty(1))
+        cl.jit(lambda unheard_of: -unheard_of, strict=True)(empty(1))

@@ -1,4 +1,5 @@
 """Generated wrappers read and write state that changes between calls, beside the plain function.
+Half of them also make real calls, whose answers send them different ways.
 
 `--state-calls 100000` is the long form. A failure prints the wrapper and what had happened.
 """
@@ -16,17 +17,17 @@ import stateful_world
 import torch
 import triton
 from fake_driver.tensors import plain_tensors_on_gpu
-from stateful_topics import NEW_ARGUMENTS, SHOWN, TOPICS
+from stateful_topics import NEW_ARGUMENTS, NEW_DATA, REAL_CALLS, SHOWN, TOPICS
 
 import cubin_launcher as cl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
+pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced", "ignore:.*plain Python")
 
 CALLS_OF_A_WRAPPER, SEEDS = 25, 8
 WORLD = compile(Path(stateful_world.__file__).read_text(), stateful_world.__file__, "exec")
 
 
-def make_wrapper(draw, topics):
+def make_wrapper(draw, topics, has_real_calls):
     lines = []
     for _ in range(draw.randint(2, 5)):
         reads, writes, _ = TOPICS[draw.choice(topics)]
@@ -36,9 +37,17 @@ def make_wrapper(draw, topics):
             if draw.random() < 0.15
             else line
         ]
+    for _ in range(draw.randint(1, 4) * has_real_calls):
+        lines.insert(draw.randint(0, len(lines)), draw.choice(REAL_CALLS))
     names = "COUNT, RATE, FLAG, NAME, LAST, LATER, TABLE, OTHER, seen"
     return "\n    ".join(
-        ["def wrapper(x, n, meta, items):", f"global {names}", "out = []", *lines, "return out"]
+        [
+            "def wrapper(x, n, meta, items):",
+            f"global {names}",
+            "out, y, k = [], x, len(x)",
+            *lines,
+            "return out",
+        ]
     )
 
 
@@ -111,7 +120,7 @@ class World:
 
     def call(self, driver):
         before = self.describe()[2]
-        driver.reset()
+        driver.reset(), torch.manual_seed(0)
         try:
             result = self.function(*(self.names[name] for name in ("x", "n", "meta", "items")))
         except cl.TraceError:
@@ -120,7 +129,11 @@ class World:
             # A call that raises has launched nothing, and so stored no tensor that it has made.
             return type(error).__name__
         launches = [sent.unpack("Qqd") for sent in driver.launches]
-        return self.describe(result)[:2], [(before.get(p), *rest) for p, *rest in launches]
+        return (
+            self.describe(result)[:2],
+            [(before.get(p), *rest) for p, *rest in launches],
+            torch.rand(1).item(),
+        )
 
 
 @pytest.fixture
@@ -135,9 +148,11 @@ def settings_restored(monkeypatch):
 def compare_one_wrapper(driver, draw):
     """Returns how many calls were compared, and how many of them were checked not to trace."""
     topics = draw.sample([*TOPICS], draw.randint(1, 2))
-    source = make_wrapper(draw, topics)
+    has_real_calls = draw.random() < 0.5
+    source = make_wrapper(draw, topics, has_real_calls)
     eager, jitted = World(source, lambda f: f), World(source, cl.jit)
     changes = [change for topic in topics for change in TOPICS[topic][2]] + NEW_ARGUMENTS
+    changes += NEW_DATA * has_real_calls * (len(changes) // 6)
     history, last, quiet = [source], None, 0
     for _ in range(CALLS_OF_A_WRAPPER):
         for change in draw.sample(changes, draw.choice([0, 0, 1, 1, 2])):

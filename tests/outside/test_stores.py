@@ -155,7 +155,8 @@ def test_closure_is_made_again_for_each_call(driver):
     assert ([jitted(n)() for n in (1, 2, 3)], jitted.trace_count) == ([2, 4, 6], 1)
 
 
-def test_other_threads_never_see_a_symbolic_value(driver):
+@pytest.mark.parametrize("strict", [True, False])
+def test_other_threads_never_see_a_symbolic_value(driver, strict):
     state, seen = types.SimpleNamespace(size=0, tensor=None, items=None), []
     stored, looked = threading.Event(), threading.Event()
 
@@ -164,7 +165,7 @@ def test_other_threads_never_see_a_symbolic_value(driver):
         seen.extend(map(type, vars(state).values()))
         looked.set()
 
-    @cl.jit
+    @cl.jit(strict=strict)
     def wrapper(x):
         state.size, state.tensor, state.items = len(x), scaled(x), [len(x)]
         stored.set()
@@ -173,7 +174,7 @@ def test_other_threads_never_see_a_symbolic_value(driver):
     (thread := threading.Thread(target=look)).start()
     wrapper(empty(5))
     thread.join()
-    assert seen == [int, type(None), type(None)]
+    assert seen == ([int, type(None), type(None)] if strict else [int, torch.Tensor, list])
     assert [*map(type, (state.size, state.tensor, *state.items))] == [int, torch.Tensor, int]
 
 
@@ -271,7 +272,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("route", [cl.jit, lambda wrapper: cl.jit(wrapper).ffi])
+@pytest.mark.parametrize("route", [cl.jit(strict=True), lambda wrapper: cl.jit(wrapper).ffi])
 @pytest.mark.parametrize(("message", "wrapper"), REFUSED)
 def test_what_cannot_be_repeated_is_refused_at_the_users_line(driver, route, message, wrapper):
     line = wrapper.__code__.co_firstlineno
@@ -280,8 +281,9 @@ def test_what_cannot_be_repeated_is_refused_at_the_users_line(driver, route, mes
     assert not driver.launches
 
 
-def test_native_function_is_called_each_time_and_must_keep_its_answer(driver):
-    pure, stateful = cl.jit(lambda x: LIBC.abs(-len(x))), cl.jit(lambda x: LIBC.rand())
+def test_strict_function_repeats_native_code_which_must_keep_its_answer(driver):
+    pure = cl.jit(lambda x: LIBC.abs(-len(x)), strict=True)
+    stateful = cl.jit(lambda x: LIBC.rand(), strict=True)
     assert [pure(empty(n)) for n in (2, 3, 2)] == [2, 3, 2]
     stateful(empty(1))
     with pytest.raises(cl.TraceError, match=r"LIBC.rand\(\) was \d+ when .* and is now \d+, so"):

@@ -59,7 +59,7 @@ def test_wrapper_is_told_that_a_pinned_tensor_is_on_the_cpu(driver):
 )
 def test_what_torch_would_do_on_the_host_is_refused(driver, wrapper):
     with pytest.raises(cl.TraceError, match="pinned|is put on cpu"):
-        cl.jit(wrapper)(pinned(driver, 8), empty(8))
+        cl.jit(wrapper, strict=True)(pinned(driver, 8), empty(8))
     assert not driver.launches
 
 
@@ -70,7 +70,7 @@ def test_operator_on_pinned_tensors_alone_is_refused(driver):
         mutates_args=(),
         schema="(Tensor x, Tensor y) -> Tensor",
     )
-    jitted = cl.jit(lambda x, y, z: op(x, y))
+    jitted = cl.jit(lambda x, y, z: op(x, y), strict=True)
     assert jitted(pinned(driver, 8), empty(4), empty(8)).shape == (4,)
     with pytest.raises(cl.TraceError, match="pinned host memory"):  # Torch takes its CPU kernel.
         jitted(pinned(driver, 8), pinned(driver, 4), empty(8))

@@ -107,7 +107,7 @@ def test_argument_that_equals_its_default_is_left_to_the_body():
 def test_tensor_for_a_number_is_refused():
     op = define("(Tensor x, float value) -> ()", lambda x, value: None)
     with pytest.raises(cl.TraceError, match="reads a tensor's data on the host"):
-        cl.jit(lambda x: op(x, x))(torch.zeros(1))
+        cl.jit(lambda x: op(x, x), strict=True)(torch.zeros(1))
 
 
 def test_autocast_rule_casts_and_the_plan_is_guarded_on_autocast(autocast):
@@ -172,7 +172,7 @@ def test_kernel_from_torch_library_impl_is_refused(key, autocast):
     library.impl(op._name, lambda x: "other", key)
     autocast(True)
     with pytest.raises(cl.TraceError, match=f"has a kernel for {key} from torch.library.impl"):
-        cl.jit(lambda x: op(x))(torch.zeros(1))
+        cl.jit(lambda x: op(x), strict=True)(torch.zeros(1))
 
 
 @pytest.mark.parametrize(
@@ -194,4 +194,4 @@ def test_views_writes_and_gradients_follow_the_schema():
     assert x._version > 0
     nested = define("(Tensor x) -> (Tensor[], int)", lambda x: ([scaled(x)], 1))
     with pytest.raises(cl.TraceError, match="would return a tensor that requires grad"):
-        cl.jit(lambda x: nested(x))(torch.zeros(4, requires_grad=True))
+        cl.jit(lambda x: nested(x), strict=True)(torch.zeros(4, requires_grad=True))

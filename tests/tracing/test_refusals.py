@@ -1,4 +1,4 @@
-"""What cl.jit must not let through silently: host reads, unusable tensors, dropped gradients."""
+"""What a strict trace refuses: host reads, unusable tensors, dropped gradients."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,8 @@ from fake_driver.tensors import empty
 from sample_kernels import increment, scaled
 
 import cubin_launcher as cl
+
+strict = cl.jit(strict=True)
 
 ON_HOST, ELSEWHERE = torch.empty(8), empty(8, device=1)
 
@@ -48,12 +50,12 @@ def test_refusal_names_the_users_line(driver, message):
     wrapper = REFUSED[message]
     line = wrapper.__code__.co_firstlineno
     with pytest.raises(cl.TraceError, match=f"{__file__}:{line}: .*{message}.*; "):
-        cl.jit(wrapper)(empty(8))
+        strict(wrapper)(empty(8))
     assert not driver.launches
 
 
 def test_wrapper_cannot_swallow_a_refusal(driver):
-    @cl.jit
+    @strict
     def wrapper(x):
         with contextlib.suppress(Exception):
             x.item()
@@ -65,7 +67,7 @@ def test_wrapper_cannot_swallow_a_refusal(driver):
 
 def test_result_that_a_plan_cannot_make_is_refused(driver):
     with pytest.raises(cl.TraceError, match="result holds a lock"):
-        cl.jit(lambda x: threading.Lock())(empty(1))
+        strict(lambda x: threading.Lock())(empty(1))
 
 
 class Scale(torch.autograd.Function):
@@ -83,7 +85,7 @@ class Scale(torch.autograd.Function):
     "wrapper", [Scale.apply, lambda x: x * 2, lambda x: x[1:], lambda x: x.sum()]
 )
 def test_gradient_is_never_dropped(driver, wrapper):
-    jitted, weight = cl.jit(wrapper), empty(8).requires_grad_()
+    jitted, weight = strict(wrapper), empty(8).requires_grad_()
     jitted(empty(8))
     with torch.no_grad():
         jitted(weight)
@@ -104,7 +106,7 @@ class Shift(torch.autograd.Function):
 
 
 def test_function_with_setup_context_is_traced_and_works_in_eager_afterwards(driver):
-    assert cl.jit(Shift.apply)(empty(8)).shape == (8,)
+    assert strict(Shift.apply)(empty(8)).shape == (8,)
     assert len(driver.launches) == 1
     assert Shift.apply(torch.ones(1, requires_grad=True)).grad_fn.by == 1.0
 
@@ -139,21 +141,21 @@ def ignores_what_apply_returns(x, weight):
 )
 def test_gradient_of_an_in_place_update_is_never_dropped(driver, wrapper):
     with pytest.raises(cl.TraceError, match="cl.to_torch"):
-        cl.jit(wrapper)(empty(8), empty(8).requires_grad_())
+        strict(wrapper)(empty(8), empty(8).requires_grad_())
 
 
 def test_gradient_that_the_wrapper_enables_is_never_dropped(driver):
     with torch.no_grad(), pytest.raises(cl.TraceError, match="cl.to_torch"):
-        cl.jit(torch.enable_grad()(lambda x: x * 2))(empty(8).requires_grad_())
+        strict(torch.enable_grad()(lambda x: x * 2))(empty(8).requires_grad_())
 
 
 def test_overlapping_update_raises_as_in_eager(driver):
-    copy, z = cl.jit(lambda a, b: a.copy_(b)), empty(64)
+    copy, z = strict(lambda a, b: a.copy_(b)), empty(64)
     copy(z[:32], z[32:])
     copy(z[32:], z[:32])
     for call in (
         lambda: copy(z[1:], z[:-1]),
-        lambda: cl.jit(lambda x: x.add_(x.t()))(z.view(8, 8)),
+        lambda: strict(lambda x: x.add_(x.t()))(z.view(8, 8)),
     ):
         with pytest.raises(RuntimeError, match="overlaps an input"):
             call()
@@ -167,7 +169,7 @@ def test_object_is_refused_by_a_direct_launch(driver):
 
 @pytest.mark.parametrize("wrapper", [scaled, lambda x: x.detach()[1:], lambda x: x.long()])
 def test_result_that_eager_would_not_track_is_allowed(driver, wrapper):
-    assert not cl.jit(wrapper)(empty(8).requires_grad_()).requires_grad
+    assert not strict(wrapper)(empty(8).requires_grad_()).requires_grad
 
 
 @pytest.mark.parametrize(
@@ -182,5 +184,5 @@ def test_result_that_eager_would_not_track_is_allowed(driver, wrapper):
 )
 def test_version_counter_is_bumped_where_eager_bumps_it(driver, wrapper, bumps):
     x = empty(8)
-    cl.jit(wrapper)(x)
+    strict(wrapper)(x)
     assert x._version == bumps

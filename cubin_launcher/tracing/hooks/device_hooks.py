@@ -120,13 +120,17 @@ def hooks_for(trace: Trace, stand_in: StandIn | None) -> list[Hook]:
         if context.idx not in (-1, device.ordinal):
             what = f"the wrapper switches to cuda:{context.idx}, away from its tensors"
             raise refuse(what, "make one call for each device")
+        trace.device_entries += context.idx != -1
+
+    def leave_device(context: torch.cuda.device, *_: object) -> None:
+        trace.device_entries -= context.idx != -1
 
     def note_question() -> None:
         trace.asked_stand_in = device.is_stand_in
 
     hooks: list[Hook] = [
         (torch.cuda.device, "__enter__", enter_device),
-        (torch.cuda.device, "__exit__", lambda *_: False),
+        (torch.cuda.device, "__exit__", leave_device),
     ]
     if stand_in is None and not device.is_stand_in and torch_api.has_cuda():
         return hooks

@@ -23,11 +23,12 @@ _redirecting: list[int] = []
 def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
     trace.hooks = kernel_hooks.hooks() + torch_hooks.HOOKS + python_hooks.HOOKS
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
+    trace.function_mode = torch_hooks.TracingMode()
     with (
         torch_api.plain_triton_launches(),
         _redirected(),
         overrides.applied(trace.hooks + trace.device_hooks),
-        torch_hooks.TracingMode(),
+        trace.function_mode,
         shortcuts.without_call_shortcuts(),
         observer.observing(),
         activated(trace),

@@ -19,6 +19,7 @@ from ...outside import attributes, contents, handover
 from ...outside.kinds import are_same, is_a, like
 from ...outside.state import State
 from ...overrides import Hook
+from ...plan.plan import value_expr
 from ...plan.views import NULL
 from ...shim.objects import plain_scalar
 from ...symbolic.numbers import Symbolic, peek, pin
@@ -38,7 +39,7 @@ def _recorded(value: object) -> Any:
     """Returns a snapshot of an argument, with views in place of tensors."""
     state = current_trace().outside
 
-    def convert(leaf: object) -> object:
+    def convert(leaf: Any) -> object:
         if isinstance(leaf, torch.Tensor):
             view = view_of(leaf)
             # In torch an empty tensor has a null data_ptr(), even if it is a view.
@@ -47,6 +48,8 @@ def _recorded(value: object) -> Any:
             raise refuse_outside(leaf, type(leaf).__name__)
         if not is_a(leaf, Symbolic):
             leaf = handover.guard_all(state, leaf)  # The kernel is compiled for what it holds.
+        elif state.real:
+            value_expr(leaf)  # It refuses an address, while there is still a way out.
         return bytes(leaf) if isinstance(leaf, bytearray) else plain_scalar(leaf)
 
     return kernel_arguments.map(convert, _as_seen(state, value))
@@ -81,9 +84,19 @@ class _NotCompiledYet:
         raise refuse(what, LAUNCH_DIRECTLY)
 
 
+def _is_for_triton(kernel: object) -> bool:
+    """Whether Triton itself must make a launch, because the rest of the call cannot be traced."""
+    trace = current_trace()
+    return bool(trace.real and trace.real.is_finishing and trace.outside.adopt(kernel))
+
+
 def _record_launch(
     kernel: JITFunction, *args: object, grid: object, warmup: bool, **kwargs: object
 ) -> object:
+    if _is_for_triton(kernel):
+        return current_trace().real.call(
+            JITFunction.run, (kernel, *args), {"grid": grid, "warmup": warmup, **kwargs}
+        )
     if warmup:
         raise refuse("a kernel is compiled with warmup(), not launched", LAUNCH_DIRECTLY)
     for hook in kernel.pre_run_hooks:
@@ -98,6 +111,8 @@ def _record_launch(
 def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> object:
     """Records every candidate now, while the wrapper's closures hold this launch's values."""
     trace = current_trace()
+    if _is_for_triton(tuner):
+        return trace.real.call(Autotuner.run, (tuner, *args), kwargs)
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
     configs = triton_api.pruned_configs(tuner, named, kwargs)
@@ -130,7 +145,8 @@ def _refusing(what: str) -> Callable[..., NoReturn]:
 
 
 def _read_tuner(tuner: Autotuner, name: str) -> object:
-    if name == "best_config":
+    real = current_trace().real
+    if name == "best_config" and not (real and real.is_finishing):
         what = "configs are chosen after the trace, so there is no best_config"
         raise refuse(what, LAUNCH_DIRECTLY)
     return object.__getattribute__(tuner, name)

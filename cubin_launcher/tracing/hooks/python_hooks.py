@@ -20,7 +20,6 @@ from ...overrides import Hook
 from ...symbolic.expr import MATH_FUNCTIONS
 from ...symbolic.numbers import Int, Symbolic, apply, larger, pin, settle, smaller, to_float
 from ...user_code import is_library
-from ..ops.queries import length
 from ..tensor import Size, TracedTensor
 from ..trace import current_trace, suspended
 from . import summation
@@ -59,6 +58,18 @@ def _power(*args: Int, **kwargs: Int) -> object:
     return pow(*map(pin, args), **kwargs) if has_modulus else NotImplemented
 
 
+def _reading_tensors(kind: type, convert: Callable[..., object]) -> Callable[..., object]:
+    """A tensor's own __int__ and __float__ could give only a plain number, and so would pin it."""
+
+    def read(*args: object, **kwargs: object) -> object:
+        if not isinstance(args[0], TracedTensor):
+            return convert(*args, **kwargs)
+        real = current_trace().real
+        return real.call(kind, args, kwargs) if real else NotImplemented
+
+    return read
+
+
 # These accept only plain numbers, or would take a symbolic one for another kind of object.
 _NEED_PLAIN_NUMBERS = (math.ldexp, complex, decimal.Decimal)
 
@@ -87,7 +98,9 @@ if hasattr(math, "sumprod"):
     REDIRECTS[math.sumprod] = (summation.traced_sumprod, ())
 if sys.version_info < (3, 12):
     REDIRECTS[sys.settrace] = (observer.keep_events, ())
-REDIRECTS[len] = (length, (TracedTensor,))
+REDIRECTS[len] = (lambda x: x.__len__(), (TracedTensor,))
+for _kind in (int, float):
+    REDIRECTS[_kind] = (_reading_tensors(_kind, REDIRECTS[_kind][0]), (Symbolic, TracedTensor))
 REDIRECTS[type] = (
     _unary(lambda x: torch.Tensor if isinstance(x, TracedTensor) else x.__class__),
     (Symbolic, Size, TracedTensor),

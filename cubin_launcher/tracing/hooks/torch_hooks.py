@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import BuiltinFunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,39 +18,76 @@ from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
 from ..ops import computations, creation, queries, views  # noqa: F401 (they register the operations)
 from ..ops.custom_ops import call_operator
-from ..tensor import OPERATIONS, Size, TracedTensor, name_of, refuse_operation, view_of
+from ..ops.gradients import imitating_autograd
+from ..tensor import (
+    HARMLESS,
+    OPERATIONS,
+    QUERIES,
+    Size,
+    TracedTensor,
+    getter_of,
+    name_of,
+    or_real,
+    refuse_operation,
+    view_of,
+)
 from ..trace import active_trace, current_trace, suspended
 
-# These functions of torch reach the mode, but touch no tensor's data.
-_HARMLESS = {"device", torch_api.SET_GRAD_MODE, "promote_types", "can_cast"}
+_FOR_CACHES = {"is_inference", torch_api.VERSION}  # A cache asks these, to tell if it is stale.
+_GIVING_PLAIN_NUMBERS = {"__index__", "__int__", "__float__"}  # Python insists on it.
 
 
 class TracingMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
-        if active_trace() is None or name in _HARMLESS:
+        if active_trace() is None or name in HARMLESS:
             return function(*args, **kwargs)
         if name.startswith(torch_api.PROFILER_RANGE):  # A warm call runs no Python to profile.
             args = for_logging(args)
             with suspended():
                 return function(*args, **kwargs)
-        state = current_trace().outside
+        trace = current_trace()
+        state, real = trace.outside, trace.real
         args, kwargs = opened(state, args), opened(state, dict(kwargs))
+        if (
+            getattr(function, "__name__", "") == "__get__"
+        ):  # Torch makes this object anew each time.
+            function = getter_of(name)
         first = args[0] if args else None
         is_real = isinstance(first, torch.Tensor) and not isinstance(first, TracedTensor)
-        if is_real and name in queries.QUERIES:
+        if is_real and name in QUERIES:
             return getters.ask(
                 state, function, args, kwargs, label=_query_label(state, name, first)
             )
         with self:  # Torch has taken the mode off for this call, but what follows is still traced.
-            if is_real:
+            if is_real and not real:
                 view_of(args[0])  # This raises the refusal for a real tensor.
             owners = (torch, torch.Tensor)
             if name in OPERATIONS and function in [getattr(owner, name, None) for owner in owners]:
-                return OPERATIONS[name](*args, **kwargs)
+                return or_real(name, OPERATIONS[name], function)(*args, **kwargs)
             if torch_operators.is_python_operator(function):
-                return call_operator(function, args, kwargs)
-        raise refuse_operation(function)
+                return _call_python_operator(function, args, kwargs)
+        if not real:
+            raise refuse_operation(name)
+        if name in _FOR_CACHES:
+            real.leave_to_helper(f"a helper asks for a tensor's {name}")
+        if getattr(function, "__name__", "") == "__set__":
+            function, args = setattr, (args[0], name, args[1])
+        answer = real.call(function, args, kwargs, is_operator=True)
+        return pin(answer) if name in _GIVING_PLAIN_NUMBERS else answer
+
+
+def _call_python_operator(function: object, args: tuple[object, ...], kwargs: Any) -> object:
+    if (real := current_trace().real) is None:
+        return call_operator(function, args, kwargs)
+    if real.is_for_autograd(given := (*args, *kwargs.values())):
+        return real.call(function, args, kwargs)
+
+    def by_rule() -> object:
+        with imitating_autograd(given):
+            return call_operator(function, args, kwargs)
+
+    return real.attempt(by_rule, function, args, kwargs)
 
 
 def _query_label(state: State, name: str, tensor: object) -> str | None:
@@ -68,11 +105,16 @@ def _call_pinned(cls: type, function: Any, _: object, args: Any = (), kwargs: An
 Symbolic.__torch_function__ = classmethod(_call_pinned)  # type: ignore[attr-defined]
 
 
-def _refuse_stream_control(*args: object, **kwargs: object) -> NoReturn:
-    raise refuse(
-        "streams and events are used, but a plan runs in order on the caller's stream",
-        "do that around the call",
-    )
+def _controlling_streams(function: Callable[..., object]) -> Hook:
+    def control(*args: object, **kwargs: object) -> object:
+        if real := current_trace().real:
+            return real.call(function, args, kwargs)
+        raise refuse(
+            "streams and events are used, but a plan runs in order on the caller's stream",
+            "do that around the call",
+        )
+
+    return torch.cuda, function.__name__, control
 
 
 def _is_capturing(*_: object) -> bool:
@@ -80,9 +122,9 @@ def _is_capturing(*_: object) -> bool:
 
 
 HOOKS: list[Hook] = [
-    (torch.cuda, "current_stream", _refuse_stream_control),
-    (torch.cuda, "set_stream", _refuse_stream_control),
-    (torch.cuda, "synchronize", _refuse_stream_control),
+    _controlling_streams(torch.cuda.current_stream),
+    _controlling_streams(torch.cuda.set_stream),
+    _controlling_streams(torch.cuda.synchronize),
     (torch.cuda, "is_current_stream_capturing", _is_capturing),
 ]
 
@@ -97,9 +139,9 @@ def _observing(fact: str) -> Callable[..., object]:
 
 def redirects() -> dict[object, Callable[..., object]]:
     """Returns handlers for torch's built-ins, which run before its parser can pin their sizes."""
-    rules = ((vars(torch).get(name), rule) for name, rule in OPERATIONS.items())
+    rules = ((name, rule, vars(torch).get(name)) for name, rule in OPERATIONS.items())
     return {
-        **{function: rule for function, rule in rules if isinstance(function, BuiltinFunctionType)},
+        **{each[2]: or_real(*each) for each in rules if isinstance(each[2], BuiltinFunctionType)},
         torch.Size: Size,
         torch.is_grad_enabled: _observing("grad_enabled"),
         torch.is_inference_mode_enabled: _observing("inference_mode"),

@@ -1,7 +1,8 @@
 """What autograd does around a function that has its own backward, on traced tensors."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +11,15 @@ from torch.autograd import Function
 from ...compat import torch_api
 from ...containers import sequences
 from ...outside import attributes
-from ..tensor import Gradient, alias, mark_changed, record_gradient, view_of
+from ..tensor import (
+    Gradient,
+    TracedTensor,
+    alias,
+    is_dormant,
+    mark_changed,
+    record_gradient,
+    view_of,
+)
 from ..trace import current_trace, suspended
 
 
@@ -35,6 +44,9 @@ def through_autograd(
     def wrap(output: object) -> object:
         if not isinstance(output, Tensor):
             return output
+        is_real = is_dormant(output) or not isinstance(output, TracedTensor)
+        if is_real and not recorded and not any(output is x for x in tensors):
+            return output  # No plan may be able to take it, and eager gives the same object.
         is_differentiable = output.is_floating_point() or output.is_complex()
         is_tracked = recorded and is_differentiable and all(output is not c for c in constant)
         if any(output is tensor for tensor in dirty):
@@ -52,6 +64,26 @@ def through_autograd(
 
 def apply_function(function: type[Function], /, *args: object, **kwargs: object) -> object:
     """Replaces autograd.Function.apply during a trace."""
+    trace, given = current_trace(), (*args, *kwargs.values())
+    if trace.real and trace.real.is_for_autograd(given):
+        return trace.real.call(torch_api.apply_for_real, (function, *args), kwargs)
+    with imitating_autograd(given):
+        return _apply(function, args, kwargs)
+
+
+@contextlib.contextmanager
+def imitating_autograd(given: Sequence[object]) -> Iterator[None]:
+    """Notes, if autograd would record a call with these arguments, that no stage may end in it."""
+    trace = current_trace()
+    count = bool(trace.real and trace.real.would_record(given))
+    trace.imitates_autograd += count
+    try:
+        yield
+    finally:
+        trace.imitates_autograd -= count
+
+
+def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     state = current_trace().outside
     forward = attributes.load(state, function, "forward")
     if torch_api.has_setup_context(function):

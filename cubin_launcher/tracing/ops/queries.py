@@ -11,7 +11,19 @@ from ...shim.arguments import IN_HOST_MEMORY
 from ...symbolic.numbers import Int
 from ...symbolic.scope import refuse
 from ...user_code import is_library
-from ..tensor import Gradient, History, Size, TracedTensor, operation, traced, view_of
+from ..tensor import (
+    QUERIES,
+    Gradient,
+    History,
+    Size,
+    TracedTensor,
+    getter_of,
+    is_dormant,
+    operation,
+    or_real,
+    traced,
+    view_of,
+)
 from ..trace import current_trace
 from . import strides
 from .geometry import wrap_dim
@@ -109,7 +121,8 @@ for _names, _answer in _ANSWERS.items():
     operation(*_names.split())(_answer)
 
 # A wrapper may also ask these of a real tensor that it captured. The answers are then constants.
-QUERIES = {*" ".join(_ANSWERS).split(), "size", "shape", "stride", "__len__", "is_contiguous"}
+QUERIES.update(" ".join(_ANSWERS).split())
+QUERIES.update(("size", "shape", "stride", "__len__", "is_contiguous", "requires_grad"))
 
 
 @operation("requires_grad_")
@@ -121,10 +134,15 @@ def _set_requires_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     return x
 
 
+_ask_requires_grad = or_real(
+    "requires_grad", lambda x: bool(traced(x)._history.gradient), getter_of("requires_grad")
+)
+
+
 def _get_requires_grad(x: TracedTensor) -> bool:
     if not is_library(sys._getframe(1).f_globals.get("__name__")):
         x._trace.observed.add("requires_grad")
-    return bool(x._history.gradient)
+    return bool(_ask_requires_grad(x) if is_dormant(x) else x._history.gradient)
 
 
-TracedTensor.requires_grad = property(_get_requires_grad, _set_requires_grad)  # type: ignore[assignment, arg-type]
+TracedTensor.requires_grad = property(_get_requires_grad)  # type: ignore[assignment]

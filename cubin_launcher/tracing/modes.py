@@ -1,0 +1,55 @@
+"""The state of torch in one thread, which a wrapper may set and a real call depends on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..compat import torch_api
+
+_AUTOCAST_DEVICES = ("cuda", "cpu")
+
+
+class Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]
+    device: int | None  # The current GPU, or None to leave that as it is.
+
+    @classmethod
+    def now(cls, device: int | None) -> "Modes":
+        autocast = tuple(
+            (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in _AUTOCAST_DEVICES
+        )
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, device)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        before = Modes.now(None)
+        with contextlib.ExitStack() as stack:
+            if self.inference != before.inference:
+                stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.autocast != before.autocast:
+                stack.callback(_set_autocast, before.autocast)
+                _set_autocast(self.autocast)
+            if self.device is not None:
+                stack.enter_context(torch_api.on_device(self.device))
+            yield
+
+
+def _set_autocast(settings: tuple[tuple[bool, torch.dtype], ...]) -> None:
+    for kind, (is_enabled, dtype) in zip(_AUTOCAST_DEVICES, settings, strict=True):
+        torch.set_autocast_enabled(kind, is_enabled)
+        torch.set_autocast_dtype(kind, dtype)
+    torch.clear_autocast_cache()  # A cast weight must not outlive the call.
+
+
+def call_in(
+    fields: tuple[object, ...], function: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    """Calls `function` under the Modes with these fields."""
+    with Modes._make(fields).applied():
+        return function(*args, **kwargs)

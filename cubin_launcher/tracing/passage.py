@@ -1,0 +1,75 @@
+"""The stages that one call has run, and the values that they have left."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..outside.record import Notes, Record, Registers, Source
+from ..shim.arguments import FlatArgument
+from .planning import Traced
+
+
+class Choices(NamedTuple):
+    """What a trace chose to really call in one stage. A replay must choose the same."""
+
+    records_gradients: bool  # Each operation that autograd would record.
+    is_finishing: bool  # Everything, since the rest of the call cannot be traced.
+    helpers: set[int]  # These among the Python functions that the stage came to, counted from 0.
+
+
+@dataclass(eq=False)
+class Stage:
+    traced: Traced
+    notes: Notes
+    choices: Choices
+    real_call: str | None  # The name of the call that ends it. The last stage has none.
+    keywords: tuple[str, ...]
+    released: tuple[int, ...]  # The registers whose values eager has freed by its end.
+    tensors: dict[int, Source]  # Each tensor that it hands on, by the order of making.
+    twins: list[Source]
+    place: Any = None  # Where the jit function keeps it.
+
+    def signature(self) -> Hashable:
+        """Two stages that follow the same one and have the same signature do the same."""
+        recording = self.traced.recording
+        assert recording.checklist is not None
+        plan, checks = recording.plan, (recording.checklist.key, self.traced.gate)
+        calls = [call for site in recording.sites for c in site.candidates for call in c.calls]
+        results = [(each.layout, each.byte_offset) for each in plan.result_tensors]
+        work = *(call.name for call in calls), *results, plan.result, self.keywords, *self.tensors
+        return checks, plan.capability, plan.inputs, *plan.guards, work
+
+
+class Replayed(NamedTuple):
+    """A stage that has run, with all that a trace needs to go through it again."""
+
+    stage: Stage
+    record: Record
+    tensors: dict[int, object]
+    twins: list[object]
+    outcome: list[object]  # The result and the exception of its real call.
+
+
+@dataclass
+class Passage:
+    """csrc/python/passage.h has the same for a warm call."""
+
+    registers: list[object] = field(default_factory=list)
+    taken: list[tuple[Stage, list[FlatArgument]]] = field(default_factory=list)
+
+    def for_replay(self) -> list[Replayed]:
+        registers = Registers(self.registers)
+        records = [Record(stage.notes, registers, arguments) for stage, arguments in self.taken]
+        outcomes = [*(record.outcome for record in records[1:]), self.registers[-2:]]
+        return [
+            Replayed(
+                stage,
+                record,
+                {serial: registers.at(source) for serial, source in stage.tensors.items()},
+                [*map(registers.at, stage.twins)],
+                outcome,
+            )
+            for (stage, _), record, outcome in zip(self.taken, records, outcomes, strict=False)
+        ]

@@ -1,0 +1,213 @@
+"""Deciding what a trace really calls, where a strict one would refuse."""
+
+import operator
+import traceback
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ..compat import torch_api
+from ..outside import bytecode, getters, handover, logged, observer, stores, trust
+from ..outside.kinds import is_a, type_of
+from ..outside.trust import Trust
+from ..shim.loader import native
+from ..symbolic.scope import refuse
+from ..user_code import refusal
+from . import modes
+from .modes import Modes
+from .stages import Cutter, Restart
+from .tensor import HARMLESS, LAUNCH_DIRECTLY, OPERATIONS
+from .trace import Trace, suspended
+
+_T = TypeVar("_T")
+_Kwargs = Mapping[str, object]
+
+
+class RealCalls:
+    def __init__(self, trace: Trace, cutter: Cutter) -> None:
+        self._trace, self._state, self.cutter = trace, trace.outside, cutter
+        self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
+
+    @property
+    def is_finishing(self) -> bool:
+        return self.cutter.choices.is_finishing
+
+    def call(
+        self, function: Any, args: Sequence[object], kwargs: _Kwargs, *, is_operator: bool = False
+    ) -> Any:
+        """Really calls `function`, now and in each later call that comes this way."""
+        trace, cutter, name = self._trace, self.cutter, self._name_of(function, args)
+        if trace.scope.refusal is not None:  # The wrapper is being left, and will be run again.
+            raise trace.scope.refusal
+        if self._is_in_rule or trace.is_tuning or self._state.is_ignoring_call:
+            raise refuse(f"{name}() cannot be really called here", LAUNCH_DIRECTLY)
+        if trace.imitates_autograd:
+            raise cutter.refuse_gradients()
+        with suspended():
+            own = Modes.now(trace.device.index if trace.device_entries else None)
+            handlers = torch_api.handlers(trace.function_mode)
+        if handlers != cutter.callers_handlers:
+            what = f"{name}() is called under a mode of torch's that the wrapper has entered"
+            raise refuse(what, LAUNCH_DIRECTLY)
+        if (
+            self._state.stage == 0
+        ):  # Whether the wrapper has changed a mode depends on the caller's.
+            for fact in ("grad_enabled", "inference_mode", "autocast"):
+                trace.observe(fact)
+
+        callers = cutter.callers_modes._replace(device=None)
+        own = own if torch_api.has_cuda() else own._replace(device=None)
+        if own != callers:
+            is_simple = own._replace(grad=callers.grad, device=None) == callers
+            leading = (own.grad, own.device) if is_simple else (tuple(own),)
+            args = (*leading, stores.as_callee(self._state, function), *args)
+            function = native().call_in_modes if is_simple else modes.call_in
+        return cutter.cut(
+            name, stores.as_callee(self._state, function), args, kwargs, is_operator=is_operator
+        )
+
+    def _name_of(self, function: Any, args: Sequence[object]) -> str:
+        if function is getattr or function is setattr:
+            return f"{function.__name__} of {args[1]}"
+        if type_of(function) is operator.attrgetter:
+            return str(function.__reduce__()[1][0])
+        if is_a(
+            function,
+            (
+                types.FunctionType,
+                types.BuiltinFunctionType,
+                types.MethodDescriptorType,
+                types.WrapperDescriptorType,
+                type,
+            ),
+        ):
+            return str(function.__name__)
+        return torch_api.operator_name(function) or type_of(function).__name__
+
+    def attempt(
+        self,
+        rule: Callable[[], _T],
+        function: object,
+        args: Sequence[object],
+        kwargs: _Kwargs,
+        *,
+        is_operator: bool = False,
+    ) -> _T:
+        """Traces a call by its rule. If that refuses, and has had no effect, the call is real."""
+        given = (*args, *kwargs.values())
+        if any(map(self._is_own_iterator, given)):  # The rule may use it up.
+            return rule()
+        is_traced, answer = self._try(rule)
+        return answer if is_traced else self.call(function, args, kwargs, is_operator=is_operator)
+
+    def _is_own_iterator(self, value: object) -> bool:
+        return handover.is_native_iterator(value) and self._state.find(value) is None
+
+    def _try(self, rule: Callable[[], Any]) -> tuple[bool, Any]:
+        trace, state = self._trace, self._state
+        scope, stores = trace.scope, (len(state.undo), len(state.late_stores))
+        site_count, bump_count, is_clean = (
+            len(trace.sites),
+            len(trace.version_bumps),
+            not scope.refusal,
+        )
+        try:
+            return True, rule()
+        except Exception as error:
+            has_effect = scope is not trace.scope or stores != (
+                len(state.undo),
+                len(state.late_stores),
+            )
+            if has_effect or not is_clean or error is not scope.refusal or self._is_in_rule:
+                raise
+            if isinstance(error, Restart):
+                raise
+        scope.refusal = None
+        del trace.sites[site_count:], trace.version_bumps[bump_count:]
+        return False, None
+
+    def operate(
+        self,
+        rule: Callable[..., object],
+        function: Callable[..., object],
+        args: Sequence[object],
+        kwargs: _Kwargs,
+        *,
+        is_query: bool,
+    ) -> object:
+        """Does one of torch's operations for which there is a rule."""
+        if self._is_in_rule:
+            return rule(*args, **kwargs)
+
+        def by_rule() -> object:
+            self._is_in_rule = True
+            try:
+                if not is_query and self._needs_eager((*args, *kwargs.values()), function, kwargs):
+                    raise refuse("the operation is torch's to make", LAUNCH_DIRECTLY)
+                return rule(*args, **kwargs)
+            finally:
+                self._is_in_rule = False
+
+        is_traced, answer = self._try(by_rule)
+        if is_traced:
+            return answer
+        if is_query and args and self._state.find(args[0]):  # No plan can take this tensor.
+            return getters.ask(self._state, function, args, kwargs)
+        return self.call(function, args, kwargs, is_operator=True)
+
+    def _needs_eager(self, given: Sequence[object], function: object, kwargs: _Kwargs) -> bool:
+        if self.is_finishing:
+            return True
+        asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
+        return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))
+
+    def is_for_autograd(self, given: Iterable[object]) -> bool:
+        """Whether to really call a function that has a backward of its own."""
+        return self.is_finishing or (
+            self.cutter.choices.records_gradients and self.would_record(given)
+        )
+
+    def would_record(self, given: Iterable[object]) -> bool:
+        """Whether autograd records an operation on these values."""
+        tensors = [leaf for leaf in logged.leaves(tuple(given)) if is_a(leaf, torch.Tensor)]
+        return any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
+
+    def has_rule(self, name: str) -> bool:
+        return name in OPERATIONS or name in HARMLESS or name == "is_inference"
+
+    def takes_whole(self, function: types.FunctionType) -> bool:
+        """Whether to really call a Python function, in place of tracing through it."""
+        cutter, runner = self.cutter, self.cutter.runner
+        is_compiled = torch_api.is_compiled(function) and not torch_api.is_disabled(function)
+        if not (is_compiled or trust.of(function) is Trust.USERS):
+            return False
+        if self._state.find(function) is None or runner.is_wrapper(function):
+            return False
+        place, cutter.helpers_met = cutter.helpers_met, cutter.helpers_met + 1
+        if not cutter.replayed and (is_compiled or self.is_finishing or runner.is_marked(function)):
+            cutter.choices.helpers.add(place)
+        return place in cutter.choices.helpers
+
+    def leave_to_helper(self, what: str) -> None:
+        """Has the running helper really called from now on, if there is one. It does something that
+        is best left to eager, such as looking a tensor up in a cache."""
+        if not (self.is_finishing or self.cutter.replayed) and self.helper_among(
+            frame for frame, _ in traceback.walk_stack(None)
+        ):
+            self._trace.scope.refusal = self._trace.scope.refusal or Restart(
+                *refusal(what, "").args
+            )
+            raise self._trace.scope.refusal
+
+    def helper_among(self, frames: Iterable[types.FrameType]) -> observer.Called | None:
+        """Returns the first frame's call whose function can be really called."""
+        calls = filter(None, map(observer.called_in, frames))
+        return next((called for called in calls if self._can_be_called(called.function)), None)
+
+    def _can_be_called(self, function: types.FunctionType) -> bool:
+        code = function.__code__
+        is_plain = not (code.co_name.startswith("<") or code.co_flags & bytecode.RESUMABLE)
+        is_users = trust.of(function) is Trust.USERS and self._state.find(function) is not None
+        return is_plain and is_users and not self.cutter.runner.is_wrapper(function)

@@ -1,0 +1,341 @@
+"""Cutting a trace into stages. At a real call, the stage so far is run, and then the call is made.
+
+A trace always starts from the wrapper's first line. If some of the call's stages have run already,
+it *replays* those: it traces them as usual, but runs nothing, and takes what they found and made
+from their record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from .. import locks
+from ..compat import torch_api
+from ..errors import TraceError
+from ..outside import boundary, ending, stores
+from ..outside.checklist import Access, Checklist, Findings, Read, needed
+from ..outside.kinds import is_a
+from ..outside.record import Sources
+from ..plan.text import Printer
+from ..shim.loader import native
+from ..shim.objects import RELEASED
+from ..symbolic.expr import Expr, Values
+from ..symbolic.scope import Scope, Stages
+from ..user_code import refusal
+from .inputs import Inputs
+from .modes import Modes
+from .passage import Choices, Passage, Replayed, Stage
+from .planning import Traced, gate_of, make_recording
+from .results import Results
+from .tensor import Gradient, TracedTensor
+from .trace import Trace, suspended, tracing_lock
+
+
+class Restart(TraceError):
+    """A refusal that no real call of the refused function itself would mend."""
+
+
+class NeedsGradients(Restart):
+    """A tensor would leave a stage without the history that autograd gives it in eager."""
+
+
+class Runner(Protocol):
+    """What a trace needs from the call that it is made for."""
+
+    passage: Passage  # The trace keeps it up to date with what has run.
+    anchor: object  # A tensor whose device and stream the call has, or None.
+
+    def choices(self) -> Choices: ...
+
+    def is_marked(self, helper: object) -> bool:
+        """Whether an earlier trace has found that this Python function must be really called."""
+
+    def is_wrapper(self, function: object) -> bool:
+        """Whether the function is the jitted one, or one that its decorators wrap."""
+
+    def file(self, stage: Stage, after: Stage | None) -> Stage:
+        """Keeps the stage for later calls. Returns it, or an equal one that was kept before."""
+
+    def run(self, stage: Stage, traced: Traced, found: Findings) -> tuple[Any, list[object]]:
+        """Runs the stage for the traced call. Returns its result and the values it hands on."""
+
+
+class Cutter:
+    def __init__(self, trace: Trace, inputs: Inputs, runner: Runner) -> None:
+        """Make it before any hook is in place, while the thread has the caller's modes."""
+        self._trace, self._inputs, self.runner, self._state = trace, inputs, runner, trace.outside
+        self._replayed = deque(runner.passage.for_replay())
+        self._passage = Passage()
+        self._tensor_registers: set[int] = set()
+        self.callers_modes = Modes.now(torch_api.current_device())
+        self.callers_handlers = torch_api.handlers()
+        trace.scope.stages = Stages(trace.scope, self._earlier_number)
+        self._begin()
+
+    @property
+    def replayed(self) -> Replayed | None:
+        return self._replayed[0] if self._replayed else None
+
+    def _begin(self) -> None:
+        replayed = self.replayed
+        self.choices = replayed.stage.choices if replayed else self.runner.choices()
+        self._state.record = replayed.record if replayed else None
+        self.helpers_met = 0
+
+    def _earlier_number(self, scope: Scope, leaf: Expr) -> Any:
+        index, *dim = leaf.literals
+        stage, arguments = self._passage.taken[scope.stage]
+        part = -1 if leaf.op == "scalar" else dim[0]
+        part += len(arguments[index].tensor.shape) if leaf.op == "stride" else 0
+        label = Printer(stage.traced.request.labels).expr(leaf)
+        access = self._state.access(
+            Read.EARLIER_NUMBER, [scope.stage, index, part], label, scope.values[leaf]
+        )
+        access.in_argument = True
+        return self._state.see(access)
+
+    def cut(
+        self,
+        name: str,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        *,
+        is_operator: bool,
+    ) -> Any:
+        """Ends the stage with a real call, begins the next, and returns the call's result."""
+        trace, state, replayed = self._trace, self._state, self.replayed
+        builder = ending.build_stores(state)
+        twins = boundary.twins_built_by(state, builder)
+        call = builder.real_call(name, function, (*args, *kwargs.values()))
+        if not is_operator:  # Torch's operators neither keep nor change a list that they are given.
+            twins = boundary.twins_built_by(state, builder)
+        tensors = {
+            serial: tensor
+            for serial, reference in enumerate(trace.made)
+            if (tensor := reference()) is not None and (not replayed or serial in replayed.tensors)
+        }
+        made: list[tuple[Any, Any]] = [(x, builder.operand(x)) for x in tensors.values()] + twins
+        if replayed and (name, len(twins)) != (replayed.stage.real_call, len(replayed.twins)):
+            raise self.refuse_other_path()
+        stage, found, sources = self._close(builder, call, name, tuple(kwargs), [*tensors], made)
+        del builder
+
+        if replayed:
+            values = [*(replayed.tensors[serial] for serial in tensors), *replayed.twins]
+            early = sources.handed_on[: len(sources.handed_on) - len(made)]
+            self._file(stage)
+            self._hand_on(stage, [*(access.value for access in early), *values], replayed.outcome)
+            self._replayed.popleft()
+        else:
+            values = self._run_with_real_call(stage, found, sources)
+            values = values[len(values) - len(made) :]
+        if not self._replayed:
+            self.runner.passage = self._passage
+
+        for reference in trace.made:
+            if (tensor := reference()) is not None:
+                tensor._view = tensor._lifetime = None
+        boundary.begin_next_stage(state, sources.found)
+        boundary.adopt_made(state, made, values)
+        self._open_next_stage()
+        register = len(self._passage.registers) - 2
+        result, error = self._passage.registers[register:]
+        return boundary.see_outcome(
+            state, register, result, error, f"{name}()", is_fresh=is_operator
+        )
+
+    def finish(self, returned: object, *, is_reusable: bool = True) -> object:
+        """Ends and runs the last of several stages. Returns the call's result."""
+        if self._replayed:
+            raise self.refuse_other_path()
+        state = self._state
+        state.serves_one_call |= not is_reusable
+        builder = ending.build_stores(state)
+        result = ending.build_result(state, builder, returned)
+        stage, found, _ = self._close(builder, result, None, (), [], [])
+        with self._outside_trace():
+            return self.runner.run(self._file(stage), stage.traced, found)[0]
+
+    def finish_by_raising(self, error: BaseException) -> None:
+        """Runs what the wrapper did before it raised. If the exception is a real call's own, later
+        calls can take the same way, and this raises it."""
+        if self._replayed:
+            raise self.refuse_other_path() from error
+        if self._state.find(error) is not None:
+            self.finish(stores.Raising(error))
+        elif isinstance(error, Exception):
+            self.finish(None, is_reusable=False)
+            ending.fail(self._state, error)
+
+    def refuse_other_path(self) -> TraceError:
+        where_and_why = refusal(
+            "the wrapper was run again to trace the rest of a call, and went another way than the "
+            "part that had already run, so it depends on something that no guard follows",
+            "mark the helper that reads that with cl.untraced",
+        )
+        error = self._trace.scope.refusal = Restart(*where_and_why.args)
+        return error
+
+    def check_gradients(self, results: Results) -> None:
+        if self.choices.records_gradients or not results.gradient:
+            return
+        with suspended():
+            is_enabled = torch.is_grad_enabled()
+        if (
+            results.gradient is Gradient.RECORDED
+            or is_enabled
+            or self._trace.observe("grad_enabled")
+        ):
+            raise self.refuse_gradients()
+
+    def refuse_gradients(self) -> TraceError:
+        error = self._trace.scope.refusal = NeedsGradients("autograd must record the call")
+        return error
+
+    def _close(
+        self,
+        builder: stores.Builder,
+        result: Access,
+        real_call: str | None,
+        keywords: tuple[str, ...],
+        serials: Sequence[int],
+        made: Sequence[tuple[object, Access]],
+    ) -> tuple[Stage, Findings, Sources]:
+        trace, state, registers = self._trace, self._state, self._passage.registers
+        if trace.scope.refusal_if_returning is not None:
+            trace.scope.refusal = trace.scope.refusal_if_returning
+            raise trace.scope.refusal
+        results = Results((tuple(state.early_values), tuple(builder.computed)), trace)
+        self.check_gradients(results)
+        recording = make_recording(trace, self._inputs.binding, results)
+        late = [access for _, access in made]
+        result = builder.add(Read.VALUE, [result, *late])
+        ending.expect_distinct(state)
+
+        lasting = boundary.lasting_accesses(state) if real_call else []
+        kept = needed(state.accesses, [*state.inputs, *lasting, result])
+        sources = Sources(len(registers))
+        notes = sources.notes(kept, state.inputs, state.outcome, state.varied)
+        for access in lasting:
+            sources.of(access)
+        handed = [*map(sources.of, late)]
+        if real_call is None:
+            sources.handed_on.clear()
+        checklist = Checklist(kept, state.inputs, result, sources.handed_on)
+        recording.checklist = checklist
+        is_reusable = not (state.serves_one_call or self.choices.is_finishing)
+        traced = Traced(recording, trace.request, is_reusable, gate_of(trace))
+
+        self._tensor_registers.update(
+            index
+            for index, access in enumerate(sources.handed_on, len(registers))
+            if is_a(access.value, torch.Tensor)
+        )
+        spent = self._spent_outcome()
+        del results
+        builder.clear()
+        self._put_inputs_to_rest()
+        boundary.forget_contents(state)
+        in_use = (
+            {
+                sources.of(known.access).operand
+                for known in state.known.values()
+                if is_a(known.value, torch.Tensor)
+            }
+            if real_call
+            else set()
+        )
+        freed = self._tensor_registers - in_use
+        self._tensor_registers -= freed
+        self._tensor_registers.update(source.operand for source in handed[: len(serials)])
+        tensors = dict(zip(serials, handed, strict=False))
+        released = tuple(sorted({*freed, *spent}))
+        stage = Stage(
+            traced,
+            notes,
+            self.choices,
+            real_call,
+            keywords,
+            released,
+            tensors,
+            handed[len(serials) :],
+        )
+        return stage, checklist.take_findings(), sources
+
+    def _spent_outcome(self) -> list[int]:
+        """Returns the register of the last real call's result, if it only repeats other values."""
+        if not self._state.outcome:
+            return []
+        result, register = self._state.outcome[0], len(self._passage.registers) - 2
+        if result.items is not None or result.same_as is not None:
+            return [register]
+        if is_a(result.value, torch.Tensor):
+            self._tensor_registers.add(register)
+        return []
+
+    def _put_inputs_to_rest(self) -> None:
+        tensor: TracedTensor
+        for tensor in self._trace.inputs.values():  # type: ignore[assignment]
+            tensor._view = None  # type: ignore[assignment]
+        self._trace.inputs.clear()
+        self._inputs.binding.forget_tensors()
+
+    def _file(self, stage: Stage) -> Stage:
+        taken = self._passage.taken
+        kept = self.runner.file(stage, taken[-1][0] if taken else None)
+        taken.append((kept, [*stage.traced.request.arguments]))
+        return kept
+
+    def _hand_on(self, stage: Stage, values: Sequence[object], outcome: Sequence[object]) -> None:
+        registers = self._passage.registers
+        registers += values
+        for index in stage.released:
+            registers[index] = RELEASED
+        registers += outcome
+
+    def _run_with_real_call(self, stage: Stage, found: Findings, sources: Sources) -> list[object]:
+        with self._outside_trace():
+            call, values = self.runner.run(self._file(stage), stage.traced, found)
+            self._hand_on(stage, values, ())
+            named = len(call) - len(stage.keywords)
+            outcome: tuple[object, object]
+            try:
+                outcome = (
+                    call[0](*call[1:named], **dict(zip(stage.keywords, call[named:], strict=True))),
+                    None,
+                )
+            except BaseException as error:
+                outcome = None, error
+            self._passage.registers += outcome
+            self.callers_handlers = torch_api.handlers()
+        return values
+
+    def _open_next_stage(self) -> None:
+        trace = self._trace
+        with suspended(), self.callers_modes.applied():
+            facts = [int(read()) for read in torch_api.FACTS.values()]
+            stream = native().stream_beside(self.runner.anchor)
+        request = replace(trace.request, arguments=[], labels=[], stream=stream, facts=facts)
+        trace.begin_stage(request, trace.scope.followed_by(Scope(Values(request.read))))
+        self._inputs.bind_nothing()
+        trace.observe("device")
+        self._begin()
+
+    @contextlib.contextmanager
+    def _outside_trace(self) -> Iterator[None]:
+        """Runs the block as the caller's own code. It holds no lock, because a real call may wait
+        for another thread's first jitted call, as a backward does."""
+        with (
+            suspended(),
+            torch_api.without_function_modes(self._trace.function_mode),
+            self.callers_modes.applied(),
+            locks.released(tracing_lock),
+        ):
+            yield
