@@ -253,8 +253,15 @@ FURTHER = {
     ),
 }
 
-# The first reads a count with .item(), and the second calls torch.sort.
-REFUSED = {
+
+def _packed(size: int, t: Callable[..., Any]) -> dict[str, Any]:
+    """Three sequences in a batch of one."""
+    ends = torch.tensor([0, size, size + 3, 2 * size + 3], dtype=torch.int32)
+    return {"cu_seqlens": t(4, dtype="int32") if t is spec else ends.cuda()}
+
+
+# These need real calls: for .item(), for torch.sort, and for cached helpers that read lengths.
+STAGED = {
     "cross_entropy": _liger(
         "cross_entropy:cross_entropy_forward",
         lambda T, t: (
@@ -263,6 +270,17 @@ REFUSED = {
         ),
     ),
     "sparsemax": _liger("sparsemax:_sparsemax_forward", lambda T, t: (t(T, 1024), -1)),
+    "chunk_gla_packed": _fla(
+        "ops.gla:chunk_gla",
+        lambda T, t: (
+            *(t(1, 2 * T + 3, 4, 128, values=kind) for kind in ("normal",) * 3 + ("log_gate",)),
+            _packed(T, t),
+        ),
+    ),
+    "chunk_delta_rule_packed": _fla(
+        "ops.gated_delta_rule:chunk_gated_delta_rule",
+        lambda T, t: _delta_rule(t, 1, 2 * T + 3, **_packed(T, t)),
+    ),
 }
 
 # The largest T of each case in `library`.

@@ -9,11 +9,11 @@ from liger_kernel.ops.rms_norm import rms_norm_forward
 from liger_kernel.ops.rope import rope_forward
 from liger_kernel.ops.softmax import _softmax_forward
 from liger_kernel.ops.swiglu import swiglu_forward
-from measure import print_table
+from measure import QUICK, print_table
 
 import cubin_launcher as cl
 
-LAYERS, HEADS, HEAD_SIZE, HIDDEN, VOCABULARY, TOKENS = 8, 8, 64, 1408, 8192, 256
+LAYERS, HEADS, HEAD_SIZE, HIDDEN, VOCABULARY, TOKENS = 8, 8, 64, 1408, 8192, 1000
 WIDTH = HEADS * HEAD_SIZE
 TURN = 4  # Tokens that one candidate decodes before the next does.
 
@@ -35,14 +35,14 @@ class Transformer:
         angles = torch.arange(TOKENS, device="cuda").view(-1, 1, 1, 1) * rates
         self.rotations = list(zip(angles.cos().bfloat16(), angles.sin().bfloat16(), strict=True))
 
-    def decode(
+    def stepper(
         self, norm: Callable, rope: Callable, softmax: Callable, swiglu: Callable
-    ) -> Iterator[int]:
+    ) -> Callable[..., torch.Tensor]:
+        """Returns a function that decodes one position, with a cache of its own."""
         caches = torch.empty(LAYERS, 2, HEADS, TOKENS, HEAD_SIZE, device="cuda").bfloat16()
         caches = [tuple(cache) for cache in caches]
-        token = 0
-        for at, (cos, sin) in enumerate(self.rotations):
-            x = self.embedding[token : token + 1]
+
+        def step(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, at: int) -> torch.Tensor:
             for (qkv, out, up, down), (keys, values) in zip(self.layers, caches, strict=True):
                 normed = norm(x, self.gain, 1e-6, 0.0, "llama", None)[0]
                 q, k, v = (normed @ qkv).view(3, 1, HEADS, 1, HEAD_SIZE)
@@ -52,7 +52,23 @@ class Transformer:
                 x = torch.addmm(x, (weights @ values[:, : at + 1]).view(1, WIDTH), out)
                 normed = norm(x, self.gain, 1e-6, 0.0, "llama", None)[0]
                 x = torch.addmm(x, swiglu(*(normed @ up).chunk(2, 1))[2], down)
-            yield (token := (x @ self.head).argmax().item())
+            return (x @ self.head).argmax()
+
+        return step
+
+    def decode(self, step: Callable[..., torch.Tensor]) -> Iterator[int]:
+        token = 0
+        for at, (cos, sin) in enumerate(self.rotations):
+            yield (token := step(self.embedding[token : token + 1], cos, sin, at).item())
+
+
+def replaying(step: Callable[..., torch.Tensor], model: Transformer) -> Callable[..., object]:
+    """Returns one CUDA graph of the middle position. It is the limit, and can decode no other."""
+    given = model.embedding[:1], *model.rotations[TOKENS // 2], TOKENS // 2
+    step(*given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        token = step(*given)
+    return lambda *_: (graph.replay(), token)[1]
 
 
 @torch.inference_mode()
@@ -60,24 +76,31 @@ def main() -> None:
     torch.manual_seed(0)
     model = Transformer()
     wrappers = [rms_norm_forward, rope_forward, _softmax_forward, swiglu_forward]
+    whole = cl.jit(model.stepper(*wrappers))
     candidates = {
-        "eager": wrappers,
-        "`cl.jit`": [cl.jit(wrapper) for wrapper in wrappers],
-        "`cl.jit`, graphs": [cl.jit(wrapper, graphs=True) for wrapper in wrappers],
+        "eager": model.stepper(*wrappers),
+        "`cl.jit` of each wrapper": model.stepper(*map(cl.jit, wrappers)),
+        "`cl.jit` of the step": whole,
+        "`cl.jit` of the step, graphs": cl.jit(model.stepper(*wrappers), graphs=True),
     }
+    exact = [*candidates]  # The compiler rounds otherwise, so its tokens may come to differ.
+    if not QUICK:
+        candidates["`torch.compile` of the step"] = torch.compile(model.stepper(*wrappers))
+    candidates["a static CUDA graph"] = replaying(model.stepper(*wrappers), model)
     for _ in range(2):  # The first pass compiles.
         seconds = dict.fromkeys(candidates, 0.0)
         tokens: dict[str, list[int]] = {name: [] for name in candidates}
-        decoders = {name: model.decode(*functions) for name, functions in candidates.items()}
+        decoders = {name: model.decode(step) for name, step in candidates.items()}
         for _ in range(TOKENS // TURN):
             for name, decoder in decoders.items():
                 start = time.perf_counter()
                 tokens[name] += itertools.islice(decoder, TURN)
                 seconds[name] += time.perf_counter() - start
-        assert all(own == tokens["eager"] for own in tokens.values())
+        assert all(tokens[name] == tokens["eager"] for name in exact)
     assert len(set(tokens["eager"])) > 8, "the model repeats itself, so equal tokens prove little"
     rows = [[name, round(TOKENS / own), seconds["eager"] / own] for name, own in seconds.items()]
-    print_table(["Wrappers", "Tokens per second", "÷ eager"], rows)
+    print_table(["Decoding", "Tokens per second", "÷ eager"], rows)
+    print(f"The step was traced {whole.trace_count} times for {TOKENS:,} positions.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 SECTIONS = (
-    *("launch", "outside", "wrappers", "compilers", "graphs", "decode", "plans"),
+    *("launch", "outside", "wrappers", "real_calls", "compilers", "graphs", "decode", "plans"),
     *("first_call", "memory", "library", "frameworks", "operators"),
 )
 

@@ -36,7 +36,7 @@ void PythonHost::Begin(const Plan& plan) {
 
 void PythonHost::Launch(const Plan& plan) {
   Begin(plan);
-  Run(plan, frame_);
+  if (!plan.steps.empty() || !plan.buffers.empty()) Run(plan, frame_);
   HoldGil();
   BumpVersions(plan);
 }

@@ -17,6 +17,24 @@ Ref DescribeFacts(Host& host) {
                    [&](size_t fact) { return FromInt(host.Ask(Fact(fact))); });
 }
 
+namespace {
+
+// Takes a call through the stage that is plan `index` of the checklist. `execute` gives its result.
+template <typename Execute>
+Ref Pass(Checklist& checklist, size_t index, Findings& found, std::span<const Argument> inputs,
+         Passage& passage, Execute execute) {
+  PyObject* sequel = PyList_GET_ITEM(checklist.sequels(), index);
+  PyObject* released = Sequel(sequel).released;
+  passage.Release(released);  // `found` holds those that this stage still needs.
+  Ref result = execute();
+  passage.Took(sequel, inputs);
+  for (const int32_t slot : checklist.handed_on()) passage.Append(Ref::Borrow(found[slot]));
+  if (!checklist.handed_on().empty()) passage.Release(released);
+  return result;
+}
+
+}  // namespace
+
 JitCaller::JitCaller(std::string name, const Spelling& spelling, PyObject* wrapper,
                      PyObject* checklists, PyObject* on_miss, bool uses_graphs, bool is_strict)
     : name_(std::move(name)),
@@ -75,13 +93,8 @@ int JitCaller::Traverse(visitproc visit, void* arg) const {
 
   // A real call works on torch's tensors and on torch's stream.
   if (framework != nullptr || StreamOverride()) return {};
-  PyObject* sequel = PyList_GET_ITEM(checklist.sequels(), index);
-  PyObject* released = Sequel(sequel).released;
-  passage.Release(released);  // `found` holds those that this stage still needs.
-  Ref result = host.ExecuteWithStores(*plan, checklist, found);
-  passage.Took(sequel, frame.call.arguments);
-  for (const int32_t slot : checklist.handed_on()) passage.Append(Ref::Borrow(found[slot]));
-  passage.Release(released);
+  Ref result = Pass(checklist, index, found, frame.call.arguments, passage,
+                    [&] { return host.ExecuteWithStores(*plan, checklist, found); });
   if (passage.anchor == nullptr && reader.torch_tensor())
     passage.anchor = Ref::Borrow(reader.torch_tensor());
   return result;
@@ -183,6 +196,12 @@ Ref JitCaller::RunNextStage(Frame& frame, Passage& passage, PyObject* tried) {
     Findings found(checklist.size(), &passage);
     const bool holds =
         tried ? checklist.CheckInFull(wrapper_, {}, found) : checklist.Check(wrapper_, {}, found);
+    if (holds && Sequel(PyList_GET_ITEM(checklist.sequels(), 0)).is_idle) {
+      return Pass(checklist, 0, found, {}, passage, [&] {
+        checklist.StoreEarly(Py_None, found);
+        return checklist.StoreLate(Py_None, found);
+      });
+    }
     frame.ForgetArguments();
     ArgumentReader reader(bare_spelling_, frame.call);
     if (Ref result = holds ? Run(checklist, found, reader, frame, passage, passage.anchor) : Ref())
@@ -229,6 +248,7 @@ Ref JitCaller::RunNextStage(Frame& frame, Passage& passage, PyObject* tried) {
   const Device* device = frame.call.device;
   const size_t named = given.keywords ? PyTuple_GET_SIZE(given.keywords) : 0;
   const Ref record = passage.Describe();
+  const Py_ssize_t first_count = PyList_GET_SIZE(checklists_.get());
   Ref answer = Invoke(on_miss_, DescribeArguments(std::span(frame.call.arguments).first(count)),
                       device ? FromInt(device->ordinal) : Ref::Borrow(Py_None),
                       Ref(PyLong_FromVoidPtr(frame.call.stream)), facts, owners,
@@ -237,6 +257,12 @@ Ref JitCaller::RunNextStage(Frame& frame, Passage& passage, PyObject* tried) {
                                 [&](size_t i) { return Ref::Borrow(given.arguments[i]); }),
                       given.keywords ? Ref::Borrow(given.keywords) : Ref(PyTuple_New(0)),
                       asking->torch_tensor() ? asking->torch_tensor() : Py_None, record, tried);
+  if (const Py_ssize_t now = PyList_GET_SIZE(checklists_.get());
+      tried != Py_None && now > first_count) {
+    // The replay has made a stricter first stage, which the old one must not keep this call from.
+    latest_ = static_cast<uint32_t>(now - 1);
+    list_id_ = NewListId();
+  }
   if (ItemsOf(answer).size() == 1) return Ref::Borrow(ItemsOf(answer)[0]);
   passage.TakeBack(ItemsOf(record)[0]);
   auto reader = read();

@@ -16,12 +16,14 @@ struct Sequel {
       : released(ItemsOf(tuple)[0]),
         keywords(ItemsOf(tuple)[1]),
         checklists(ItemsOf(tuple)[2]),
-        stage(ItemsOf(tuple)[3]) {}
+        stage(ItemsOf(tuple)[3]),
+        is_idle(ItemsOf(tuple)[4] == Py_True) {}
 
   PyObject* released;    // The registers whose values eager has freed by the end of the stage.
   PyObject* keywords;    // The names of the real call's last arguments.
   PyObject* checklists;  // A list with those of the next stage, or None after the last.
   PyObject* stage;       // Python's own record of the stage.
+  bool is_idle;          // The plan has no input, guard or step, and so need not be run.
 };
 
 class Passage {

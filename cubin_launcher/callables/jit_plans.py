@@ -61,7 +61,7 @@ class JitPlans(PlanCache):
         super().__init__(name, names, functools.partial(record, wrapper), traces=True)
         self.name, self.wrapper, self.lessons, self._is_strict = name, wrapper, Lessons(), is_strict
         self._root = Branch()
-        self._history: dict[str, object] = {}
+        self._history: dict[Hashable, object] = {}
         self._has_spent_plans = False
         self._follows: dict[int, int | None] = {}  # By position, that of a stage's predecessor.
         self._further_stages = 0  # Those that a trace has filed after its first.
@@ -273,7 +273,7 @@ class JitPlans(PlanCache):
         checklist = traced.recording.checklist
         assert checklist is not None
         native = following.native if stage.real_call else None
-        sequel = Sequel(stage.released, stage.keywords, native, stage)
+        sequel = Sequel(stage.released, stage.keywords, native, stage, stage.is_idle())
         if not traced.is_reusable or (after and after.place.position is None):
             stage.place = Place(Group(checklist, None), None, following)
             checklist.sequels.append(sequel)  # type: ignore[union-attr]
@@ -283,15 +283,19 @@ class JitPlans(PlanCache):
             if kept := branch.stages.get(signature := stage.signature()):
                 return kept
             own_count = len(traced.request.arguments) - len(checklist.inputs)
-            position, group = self._file(traced, branch, own_count)
-            group.checklist.sequels.append(sequel)  # type: ignore[union-attr]
+            position, group = self._file(traced, branch, own_count, sequel=sequel)
             stage.place, branch.stages[signature] = Place(group, position, following), stage
             self._follows[position] = after.place.position if after else None
             self._further_stages += not is_first_new
         return stage
 
     def _file(
-        self, traced: Traced, branch: Branch, own_count: int, *indices: PlanIndex
+        self,
+        traced: Traced,
+        branch: Branch,
+        own_count: int,
+        *indices: PlanIndex,
+        sequel: Sequel | None = None,
     ) -> tuple[int, Group]:
         checklist = traced.recording.checklist
         assert checklist is not None
@@ -305,6 +309,8 @@ class JitPlans(PlanCache):
             group = branch.groups.setdefault(key, group) if traced.is_reusable else group
             position = self._add(traced.recording, group.index, *indices)
             group.places[position] = len(group.places)
+            if group.checklist.sequels is not None:  # The shim may use the group from here on.
+                group.checklist.sequels.append(sequel)
             if is_new:
                 branch.native.append(checklist.native)
         if not traced.is_reusable:

@@ -49,3 +49,4 @@ class Sequel(NamedTuple):
     keywords: tuple[str, ...]
     checklists: list[extension.Checklist] | None
     stage: Stage
+    is_idle: bool

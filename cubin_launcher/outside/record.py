@@ -39,7 +39,7 @@ class Notes(NamedTuple):
     stores: list[Source]  # What each early store returned.
     inputs: list[Source]
     outcome: tuple[Source, ...]  # The result and the exception of the real call before the stage.
-    varied: frozenset[str]  # The labels of the plain values that were not built in.
+    varied: frozenset[Hashable]  # The places of the plain values that were not built in.
 
 
 class Sources:
@@ -79,7 +79,7 @@ class Sources:
         accesses: Iterable[Access],
         inputs: Iterable[Access],
         outcome: Iterable[Access],
-        varied: Iterable[str],
+        varied: Iterable[Hashable],
     ) -> Notes:
         """Takes the accesses that the stage's checklist keeps."""
         reads, stores = [], []

@@ -12,7 +12,8 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -130,13 +131,12 @@ class LateStore(NamedTuple):
 
 
 class State(abc.ABC):
-    """`history` has, by label, the plain values that the function's earlier traces found. It is
+    """`history` has, by place, the plain values that the function's earlier traces found. It is
     None for a *frozen* trace, whose plan can have no inputs but its arguments, and no stores."""
 
-    def __init__(self, tracer: Tracer, history: dict[str, object] | None) -> None:
+    def __init__(self, tracer: Tracer, history: dict[Hashable, object] | None) -> None:
         self.tracer, self.is_frozen = tracer, history is None
         self._history = {} if history is None else history
-        self._earlier = dict(self._history)
         self.known: dict[int, Known] = {}  # By the id of the object, and of what stands for it.
         self.aliases: list[object] = []  # The copies and the like that stand for a known object.
         self.made_cells: set[int] = set()
@@ -156,7 +156,8 @@ class State(abc.ABC):
         self.inputs: list[Access] = []
         self.clocks: list[Access] = []
         self.outcome: list[Access] = []  # The result and the exception of the last real call.
-        self.varied: set[str] = set()
+        self.varied: set[Hashable] = set()
+        self._label_counts: Counter[str] = Counter()
         self.undo: list[Callable[[], object]] = []  # These take back the early stores.
         self.serves_one_call = False  # Something happened that the checklist does not repeat.
         self.has_number_keys = False
@@ -348,20 +349,18 @@ class State(abc.ABC):
             self.expect(access, Test.IS, known.access)
 
     def _varies(self, access: Access) -> bool:
+        """Whether an earlier trace has found another value here. Two closures of one decorator
+        have variables of the same name, so each use of a label is a place of its own."""
+        self._label_counts[access.label] += 1
+        place = self.stage, access.label, self._label_counts[access.label]
         if self.record is not None:
-            is_varied = access.label in self.record.varied
+            is_varied = place in self.record.varied
         else:
-            is_varied = self._has_changed(access)
-        self.varied.update([access.label] * is_varied)
+            earlier = self._history.setdefault(place, access.value)
+            if is_varied := earlier is ABSENT or repr(earlier) != repr(access.value):
+                self._history[place] = ABSENT
+        self.varied.update([place] * is_varied)
         return is_varied
-
-    def _has_changed(self, access: Access) -> bool:
-        earlier = self._earlier.get(access.label, access.value)
-        self._history.setdefault(access.label, access.value)
-        if earlier is ABSENT or repr(earlier) != repr(access.value):
-            self._history[access.label] = ABSENT
-            return True
-        return False
 
     def _see_plain(self, access: Access, varies: bool) -> object:
         value, kind = access.value, type_of(access.value)

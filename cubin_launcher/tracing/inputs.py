@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +37,7 @@ class PythonCall:
     owners: tuple[object, ...]  # The object that each flat argument is.
     is_torch: bool = True  # Whether torch makes the results.
     is_example: bool = False
-    history: dict[str, object] = field(default_factory=dict)  # See State.
+    history: dict[Hashable, object] = field(default_factory=dict)  # See State.
 
 
 class Inputs:

@@ -31,6 +31,13 @@ class Stage:
     twins: list[Source]
     place: Any = None  # Where the jit function keeps it.
 
+    def is_idle(self) -> bool:
+        """Whether the stage follows another, and has nothing for its plan to check or compute."""
+        recording = self.traced.recording
+        plan = recording.plan
+        is_empty = not (plan.inputs or plan.steps) and all(n.kind == "group" for n in plan.result)
+        return is_empty and recording.scope.stage > 0 and len(plan.guards) == 1  # On the device.
+
     def signature(self) -> Hashable:
         """Two stages that follow the same one and have the same signature do the same."""
         recording = self.traced.recording

@@ -6,7 +6,7 @@ import torch
 
 import cubin_launcher as cl
 
-CASES = corpus.PLAIN | corpus.FULL | corpus.FURTHER
+CASES = corpus.PLAIN | corpus.FULL | corpus.FURTHER | corpus.STAGED
 
 
 def compare_with_eager(case, jitted, size):
@@ -36,10 +36,3 @@ def test_wrapper_tuned_over_all_of_its_configs(run_python):
         compare_with_eager(case, cl.jit(case.wrapper), 100)
     """
     run_python(script)
-
-
-@pytest.mark.parametrize("name", corpus.REFUSED)
-def test_wrapper_that_needs_a_real_call_is_refused_at_its_own_line_if_strict(name):
-    case = corpus.REFUSED[name]
-    with pytest.raises(cl.TraceError, match=rf"liger_kernel/ops/{name}\.py:\d+: .*triton_kernel"):
-        cl.jit(case.wrapper, strict=True)(*case.arguments(16)[0])

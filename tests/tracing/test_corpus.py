@@ -39,7 +39,7 @@ def test_wrapper_that_asks_for_the_multiprocessors_uses_them():
     assert "grid (132, 1, 1)" in compiled(CASES["layer_norm_backward"])[0].explain()
 
 
-@pytest.mark.parametrize("name", corpus.REFUSED)
-def test_wrapper_is_refused_at_its_own_line(name):
-    with pytest.raises(cl.TraceError, match=rf"liger_kernel/ops/{name}\.py:\d+: .*triton_kernel"):
-        compiled(corpus.REFUSED[name])
+@pytest.mark.parametrize("name", corpus.STAGED)
+def test_compile_refuses_a_real_call_at_its_own_line(name):
+    with pytest.raises(cl.TraceError, match=r"(liger_kernel|fla)/.*\.py:\d+: .*triton_kernel"):
+        compiled(corpus.STAGED[name])
