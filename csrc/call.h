@@ -138,6 +138,8 @@ class Host {
   // Allocates buffer `index` for the call's stream. The host frees what is never released.
   virtual uint64_t Allocate(int index, const Layout& layout) = 0;
   virtual void Release(int index) = 0;
+  // Frees the inputs whose last use was this step. It is called if Call::frees_inputs is set.
+  virtual void FreeInputsAfter(size_t) {}
   // The driver may block from here until the next call to the host.
   virtual void Launching() {}
 
@@ -175,6 +177,7 @@ struct Call {
   cu::Stream stream = nullptr;
   Host* host = nullptr;
   bool uses_graphs = false;
+  bool frees_inputs = false;
 
  private:
   static constexpr size_t kQuickerToSearch = 64;

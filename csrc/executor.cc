@@ -87,8 +87,9 @@ class Runner {
     frame_.addresses.assign(plan_.inputs.size() + plan_.buffers.size(), kUnallocated);
     InContext([&] {
       const int64_t allowed = call_.uses_graphs ? kWorkspaceAllowedForGraphs : INT64_MIN;
-      if (slots_[plan_.workspace_bytes] > std::max(slots_[plan_.workspace_budget], allowed)) {
-        return SendStaged();
+      if (slots_[plan_.workspace_bytes] > std::max(slots_[plan_.workspace_budget], allowed) ||
+          call_.frees_inputs) {
+        return SendPiecewise();
       }
       // Allocate before any launch: once for all the temporaries, and once for each result.
       const uint64_t workspace = AllocateWorkspace(slots_[plan_.workspace_bytes]);
@@ -163,12 +164,13 @@ class Runner {
   }
 
   // Holds each buffer only while steps use it, because holding all would exceed eager's peak.
-  void SendStaged() {
+  void SendPiecewise() {
     AllocateWorkspace(0);
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       for (int32_t buffer : plan_.steps[i].first_used) AllocateBuffer(buffer);
       SendAll(*frame_.variants[i]);
       for (int32_t buffer : plan_.steps[i].last_used) call_.host->Release(buffer);
+      if (call_.frees_inputs) call_.host->FreeInputsAfter(i);
     }
     for (size_t i = 0; i < plan_.buffers.size(); ++i) {
       if (BufferAddress(i) == kUnallocated) AllocateBuffer(i);
@@ -326,7 +328,7 @@ FrameLease::FrameLease() : idle_(idle_frames), frame_(idle_ ? idle_ : NewFrame()
 FrameLease::~FrameLease() {
   frame_->ForgetArguments();
   frame_->call.host = nullptr;
-  frame_->call.uses_graphs = false;
+  frame_->call.uses_graphs = frame_->call.frees_inputs = false;
   frame_->plan_owner.reset();
   frame_->next_idle = std::exchange(idle_, frame_);
 }

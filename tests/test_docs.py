@@ -32,6 +32,7 @@ def test_readme_example_launches(run_python):
         ("calls", ["scale"]),
         ("graphs", []),
         ("outside-state", []),
+        ("real-calls", ["scale", "scale"]),
     ],
 )
 def test_page_runs(driver, monkeypatch, tmp_path, page, launched):

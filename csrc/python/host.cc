@@ -56,6 +56,21 @@ Ref PythonHost::ExecuteWithStores(const Plan& plan, Checklist& checklist, Findin
   return checklist.StoreLate(MakeResult(plan, node), found);
 }
 
+void PythonHost::FreeOnTheWay(PyObject* spent, Findings& found) {
+  spent_ = spent, found_ = &found;
+  frame_.call.frees_inputs = std::ranges::any_of(ItemsOf(spent), [&](PyObject* pair) {
+    return Py_REFCNT(found[AsInt(ItemsOf(pair)[1])]) == 1;
+  });
+}
+
+void PythonHost::FreeInputsAfter(size_t step) {
+  HoldGil();
+  for (PyObject* pair : ItemsOf(spent_)) {
+    if (static_cast<size_t>(AsInt(ItemsOf(pair)[0])) == step)
+      found_->Put(AsInt(ItemsOf(pair)[1]), nullptr);
+  }
+}
+
 Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
   Launch(plan);
   const auto nodes = std::span(plan.result);

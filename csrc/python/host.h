@@ -22,6 +22,11 @@ class PythonHost final : public Host {
   // Returns null, having done nothing, if the call needs another trace.
   Ref ExecuteWithStores(const Plan& plan, Checklist& checklist, Findings& found);
 
+  void AllocateBeside(PyObject* tensor) { torch_argument_ = tensor; }
+
+  // Has the next plan free these inputs as it goes, if nothing else holds one; see Sequel::spent.
+  void FreeOnTheWay(PyObject* spent, Findings& found);
+
   Ref ExecuteInto(const Plan& plan);
 
   // Writes into results whose shapes an engine chose. If bit `i` of `unused` is set and result `i`
@@ -37,6 +42,7 @@ class PythonHost final : public Host {
   uint64_t Allocate(int index, const Layout& layout) override;
   void Release(int index) override;
   void Launching() override;
+  void FreeInputsAfter(size_t step) override;
 
  private:
   void HoldGil();
@@ -54,6 +60,8 @@ class PythonHost final : public Host {
   PyObject*
       torch_argument_;  // A tensor argument if torch allocates on its own stream, or else null.
   const Plan* plan_ = nullptr;
+  PyObject* spent_ = nullptr;
+  Findings* found_ = nullptr;
   PyThreadState* released_ = nullptr;
 };
 

@@ -26,9 +26,10 @@ Ref Pass(Checklist& checklist, size_t index, Findings& found, std::span<const Ar
   PyObject* sequel = PyList_GET_ITEM(checklist.sequels(), index);
   PyObject* released = Sequel(sequel).released;
   passage.Release(released);  // `found` holds those that this stage still needs.
-  Ref result = execute();
   passage.Took(sequel, inputs);
-  for (const int32_t slot : checklist.handed_on()) passage.Append(Ref::Borrow(found[slot]));
+  Ref result = execute();
+  for (const int32_t slot : checklist.handed_on())
+    passage.Append(found[slot] ? Ref::Borrow(found[slot]) : Ref());
   if (!checklist.handed_on().empty()) passage.Release(released);
   return result;
 }
@@ -93,11 +94,13 @@ int JitCaller::Traverse(visitproc visit, void* arg) const {
 
   // A real call works on torch's tensors and on torch's stream.
   if (framework != nullptr || StreamOverride()) return {};
-  Ref result = Pass(checklist, index, found, frame.call.arguments, passage,
-                    [&] { return host.ExecuteWithStores(*plan, checklist, found); });
   if (passage.anchor == nullptr && reader.torch_tensor())
     passage.anchor = Ref::Borrow(reader.torch_tensor());
-  return result;
+  host.AllocateBeside(passage.anchor);  // The stage may free any of its own tensors.
+  return Pass(checklist, index, found, frame.call.arguments, passage, [&] {
+    host.FreeOnTheWay(passage.last().spent, found);
+    return host.ExecuteWithStores(*plan, checklist, found);
+  });
 }
 
 // Runs the plan that Python has found or traced. The checks are not made again, since a trace has

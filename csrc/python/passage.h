@@ -17,13 +17,16 @@ struct Sequel {
         keywords(ItemsOf(tuple)[1]),
         checklists(ItemsOf(tuple)[2]),
         stage(ItemsOf(tuple)[3]),
-        is_idle(ItemsOf(tuple)[4] == Py_True) {}
+        is_idle(ItemsOf(tuple)[4] == Py_True),
+        spent(ItemsOf(tuple)[5]) {}
 
   PyObject* released;    // The registers whose values eager has freed by the end of the stage.
   PyObject* keywords;    // The names of the real call's last arguments.
   PyObject* checklists;  // A list with those of the next stage, or None after the last.
   PyObject* stage;       // Python's own record of the stage.
   bool is_idle;          // The plan has no input, guard or step, and so need not be run.
+  // For each input that eager frees before a later step allocates: its last step and its finding.
+  PyObject* spent;
 };
 
 class Passage {

@@ -1,7 +1,7 @@
 """The plans of a jit function, grouped by the checklist that must pass before each is tried."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -273,7 +273,7 @@ class JitPlans(PlanCache):
         checklist = traced.recording.checklist
         assert checklist is not None
         native = following.native if stage.real_call else None
-        sequel = Sequel(stage.released, stage.keywords, native, stage, stage.is_idle())
+        sequel = Sequel(stage.released, stage.keywords, native, stage, stage.is_idle(), stage.spent)
         if not traced.is_reusable or (after and after.place.position is None):
             stage.place = Place(Group(checklist, None), None, following)
             checklist.sequels.append(sequel)  # type: ignore[union-attr]

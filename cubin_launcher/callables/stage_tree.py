@@ -50,3 +50,4 @@ class Sequel(NamedTuple):
     checklists: list[extension.Checklist] | None
     stage: Stage
     is_idle: bool
+    spent: tuple[tuple[int, int], ...]

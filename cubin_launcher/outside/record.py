@@ -48,7 +48,7 @@ class Sources:
     def __init__(self, first_register: int) -> None:
         self.handed_on: list[Access] = []
         self.found: dict[Access, Source] = {}
-        self._first_register = first_register
+        self.first_register = first_register
 
     def of(self, value: Any) -> Source:
         if type_of(value) is not Access:
@@ -72,7 +72,7 @@ class Sources:
         if access.read is Read.VALUE and access.phase is not Phase.LATE:
             return self.of(access.operands[0])
         self.handed_on.append(access)
-        return Source(Read.CARRIED, self._first_register + len(self.handed_on) - 1, kind)
+        return Source(Read.CARRIED, self.first_register + len(self.handed_on) - 1, kind)
 
     def notes(
         self,

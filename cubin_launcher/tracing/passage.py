@@ -27,6 +27,7 @@ class Stage:
     real_call: str | None  # The name of the call that ends it. The last stage has none.
     keywords: tuple[str, ...]
     released: tuple[int, ...]  # The registers whose values eager has freed by its end.
+    spent: tuple[tuple[int, int], ...]  # The inputs that it frees on its way; see spent_inputs.
     tensors: dict[int, Source]  # Each tensor that it hands on, by the order of making.
     twins: list[Source]
     place: Any = None  # Where the jit function keeps it.

@@ -29,6 +29,7 @@ from ..symbolic.expr import Expr, Values
 from ..symbolic.scope import Scope, Stages
 from ..user_code import refusal
 from .inputs import Inputs
+from .lifetimes import Lifetimes, spent_inputs
 from .modes import Modes
 from .passage import Choices, Passage, Replayed, Stage
 from .planning import Traced, gate_of, make_recording
@@ -72,7 +73,7 @@ class Cutter:
         self._trace, self._inputs, self.runner, self._state = trace, inputs, runner, trace.outside
         self._replayed = deque(runner.passage.for_replay())
         self._passage = Passage()
-        self._tensor_registers: set[int] = set()
+        self._lifetimes = Lifetimes()
         self.callers_modes = Modes.now(torch_api.current_device())
         self.callers_handlers = torch_api.handlers()
         trace.scope.stages = Stages(trace.scope, self._earlier_number)
@@ -226,59 +227,25 @@ class Cutter:
         for access in lasting:
             sources.of(access)
         handed = [*map(sources.of, late)]
-        if real_call is None:
-            sources.handed_on.clear()
-        checklist = Checklist(kept, state.inputs, result, sources.handed_on)
+        checklist = Checklist(kept, state.inputs, result, sources.handed_on if real_call else ())
         recording.checklist = checklist
         is_reusable = not (state.serves_one_call or self.choices.is_finishing)
         traced = Traced(recording, trace.request, is_reusable, gate_of(trace))
 
-        self._tensor_registers.update(
-            index
-            for index, access in enumerate(sources.handed_on, len(registers))
-            if is_a(access.value, torch.Tensor)
-        )
-        spent = self._spent_outcome()
         del results
         builder.clear()
         self._put_inputs_to_rest()
         boundary.forget_contents(state)
-        in_use = (
-            {
-                sources.of(known.access).operand
-                for known in state.known.values()
-                if is_a(known.value, torch.Tensor)
-            }
-            if real_call
-            else set()
-        )
-        freed = self._tensor_registers - in_use
-        self._tensor_registers -= freed
-        self._tensor_registers.update(source.operand for source in handed[: len(serials)])
-        tensors = dict(zip(serials, handed, strict=False))
-        released = tuple(sorted({*freed, *spent}))
+
+        made_tensors, twins = handed[: len(serials)], handed[len(serials) :]
+        in_use = {known.access for known in state.known.values() if is_a(known.value, torch.Tensor)}
+        released = self._lifetimes.end_stage(state, sources, in_use, made_tensors)
+        spent = spent_inputs(recording, state, kept, in_use) if state.stage else ()
+        tensors = dict(zip(serials, made_tensors, strict=True))
         stage = Stage(
-            traced,
-            notes,
-            self.choices,
-            real_call,
-            keywords,
-            released,
-            tensors,
-            handed[len(serials) :],
+            traced, notes, self.choices, real_call, keywords, released, spent, tensors, twins
         )
         return stage, checklist.take_findings(), sources
-
-    def _spent_outcome(self) -> list[int]:
-        """Returns the register of the last real call's result, if it only repeats other values."""
-        if not self._state.outcome:
-            return []
-        result, register = self._state.outcome[0], len(self._passage.registers) - 2
-        if result.items is not None or result.same_as is not None:
-            return [register]
-        if is_a(result.value, torch.Tensor):
-            self._tensor_registers.add(register)
-        return []
 
     def _put_inputs_to_rest(self) -> None:
         tensor: TracedTensor

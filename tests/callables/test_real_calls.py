@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from fake_driver.tensors import empty, plain_tensors_on_gpu, watched_allocations
 from routes import foreign
-from sample_kernels import note, scaled
+from sample_kernels import note, scaled, sigmoid
 
 import cubin_launcher as cl
 
@@ -432,9 +432,8 @@ def test_gradients_are_eagers(on_gpu):
 def test_tensors_are_freed_when_eager_frees_them(driver):
     def wrapper(x):
         for _ in range(6):
-            y = torch.empty_like(x)
-            note[1, 1](y, 1, 0.0)
-            x = y.exp().cumsum(0).sort()[0]
+            x = sigmoid(sigmoid(sigmoid(x.exp()))).cos()
+            x = torch.cat(x.exp().chunk(2))
         return x
 
     peaks, jitted = [], cl.jit(wrapper)

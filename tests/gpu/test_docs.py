@@ -17,6 +17,7 @@ def test_readme_example(run_python, tmp_path):
         ("guide", "(y == 2).all() and 0 < busy_fraction(lambda: scale(x, 2.0)) < 1"),
         ("kernels", "(y == 5).all() and (out == 6).all()"),
         ("jit", "(y == 1).all()"),
+        ("real-calls", "y.shape == (5, 2) and (y == 16).all() and norms == [32]"),
         ("calls", "(y == 2).all()"),
         ("graphs", "(ops.sigmoid(0 * x[0, :8].float()) == 0.5).all()"),
         ("libraries", "(y == 1).all()"),

@@ -116,7 +116,14 @@ def _outside_state(device):
     return {"model": SimpleNamespace(norm=torch.nn.RMSNorm(8))}
 
 
+def _real_calls(device):
+    x, w = torch.ones(8, 4, device=device), torch.ones(4, 2, device=device)
+    lengths = torch.tensor([3, 5], device=device)
+    return {"scaled": sample_kernels.scaled, "norms": [], "x": x, "w": w, "lengths": lengths}
+
+
 GIVEN = {
+    "real-calls": _real_calls,
     "outside-state": _outside_state,
     "guide": _guide,
     "kernels": _kernels,
