@@ -41,7 +41,8 @@ enum TensorFlag : int32_t {
   kReadOnly = 2,
   kLazyNegative = 4,
   kLazyConjugate = 8,
-  kInHostMemory = 16
+  kInHostMemory = 16,
+  kHasOwnRules = 32  // Its class overrides torch's functions. Only a jit function is told.
 };
 
 struct Argument {

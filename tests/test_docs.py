@@ -109,4 +109,5 @@ def test_reference_has_each_public_name_with_its_signature():
 def test_limits_are_stated():
     stated = re.findall(r"^\| [^|]+ \| ([\d,]+)", (DOCS / "limits.md").read_text(), re.MULTILINE)
     counts = limits.MAX_STEPS, limits.MAX_GUARDS, limits.MAX_EXPRESSION_DEPTH, limits.MAX_PLANS
-    assert stated[:6] == [f"{n:,}" for n in (*counts, counts[-1], limits.MAX_FILE_BYTES // 2**30)]
+    rest = limits.MAX_PLANS, limits.MAX_PATHS, limits.MAX_FILE_BYTES // 2**30
+    assert stated[:7] == [f"{n:,}" for n in (*counts, *rest)]

@@ -227,7 +227,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
   const TypeInfo& info = Classify(Py_TYPE(object));
   switch (info.category) {
     case Category::kTorchTensor:
-      return AddTorchTensor(object, info.api);
+      return AddTorchTensor(object, info.api, info.tag != 0);
     case Category::kCupyArray:
       return AddCupyArray(object);
     case Category::kJaxArray:
@@ -269,7 +269,8 @@ void ArgumentReader::AddOpaque(PyObject* object) {
   call_.Add(Kind::kConstant, kOpaqueConstant).owner = object;
 }
 
-void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api) {
+void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api,
+                                    bool has_own_rules) {
   Argument& argument = call_.AddTensor(object);
   DLTensor& tensor = argument.tensor;
   if (!ReadTorchTensor(object, *api, tensor)) {
@@ -283,6 +284,7 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
     call_.arguments.pop_back();
     return AddOpaque(object);
   }
+  if (has_own_rules && spelling_.takes_objects) argument.tag |= kHasOwnRules;
   kinds_ |= kTorch;
   if (torch_api_ == nullptr && tensor.device.device_type == kDLCUDA) {
     torch_tensor_ = object;

@@ -58,7 +58,7 @@ class ArgumentReader {
   bool AddAsNumber(PyObject* object);
   void AddGroup(int32_t tag, PyObject* tuple);
   void AddByCategory(PyObject* object);
-  void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api);
+  void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api, bool has_own_rules);
   void AddCupyArray(PyObject* object);
   void AddForeignTensor(PyObject* object, TensorKinds kind);
   void AddOpaque(PyObject* object);

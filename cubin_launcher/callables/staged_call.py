@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 
 from .. import limits
+from ..compat import torch_api
+from ..errors import TraceError
 from ..outside.checklist import Findings
 from ..shim.request import Request
 from ..tracing.inputs import PythonCall
@@ -72,6 +74,9 @@ class StagedCall:
     def trace(self, request: Request, call: PythonCall) -> Traced | Finished | None:
         """Returns the plan of a call that has one stage, or the result of one that has run. None
         says that nothing has happened, and that the wrapper itself is to be called."""
+        if torch_api.is_in_transform() and not self.passage.taken:
+            self._lessons.notes["under a transform of torch.func, it runs as plain Python"] = None
+            return None
         if self._lessons.path_count >= limits.MAX_PATHS:
             self._stay_plain(f"it has gone {limits.MAX_PATHS} ways through its real calls")
         while True:
@@ -94,7 +99,7 @@ class StagedCall:
             lessons.records_gradients = True
             lessons.notes["what autograd records is really called"] = None
         elif self._is_finishing:
-            raise error from None
+            raise TraceError(*error.args) from None
         elif helper is None or isinstance(error, NeedsGradients):
             self._stay_plain(_reason(error))
         else:

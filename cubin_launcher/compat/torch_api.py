@@ -198,6 +198,11 @@ def check_tensor_layout() -> None:
 has_cuda: Callable[[], bool] = torch.cuda.is_available
 
 
+@uses_private_names
+def is_in_transform() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
 def current_device() -> int | None:
     return torch.cuda.current_device() if has_cuda() else None
 

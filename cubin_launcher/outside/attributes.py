@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..shim import objects
 from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.scope import refuse_if_returning
@@ -26,7 +27,9 @@ def matters(state: State, owner: Any, name: str) -> bool:
     if issubclass(kind, torch.Tensor):
         known = state.known.get(id(owner))
         if name in _TENSOR_NAMES:
-            return known is not None and known.seen is not owner
+            return known is not None and (
+                known.seen is not owner or _is_overridden(state, known, name)
+            )
         state.needs_owners |= known is None and state.is_frozen
         return known is not None
     if kind is super or kind is types.FrameType:
@@ -34,6 +37,12 @@ def matters(state: State, owner: Any, name: str) -> bool:
     if trust.is_ours(kind) and not issubclass(kind, Forwarding):
         return False
     return state.find(owner) is not None or trust.of(kind) is Trust.USERS or is_a(owner, type)
+
+
+def _is_overridden(state: State, tensor: Known, name: str) -> bool:
+    if not (state.real and objects.has_own_rules(type_of(tensor.value))):
+        return False
+    return kinds.definer(reveal_class(state, tensor), name) not in torch.Tensor.__mro__
 
 
 def reveal_class(state: State, known: Known) -> type:
@@ -225,6 +234,9 @@ def assign(state: State, owner: Any, name: str, value: object) -> None:
     """Does `setattr(owner, name, value)` for an outside object, or with ABSENT `delattr`."""
     known = state.find(owner)
     assert known is not None
+    if state.real and is_a(known.value, torch.Tensor) and name in ("grad", "data"):
+        state.real.call(setattr, (known.seen, name, None if value is ABSENT else value), {})
+        return
     if state.tracer.is_traced(known.seen) and name in _TENSOR_NAMES:
         setattr(known.seen, name, value)
         return

@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..shim.loader import native
 from ..symbolic.numbers import Symbolic
-from . import stores
+from . import attributes, contents, stores
 from .checklist import Access, Phase, Read, Test
-from .kinds import is_a, type_of
+from .kinds import are_same, container_base, is_a, items_of, refill, type_of
 from .logged import Reading, Text
 from .record import Source
 from .state import Known, State
@@ -41,6 +42,8 @@ def forget_contents(state: State) -> None:
     origins = {id(text): state.origins[id(text)] for text in texts}
     state.clear_reads()
     state.kept, state.origins = [*texts], origins
+    copies = {id(known.copy) for known in state.known.values()}
+    state.aliases.sort(key=lambda alias: id(alias) not in copies)  # The current copy comes first.
     for known in state.known.values():
         known.clear()
     while _drop_unused_aliases(state):
@@ -96,7 +99,32 @@ def adopt_made(
         if state.tracer.is_traced(own):
             state.register(access, own)
         else:
-            state.add_alias(own, state.register(access))
+            state.add_alias(own, twin := state.register(access))
+            if fields := stores.can_be_built(own) and native().attributes_of(own):
+                state.add_alias(fields, attributes.own_attributes(state, twin))  # type: ignore[arg-type]
+
+
+def refresh_copies(state: State, *, may_have_changed: bool) -> None:
+    """Brings up to date each copy or twin's original that the wrapper still holds, since a loop or
+    a dict's view may be reading it. From here on it is its container's copy."""
+    for alias in [*state.aliases]:
+        known = state.known[id(alias)]
+        if container_base(alias) in (None, tuple, frozenset):
+            continue
+        is_first = known.copy is None
+        if may_have_changed:
+            _update(alias, items_of(contents.whole(state, known)))
+        known.copy = alias if is_first else known.copy
+
+
+def _update(container: Any, items: tuple[object, ...]) -> None:
+    """Disturbs an iterator no more than the same change would in eager."""
+    base, before = container_base(container), items_of(container)
+    if issubclass(base, dict) and are_same(before[::2], items[::2]):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    elif not are_same(before, items):
+        refill(container, items)
 
 
 def see_outcome(

@@ -79,7 +79,9 @@ def opened(state: State, value: Any, done: dict[int, object] | None = None) -> A
     base, known = container_base(value), state.known.get(id(value))
     if base is None:
         if known is not None and _is_read_natively(known):
-            guard_all(state, known.seen)
+            guarded = guard_all(state, known.seen)
+            if state.record is not None:  # It may be a copy, with what the object held then.
+                return guarded
         if known is None and kind in _VIEWS:
             opened(state, [*value])
         if kind is types.BuiltinFunctionType and container_base(value.__self__):
@@ -162,7 +164,43 @@ class _Handover:
             if known is None:
                 return self._made(value)
             self._outside(known)
-        return known.value if known else value
+            self._done[id(known)] = self._as_it_was(known) if state.record else known.value
+        done = self._done[id(known or value)]
+        return known.value if known and done is known.seen else done
+
+    def _as_it_was(self, known: Known) -> object:
+        """In a replay, returns a copy of an object that is no longer as its stage found it."""
+        state, value = self._state, known.value
+        if type_of(value) is bytearray or stores.is_array_of_numbers(value):
+            if (known, "copy") not in state.answers:
+                dtype, shape, data = state.answers[known, bytes]
+                is_bytes = type_of(value) is bytearray
+                copy = (
+                    bytearray(data)
+                    if is_bytes
+                    else numpy.frombuffer(data, dtype).reshape(shape).copy()
+                )
+                state.answers[known, "copy"] = copy
+                state.earlier_arrays.append((copy, unseen.snapshot_of(copy)))
+            return state.answers[known, "copy"]
+        if container_base(value):
+            items = [self.real(item) for item in items_of(contents.whole(state, known))]
+            is_set = is_a(value, (set, frozenset))
+            is_same = {*items} == value if is_set else kinds.are_same(items, items_of(value))
+            return value if is_same else kinds.like(value, items)
+        own = state.answers.get((known, "__dict__"))
+        if (
+            own is None
+            or _is_closed(value)
+            or has_hidden_state(value)
+            or [*kinds.slots_of(type_of(value))]
+        ):
+            return value
+        if (earlier := self.real(own.seen)) is own.value or not stores.can_be_built(value):
+            return value
+        base: Any = kinds.native_base(type_of(value))
+        vars(copy := base.__new__(type_of(value))).update(earlier)
+        return copy
 
     def _made(self, value: Any) -> Any:
         """Replaces the symbolic values in an object that the call has made."""
@@ -217,12 +255,13 @@ class _Handover:
             items = tuple(value.items() if is_mapping else value)
             self.real(state.read(Read.CALL, [tuple, source], known.label, items))
         elif kinds.has_buffer(value) and known.snapshot is None:
+            label, now = f"the bytes of {known.label}", kinds.buffer_state(value)
+            if state.real and self._receiver and state.varies(label, hash(now)):
+                raise refuse(f"{label} keep changing", "pass them as a tensor")
             unseen.watch(state, known)
-            label = f"the bytes of {known.label}"
-            found = state.access(
-                Read.CALL, [kinds.buffer_state, known.access], label, kinds.buffer_state(value)
-            )
+            found = state.access(Read.CALL, [kinds.buffer_state, known.access], label, now)
             state.expect(found, Test.EQUAL, found.value)
+            state.answers[known, bytes] = found.value
         elif type_of(value) is types.FunctionType:
             self._function(value)
             self.real(self._optional(value, "__wrapped__"))
@@ -231,6 +270,8 @@ class _Handover:
                 self.real(attributes.load(state, value, name))
         elif is_a(value, type):
             self._methods(value)
+        elif is_a(value, BaseException):
+            self.real(attributes.load(state, value, "args"))
         elif known.access.phase is Phase.CHECKS and not kinds.has_buffer(value):
             is_code = is_a(value, (types.ModuleType, types.BuiltinFunctionType))
             if has_hidden_state(value) or (_is_closed(value) and not is_code):

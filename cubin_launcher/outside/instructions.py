@@ -455,11 +455,14 @@ class Handlers:
         """Makes the text that the instruction would, if there is anything symbolic in it."""
         state, places = self._state, range(at.end - 1, at.top)
         operands = [text.operand(state, self._get(frame, place)) for place in places]
-        if not text.can_wait(state, operands):
+        if state.real and text.has_tensor(state, operands):
+            made = state.real.call(function, (*more, *operands), {})
+        elif text.can_wait(state, operands):
+            made = Text.of(function, (*more, *operands))
+        else:
             for place, value in zip(places, logged.fixed(operands), strict=True):
                 self._set(frame, place, value)
             return None
-        made = Text.of(function, (*more, *operands))
         for place in places:
             self._set(frame, place, "")
         return _replacing_result(at.end - 1, at.end, made)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from ..errors import TraceError
 from ..symbolic.numbers import Symbolic, peek, pin
 from ..symbolic.scope import Scope, active_scope, refuse, refuse_if_returning
 from .kinds import are_same, container_base, is_a, items_of, like, type_of
@@ -87,8 +86,10 @@ class Reading:
     def __class__(self) -> type:
         return type(self._value)
 
-    def _refusal(self) -> TraceError:
-        return refuse(
+    def _used(self) -> Any:
+        if getattr(active_scope(), "serves_one_call", False):
+            return self._value
+        raise refuse(
             f"the time from {self._source} is used, and a plan would keep it",
             "only log or store it, or read the clock outside the jitted function and pass the time",
         )
@@ -115,8 +116,11 @@ def _computing(name: str, *, reflected: bool = False) -> Callable[..., object]:
     )
 
 
-def _refusing(reading: Reading, *_: object) -> NoReturn:
-    raise reading._refusal()
+def _using(name: str) -> Callable[..., object]:
+    def method(reading: Reading, *others: object) -> object:
+        return getattr(reading._used(), f"__{name}__")(*map(fixed, others))
+
+    return method
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod"):
@@ -125,9 +129,9 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod"
 for _name in ("neg", "pos", "abs", "round", "call", "getitem"):
     setattr(Reading, f"__{_name}__", _computing(_name))
 for _name in ("bool", "hash", "index", "int", "float", "eq", "ne", "lt", "le", "gt", "ge", "iter"):
-    setattr(Reading, f"__{_name}__", _refusing)
+    setattr(Reading, f"__{_name}__", _using(_name))
 for _name in ("repr", "str", "format", "len", "and", "rand", "xor", "rxor", "rshift"):
-    setattr(Reading, f"__{_name}__", _refusing)
+    setattr(Reading, f"__{_name}__", _using(_name))
 
 
 def _is_opened(value: object) -> bool:
@@ -187,7 +191,7 @@ def fixed(value: Any) -> Any:
     """Does as `with_fixed_text`, and refuses the reading of a clock."""
     kind = type_of(value)
     if kind is Reading:
-        raise value._refusal()
+        return value._used()
     if kind is Text:
         return value.fixed()
     is_affected = _is_opened(value) and any(type_of(x) in (Text, Reading) for x in leaves(value))

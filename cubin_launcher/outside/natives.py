@@ -226,6 +226,8 @@ def _watching(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     try:
         answer = function(*args, **kwargs)
     finally:
+        if state.real and unseen.take_back_changes(state):
+            raise stores.refuse_store("native code changes an array or a container")
         unseen.check_watched(state)
     return known.seen if (known := state.known.get(id(answer))) else answer
 
@@ -244,6 +246,8 @@ def _call_method(state: State, method: Any, args: _Args, kwargs: _Kwargs) -> Any
             return methods.call_method(state, known, method, tuple(rest), kwargs)
     if type_of(owner) is objects.LRU_CACHE and name in ("cache_clear", "cache_info"):
         return _repeat(state, method, args, kwargs, is_discarded=name == "cache_clear")
+    if is_a(owner, _LOCKS) and known is not None and state.real:
+        return state.real.call(method, args, kwargs)
     if is_a(owner, _LOCKS) and known is not None and (name == "locked" or rest or kwargs):
         state.serves_one_call |= "acquire" in name or name == "locked"  # It may be someone else's.
     if name == "__call__" and is_a(owner, weakref.ref) and known is not None:

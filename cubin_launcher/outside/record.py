@@ -124,9 +124,9 @@ class Registers:
         return self.values[source.operand]
 
 
-def _key(value: Any) -> Hashable:
+def key_of(value: Any) -> Hashable:
     if is_a(value, tuple):
-        return tuple(map(_key, tuple.__iter__(value)))
+        return tuple(map(key_of, tuple.__iter__(value)))
     return (type_of(value), repr(value)) if is_plain(value) else id(value)
 
 
@@ -141,7 +141,7 @@ class Record:
         self._stores = deque(map(registers.at, notes.stores))
         self._found: defaultdict[Hashable, deque[object]] = defaultdict(deque)
         for read, operands, source in notes.reads:
-            key = read, *(_key(registers.at(operand)) for operand in operands)
+            key = read, *(key_of(registers.at(operand)) for operand in operands)
             self._found[key].append(registers.at(source))
         inputs = zip(notes.inputs, arguments[len(arguments) - len(notes.inputs) :], strict=True)
         self._inputs = {id(registers.at(source)): argument for source, argument in inputs}
@@ -149,7 +149,7 @@ class Record:
     def hand_back(self, access: Access) -> None:
         """Gives the access the value that it had then, if the stage made it."""
         operands = (each.value if isinstance(each, Access) else each for each in access.operands)
-        if found := self._found.get((access.read, *map(_key, operands))):
+        if found := self._found.get((access.read, *map(key_of, operands))):
             access.value = found.popleft() if len(found) > 1 else found[0]
 
     def next_store(self) -> object:

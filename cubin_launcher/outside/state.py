@@ -172,6 +172,7 @@ class State(abc.ABC):
         self.late_stores: list[LateStore] = []
         self.handed_out: list[tuple[object, Any]] = []  # Objects of the call's, with a snapshot.
         self.watched: list[Known] = []
+        self.earlier_arrays: list[tuple[object, Any]] = []  # A replay's copies, with snapshots.
         self.kept: list[object] = []  # No id in the tables above may be given out again.
         self.changed_natively: set[str] = set()  # The packages whose native code has been repeated.
         self._number_inputs: list[tuple[object, Access]] = []
@@ -348,16 +349,16 @@ class State(abc.ABC):
         else:
             self.expect(access, Test.IS, known.access)
 
-    def _varies(self, access: Access) -> bool:
+    def varies(self, label: str, value: object) -> bool:
         """Whether an earlier trace has found another value here. Two closures of one decorator
         have variables of the same name, so each use of a label is a place of its own."""
-        self._label_counts[access.label] += 1
-        place = self.stage, access.label, self._label_counts[access.label]
+        self._label_counts[label] += 1
+        place = self.stage, label, self._label_counts[label]
         if self.record is not None:
             is_varied = place in self.record.varied
         else:
-            earlier = self._history.setdefault(place, access.value)
-            if is_varied := earlier is ABSENT or repr(earlier) != repr(access.value):
+            earlier = self._history.setdefault(place, value)
+            if is_varied := earlier is ABSENT or repr(earlier) != repr(value):
                 self._history[place] = ABSENT
         self.varied.update([place] * is_varied)
         return is_varied
@@ -366,13 +367,17 @@ class State(abc.ABC):
         value, kind = access.value, type_of(access.value)
         can_vary = not self.is_frozen and access.phase is Phase.CHECKS
         is_number = kind in (int, float) or (access.in_argument and is_a(value, numpy.number))
-        if can_vary and is_number and (varies or access.in_argument or self._varies(access)):
+        if (
+            can_vary
+            and is_number
+            and (varies or access.in_argument or self.varies(access.label, access.value))
+        ):
             number = self.as_input(access)
             if not isinstance(number, Exception):
                 self.numbers[id(number)] = access
                 self._number_inputs.append((number, access))
                 return number
-        if can_vary and kind is str and self._varies(access):
+        if can_vary and kind is str and self.varies(access.label, access.value):
             self.expect_type(access)
             text = Text.of(str, [value], lambda: self.expect(access, Test.EQUAL, value))
             return self.note_origin(access, text)
@@ -382,7 +387,7 @@ class State(abc.ABC):
     def _see_tuple(self, access: Access, varies: bool) -> Any:
         value = access.value
         if len(value) > _MAX_ITEMS_TO_OPEN and is_plain(value) and not access.in_argument:
-            varies = varies or self._varies(access)
+            varies = varies or self.varies(access.label, access.value)
             if self.is_frozen or not varies:
                 self.expect(access, Test.EQUAL, value)
                 return value

@@ -54,8 +54,12 @@ def is_library_definition(value: Any) -> bool:
     return is_free_builtin or trust.home_of(value).startswith("triton.language")
 
 
+def is_array_of_numbers(value: Any) -> bool:
+    return type_of(value) is numpy.ndarray and not value.dtype.hasobject
+
+
 def _is_plain_array(value: Any) -> bool:
-    return type_of(value) is numpy.ndarray and value.base is None and not value.dtype.hasobject
+    return is_array_of_numbers(value) and value.base is None
 
 
 def is_opaque(state: State, value: object) -> bool:

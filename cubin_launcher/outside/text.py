@@ -29,9 +29,15 @@ def can_wait(state: State, operands: Sequence[object]) -> bool:
     return bool(others) and all(is_symbolic)
 
 
+def has_tensor(state: State, operands: Sequence[object]) -> bool:
+    return any(map(state.tracer.is_traced, logged.leaves(tuple(operands))))
+
+
 def formatted(state: State, function: Callable[..., Any], *args: Any) -> Any:
     """Does `function(*args)`, which makes text."""
     given = operand(state, args)
+    if state.real and has_tensor(state, given):
+        return state.real.call(function, given, {})
     return (
         Text.of(function, given) if can_wait(state, given) else state.run(function, *fixed(given))
     )

@@ -4,10 +4,14 @@ The wrapper must then read the new state, and the plan serves only the call that
 Such changes mostly happen once, so the next trace can be kept.
 """
 
+import array
 import contextlib
+import functools
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy
 
 from . import kinds
 from .kinds import container_base, is_a
@@ -52,7 +56,37 @@ def check_watched(state: State) -> None:
     for known in state.watched:
         before, known.snapshot = known.snapshot, snapshot_of(known.value)
         if before.state != known.snapshot.state:
+            state.undo.append(functools.partial(_restore, known.value, before))
             forget(state, known)
+
+
+def take_back_changes(state: State) -> bool:
+    """Undoes what has just been changed in the watched objects. Returns whether there was any."""
+    pairs = [(known.value, known.snapshot) for known in state.watched] + state.earlier_arrays
+    changed = [
+        (value, before) for value, before in pairs if before.state != snapshot_of(value).state
+    ]
+    for value, before in changed:
+        _restore(value, before)
+    return bool(changed)
+
+
+def _restore(value: Any, before: Any) -> None:
+    if is_a(value, types.CellType):
+        value.cell_contents = before.held[0]
+    elif container_base(value):
+        kinds.refill(value, before.held)
+    elif is_a(value, numpy.ndarray):
+        dtype, shape, data = before.state
+        value[...] = numpy.frombuffer(data, dtype).reshape(shape)
+    elif is_a(value, (bytearray, array.array)):
+        value[:] = (
+            before.state[2]
+            if is_a(value, bytearray)
+            else array.array(value.typecode, before.state[2])
+        )
+    else:
+        memoryview(value).cast("B")[:] = before.state[2]
 
 
 @contextlib.contextmanager

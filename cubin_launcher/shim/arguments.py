@@ -13,6 +13,7 @@ from . import objects
 
 # These mirror TensorFlag in csrc/call.h.
 REQUIRES_GRAD, READ_ONLY, LAZY_NEGATIVE, LAZY_CONJUGATE, IN_HOST_MEMORY = 1, 2, 4, 8, 16
+HAS_OWN_RULES = 32
 
 CUDA = 2  # DLPack's device type for GPU memory.
 GPU_DEVICE_TYPES = (CUDA, 13)  # 13 is CUDA's managed memory.
@@ -74,6 +75,7 @@ def describe_input(item: Input) -> str:
     if item.kind == "tensor":
         dtype = dtypes.BY_PACKED[item.dtype]
         notes = {REQUIRES_GRAD: ", requires grad", IN_HOST_MEMORY: ", in pinned host memory"}
+        notes[HAS_OWN_RULES] = ", of a class with rules of its own"
         noted = "".join(note for flag, note in notes.items() if item.tag & flag)
         return f"{dtype} tensor of rank {item.rank}{noted}"
     if item.kind == "group":

@@ -102,8 +102,9 @@ def _numberer(kind: type) -> Callable[[object], int]:
 
 
 def classify(kind: type) -> tuple[Category, int, Any]:
-    """Returns a type's category, its tag if it is a group, and its handler. The handler numbers a
-    constant, converts a value, lists a group's items, or is torch's DLPack exchange table."""
+    """Returns a type's category, its tag, and its handler. A group's tag numbers it, and a tensor's
+    is `has_own_rules`. The handler numbers a constant, converts a value, lists a group's items, or
+    is torch's DLPack exchange table."""
     if (known := _classified.get(kind)) is None:
         known = _classified[kind] = _classify(kind)
     category, tag, handler = known
@@ -113,7 +114,7 @@ def classify(kind: type) -> tuple[Category, int, Any]:
 def _classify(kind: type) -> tuple[Category, int, object]:
     # The answer must not refer to the class, or the class would never be freed.
     if issubclass(kind, torch.Tensor):
-        return Category.TORCH_TENSOR, 0, kind.__dlpack_c_exchange_api__
+        return Category.TORCH_TENSOR, int(_overrides_torch(kind)), kind.__dlpack_c_exchange_api__
     if issubclass(kind, (numpy.generic, numpy.ndarray)):
         return Category.CONVERTED, 0, from_numpy
     if hasattr(kind, "__dlpack__"):
@@ -136,6 +137,22 @@ def _classify(kind: type) -> tuple[Category, int, object]:
     if is_value:
         return Category.CONSTANT, 0, _numberer(kind)
     return Category.OPAQUE, 0, None
+
+
+def has_own_rules(kind: type) -> bool:
+    """Whether a class of tensor changes what torch's functions or its methods do."""
+    return issubclass(kind, torch.Tensor) and classify(kind)[1] == 1
+
+
+def _overrides_torch(kind: type) -> bool:
+    added = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
+    return any(
+        name == "__torch_function__" and value is not vars(torch.nn.Parameter)[name]
+        if name.startswith("__")
+        else hasattr(torch.Tensor, name) and not name.startswith("_")
+        for base in added
+        for name, value in vars(base).items()
+    )
 
 
 def _items_getter(kind: type) -> Callable[[Any], tuple[object, ...]] | None:

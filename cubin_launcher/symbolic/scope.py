@@ -64,6 +64,7 @@ class Scope:
         self.refusal: Exception | None = None
         self.refusal_if_returning: TraceError | None = None
         self.is_tracing = False  # Whether the wrapper is running, perhaps suspended.
+        self.serves_one_call = False  # Whether its plan may keep what holds for this call alone.
         self.stages: Stages | None = parent.stages if parent else None
         self.stage: int = parent.stage if parent else 0
         # What each expression of an earlier stage is in this one, by that stage's number.
@@ -122,7 +123,7 @@ def outside_any_scope() -> contextlib.AbstractContextManager[None]:
 
 def refuse_if_returning(what: str, way_out: str) -> None:
     """Refuses the trace unless the wrapper raises, since it may only be wording its own error."""
-    if (scope := active_scope()) and scope.refusal_if_returning is None:
+    if (scope := active_scope()) and not (scope.refusal_if_returning or scope.serves_one_call):
         scope.refusal_if_returning = refusal(what, way_out)
 
 

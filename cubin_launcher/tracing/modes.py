@@ -25,6 +25,13 @@ class Modes(NamedTuple):
         )
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, device)
 
+    def set_changes_from(self, before: "Modes") -> None:
+        """Gives the thread, for good, each mode that differs from `before`."""
+        if self.grad != before.grad:
+            torch.set_grad_enabled(self.grad)
+        if self.autocast != before.autocast:
+            _set_autocast(self.autocast)
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         before = Modes.now(None)
@@ -45,6 +52,11 @@ def _set_autocast(settings: tuple[tuple[bool, torch.dtype], ...]) -> None:
         torch.set_autocast_enabled(kind, is_enabled)
         torch.set_autocast_dtype(kind, dtype)
     torch.clear_autocast_cache()  # A cast weight must not outlive the call.
+
+
+def leave_set(fields: tuple[object, ...]) -> None:
+    """Is the real call by which a wrapper's change of a mode outlasts it."""
+    Modes._make(fields).set_changes_from(Modes.now(None))
 
 
 def call_in(

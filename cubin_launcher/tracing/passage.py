@@ -6,8 +6,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from ..outside.record import Notes, Record, Registers, Source
 from ..shim.arguments import FlatArgument
+from .modes import Modes
 from .planning import Traced
 
 
@@ -19,11 +22,20 @@ class Choices(NamedTuple):
     helpers: set[int]  # These among the Python functions that the stage came to, counted from 0.
 
 
+class Start(NamedTuple):
+    """Torch's state as the caller or the last real call has left it."""
+
+    modes: Modes
+    default_dtype: torch.dtype
+
+
 @dataclass(eq=False)
 class Stage:
     traced: Traced
     notes: Notes
     choices: Choices
+    start: Start
+    uses: list[Source]  # What its launches and its real call are given, in order.
     real_call: str | None  # The name of the call that ends it. The last stage has none.
     keywords: tuple[str, ...]
     released: tuple[int, ...]  # The registers whose values eager has freed by its end.
@@ -55,6 +67,7 @@ class Replayed(NamedTuple):
 
     stage: Stage
     record: Record
+    uses: list[object]
     tensors: dict[int, object]
     twins: list[object]
     outcome: list[object]  # The result and the exception of its real call.
@@ -75,6 +88,7 @@ class Passage:
             Replayed(
                 stage,
                 record,
+                [*map(registers.at, stage.uses)],
                 {serial: registers.at(source) for serial, source in stage.tensors.items()},
                 [*map(registers.at, stage.twins)],
                 outcome,

@@ -1,5 +1,7 @@
 """Deciding what a trace really calls, where a strict one would refuse."""
 
+import contextlib
+import io
 import operator
 import traceback
 import types
@@ -9,9 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from ..compat import torch_api
+from ..errors import TraceError
 from ..outside import bytecode, getters, handover, logged, observer, stores, trust
+from ..outside.checklist import Read
 from ..outside.kinds import is_a, type_of
 from ..outside.trust import Trust
+from ..shim import objects
 from ..shim.loader import native
 from ..symbolic.scope import refuse
 from ..user_code import refusal
@@ -28,6 +33,7 @@ _Kwargs = Mapping[str, object]
 class RealCalls:
     def __init__(self, trace: Trace, cutter: Cutter) -> None:
         self._trace, self._state, self.cutter = trace, trace.outside, cutter
+        self._guarded_modes: Modes | None = None
         self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
 
     @property
@@ -40,6 +46,7 @@ class RealCalls:
         """Really calls `function`, now and in each later call that comes this way."""
         trace, cutter, name = self._trace, self.cutter, self._name_of(function, args)
         if trace.scope.refusal is not None:  # The wrapper is being left, and will be run again.
+            self._clean_up(function, args, kwargs)
             raise trace.scope.refusal
         if self._is_in_rule or trace.is_tuning or self._state.is_ignoring_call:
             raise refuse(f"{name}() cannot be really called here", LAUNCH_DIRECTLY)
@@ -51,11 +58,7 @@ class RealCalls:
         if handlers != cutter.callers_handlers:
             what = f"{name}() is called under a mode of torch's that the wrapper has entered"
             raise refuse(what, LAUNCH_DIRECTLY)
-        if (
-            self._state.stage == 0
-        ):  # Whether the wrapper has changed a mode depends on the caller's.
-            for fact in ("grad_enabled", "inference_mode", "autocast"):
-                trace.observe(fact)
+        self._guard_callers_modes()
 
         callers = cutter.callers_modes._replace(device=None)
         own = own if torch_api.has_cuda() else own._replace(device=None)
@@ -67,6 +70,38 @@ class RealCalls:
         return cutter.cut(
             name, stores.as_callee(self._state, function), args, kwargs, is_operator=is_operator
         )
+
+    def _guard_callers_modes(self) -> None:
+        """Whether the wrapper has changed a mode depends on what it was."""
+        if (modes_now := self.cutter.callers_modes) == self._guarded_modes:
+            return
+        self._guarded_modes = modes_now
+        for fact in ("grad_enabled", "inference_mode", "autocast"):
+            self._trace.observe(fact)
+        is_on, dtype = modes_now.autocast[1]  # That of the CPU, which is no fact of a plan.
+        self._state.read(Read.CALL, [torch.is_autocast_enabled, "cpu"], "CPU autocast", is_on)
+        if is_on:
+            self._state.read(Read.CALL, [torch.get_autocast_dtype, "cpu"], "its dtype", dtype)
+
+    def leave_modes(self) -> None:
+        """Comes last. Has each call leave torch's modes as the wrapper has left them."""
+        with suspended():
+            own = Modes.now(self.cutter.callers_modes.device)
+        if own != self.cutter.callers_modes:
+            self._guard_callers_modes()
+            callee = stores.Constant(modes.leave_set)
+            self.cutter.cut("setting torch's modes", callee, (tuple(own),), {}, is_operator=True)
+
+    def _clean_up(self, function: Any, args: Sequence[object], kwargs: _Kwargs) -> None:
+        """If no other trace will follow, still releases a lock or a stream on the way out."""
+        state, cutter = self._state, self.cutter
+        is_last = (
+            self.is_finishing or cutter.replayed or not is_a(self._trace.scope.refusal, TraceError)
+        )
+        is_exit = getattr(function, "__name__", "") in ("__exit__", "release", "set_stream")
+        if is_last and is_exit and args and not kwargs and state.find(args[0]):
+            with suspended(), contextlib.suppress(Exception):
+                function(stores.real(state, args[0]), *[None] * (len(args) - 1))
 
     def _name_of(self, function: Any, args: Sequence[object]) -> str:
         if function is getattr or function is setattr:
@@ -103,7 +138,8 @@ class RealCalls:
         return answer if is_traced else self.call(function, args, kwargs, is_operator=is_operator)
 
     def _is_own_iterator(self, value: object) -> bool:
-        return handover.is_native_iterator(value) and self._state.find(value) is None
+        is_iterator = handover.is_native_iterator(value) and not is_a(value, io.IOBase)
+        return is_iterator and self._state.find(value) is None
 
     def _try(self, rule: Callable[[], Any]) -> tuple[bool, Any]:
         trace, state = self._trace, self._state
@@ -158,7 +194,8 @@ class RealCalls:
         return self.call(function, args, kwargs, is_operator=True)
 
     def _needs_eager(self, given: Sequence[object], function: object, kwargs: _Kwargs) -> bool:
-        if self.is_finishing:
+        known = filter(None, map(self._state.find, logged.leaves(tuple(given))))
+        if self.is_finishing or any(objects.has_own_rules(type_of(each.value)) for each in known):
             return True
         asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
         return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))

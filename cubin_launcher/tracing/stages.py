@@ -19,19 +19,21 @@ from .. import locks
 from ..compat import torch_api
 from ..errors import TraceError
 from ..outside import boundary, ending, stores
-from ..outside.checklist import Access, Checklist, Findings, Read, needed
-from ..outside.kinds import is_a
-from ..outside.record import Sources
+from ..outside.checklist import Access, Checklist, Findings, Phase, Read, needed
+from ..outside.kinds import container_base, is_a, is_plain
+from ..outside.record import Sources, key_of
+from ..outside.state import State
 from ..plan.text import Printer
 from ..shim.loader import native
 from ..shim.objects import RELEASED
 from ..symbolic.expr import Expr, Values
 from ..symbolic.scope import Scope, Stages
+from ..tuning.variants import Recording
 from ..user_code import refusal
 from .inputs import Inputs
 from .lifetimes import Lifetimes, spent_inputs
 from .modes import Modes
-from .passage import Choices, Passage, Replayed, Stage
+from .passage import Choices, Passage, Replayed, Stage, Start
 from .planning import Traced, gate_of, make_recording
 from .results import Results
 from .tensor import Gradient, TracedTensor
@@ -67,6 +69,24 @@ class Runner(Protocol):
         """Runs the stage for the traced call. Returns its result and the values it hands on."""
 
 
+def _uses_of(recording: Recording, state: State, call: Access) -> Iterator[object]:
+    """Yields an access or a plain value for each thing that a stage launches on or calls with."""
+    own_count = len(recording.plan.inputs) - len(state.inputs)
+    for storage in (storage for site in recording.sites for storage in site.storages()):
+        is_found = storage.argument is not None and storage.argument >= own_count
+        yield state.inputs[storage.argument - own_count] if is_found else storage.label  # type: ignore[operator]
+    pending, seen = [call], set()
+    for access in pending:
+        for operand in access.operands:
+            if not isinstance(operand, Access):
+                yield operand if is_plain(operand) else None
+            elif operand.phase is not Phase.LATE:
+                yield operand
+            elif operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+
+
 class Cutter:
     def __init__(self, trace: Trace, inputs: Inputs, runner: Runner) -> None:
         """Make it before any hook is in place, while the thread has the caller's modes."""
@@ -74,7 +94,8 @@ class Cutter:
         self._replayed = deque(runner.passage.for_replay())
         self._passage = Passage()
         self._lifetimes = Lifetimes()
-        self.callers_modes = Modes.now(torch_api.current_device())
+        self.actual_modes = Modes.now(torch_api.current_device())  # As real calls have left them.
+        self._start = self._start_of_stage()
         self.callers_handlers = torch_api.handlers()
         trace.scope.stages = Stages(trace.scope, self._earlier_number)
         self._begin()
@@ -83,10 +104,25 @@ class Cutter:
     def replayed(self) -> Replayed | None:
         return self._replayed[0] if self._replayed else None
 
+    @property
+    def callers_modes(self) -> Modes:
+        return self._start.modes
+
+    @property
+    def default_dtype(self) -> torch.dtype:
+        return self._start.default_dtype
+
+    def _start_of_stage(self) -> Start:
+        if not self.replayed:
+            return Start(self.actual_modes, torch.get_default_dtype())
+        modes, dtype = self.replayed.stage.start
+        return Start(modes._replace(device=self.actual_modes.device), dtype)
+
     def _begin(self) -> None:
         replayed = self.replayed
         self.choices = replayed.stage.choices if replayed else self.runner.choices()
         self._state.record = replayed.record if replayed else None
+        self._trace.scope.serves_one_call = self.choices.is_finishing
         self.helpers_met = 0
 
     def _earlier_number(self, scope: Scope, leaf: Expr) -> Any:
@@ -115,8 +151,13 @@ class Cutter:
         builder = ending.build_stores(state)
         twins = boundary.twins_built_by(state, builder)
         call = builder.real_call(name, function, (*args, *kwargs.values()))
-        if not is_operator:  # Torch's operators neither keep nor change a list that they are given.
-            twins = boundary.twins_built_by(state, builder)
+        # Torch's operators neither keep nor change a container that they are given.
+        given = boundary.twins_built_by(state, builder)
+        stored = {id(own) for own, _ in twins}
+        twins = [
+            t for t in given if id(t[0]) in stored or not (is_operator and container_base(t[0]))
+        ]
+        del given
         tensors = {
             serial: tensor
             for serial, reference in enumerate(trace.made)
@@ -125,13 +166,19 @@ class Cutter:
         made: list[tuple[Any, Any]] = [(x, builder.operand(x)) for x in tensors.values()] + twins
         if replayed and (name, len(twins)) != (replayed.stage.real_call, len(replayed.twins)):
             raise self.refuse_other_path()
-        stage, found, sources = self._close(builder, call, name, tuple(kwargs), [*tensors], made)
+        stage, found, sources, uses = self._close(
+            builder, call, name, tuple(kwargs), [*tensors], made
+        )
         del builder
 
         if replayed:
             values = [*(replayed.tensors[serial] for serial in tensors), *replayed.twins]
             early = sources.handed_on[: len(sources.handed_on) - len(made)]
-            self._file(stage)
+            # A stage that differs from the one that has run must at least use the same values.
+            if self._file(stage) is not replayed.stage and key_of(uses) != key_of(
+                tuple(replayed.uses)
+            ):
+                raise self.refuse_other_path()
             self._hand_on(stage, [*(access.value for access in early), *values], replayed.outcome)
             self._replayed.popleft()
         else:
@@ -144,8 +191,9 @@ class Cutter:
             if (tensor := reference()) is not None:
                 tensor._view = tensor._lifetime = None
         boundary.begin_next_stage(state, sources.found)
-        boundary.adopt_made(state, made, values)
         self._open_next_stage()
+        boundary.adopt_made(state, made, values)
+        boundary.refresh_copies(state, may_have_changed=not is_operator)
         register = len(self._passage.registers) - 2
         result, error = self._passage.registers[register:]
         return boundary.see_outcome(
@@ -160,7 +208,7 @@ class Cutter:
         state.serves_one_call |= not is_reusable
         builder = ending.build_stores(state)
         result = ending.build_result(state, builder, returned)
-        stage, found, _ = self._close(builder, result, None, (), [], [])
+        stage, found, *_ = self._close(builder, result, None, (), [], [])
         with self._outside_trace():
             return self.runner.run(self._file(stage), stage.traced, found)[0]
 
@@ -172,8 +220,7 @@ class Cutter:
         if self._state.find(error) is not None:
             self.finish(stores.Raising(error))
         elif isinstance(error, Exception):
-            self.finish(None, is_reusable=False)
-            ending.fail(self._state, error)
+            error.args = self.finish(error.args, is_reusable=False)  # type: ignore[assignment]
 
     def refuse_other_path(self) -> TraceError:
         where_and_why = refusal(
@@ -208,7 +255,7 @@ class Cutter:
         keywords: tuple[str, ...],
         serials: Sequence[int],
         made: Sequence[tuple[object, Access]],
-    ) -> tuple[Stage, Findings, Sources]:
+    ) -> tuple[Stage, Findings, Sources, tuple[object, ...]]:
         trace, state, registers = self._trace, self._state, self._passage.registers
         if trace.scope.refusal_if_returning is not None:
             trace.scope.refusal = trace.scope.refusal_if_returning
@@ -216,7 +263,7 @@ class Cutter:
         results = Results((tuple(state.early_values), tuple(builder.computed)), trace)
         self.check_gradients(results)
         recording = make_recording(trace, self._inputs.binding, results)
-        late = [access for _, access in made]
+        late, uses = [access for _, access in made], [*_uses_of(recording, state, result)]
         result = builder.add(Read.VALUE, [result, *late])
         ending.expect_distinct(state)
 
@@ -243,9 +290,20 @@ class Cutter:
         spent = spent_inputs(recording, state, kept, in_use) if state.stage else ()
         tensors = dict(zip(serials, made_tensors, strict=True))
         stage = Stage(
-            traced, notes, self.choices, real_call, keywords, released, spent, tensors, twins
+            traced,
+            notes,
+            self.choices,
+            self._start,
+            [*map(sources.of, uses)],
+            real_call,
+            keywords,
+            released,
+            spent,
+            tensors,
+            twins,
         )
-        return stage, checklist.take_findings(), sources
+        values = tuple(use.value if isinstance(use, Access) else use for use in uses)
+        return stage, checklist.take_findings(), sources, values
 
     def _put_inputs_to_rest(self) -> None:
         tensor: TracedTensor
@@ -282,13 +340,18 @@ class Cutter:
                 outcome = None, error
             self._passage.registers += outcome
             self.callers_handlers = torch_api.handlers()
+            self.actual_modes = Modes.now(self.actual_modes.device)
         return values
 
     def _open_next_stage(self) -> None:
         trace = self._trace
-        with suspended(), self.callers_modes.applied():
-            facts = [int(read()) for read in torch_api.FACTS.values()]
-            stream = native().stream_beside(self.runner.anchor)
+        with suspended():
+            before, self._start = self.callers_modes, self._start_of_stage()
+            self.callers_modes.set_changes_from(before)
+            with self.callers_modes.applied():
+                facts: Sequence[int] = [int(read()) for read in torch_api.FACTS.values()]
+                stream = native().stream_beside(self.runner.anchor)
+        facts = self.replayed.stage.traced.request.facts if self.replayed else facts
         request = replace(trace.request, arguments=[], labels=[], stream=stream, facts=facts)
         trace.begin_stage(request, trace.scope.followed_by(Scope(Values(request.read))))
         self._inputs.bind_nothing()

@@ -72,6 +72,7 @@ class TracedTensor(Tensor):
     _trace: Trace
     _lifetime: Lifetime | None
     _history: History
+    _serial: int
     _shares_version = True  # A write through `.data` does not bump the version counter.
 
     @classmethod
@@ -88,10 +89,12 @@ class TracedTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return repr(self)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        """It is the same in a replay, which must iterate over a set in the same order."""
+        return self._serial
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_ours = name in ("_view", "_trace", "_lifetime", "_history", "_shares_version")
+        is_ours = name in ("_view", "_trace", "_lifetime", "_history", "_shares_version", "_serial")
         if is_ours:
             super().__setattr__(name, value)
         elif name == "requires_grad":
@@ -146,7 +149,7 @@ for _name in ("pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"):
 def make_dormant(dtype: torch.dtype = torch.float32) -> TracedTensor:
     tensor = torch_api.make_dataless(TracedTensor, dtype)
     tensor._view, tensor._trace, tensor._lifetime = None, current_trace(), None  # type: ignore[assignment]
-    tensor._history = History()
+    tensor._history, tensor._serial = History(), next(tensor._trace.tensor_serials)
     return tensor
 
 

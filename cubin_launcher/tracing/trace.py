@@ -1,6 +1,7 @@
 """What one run of a wrapper has done so far."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -43,6 +44,7 @@ class Trace:
     def __init__(self, request: Request, scope: Scope) -> None:
         self.device = torch.device("cuda", request.device.ordinal)
         self.asked_stand_in = False
+        self.tensor_serials = itertools.count()
         self.hooks: list[Hook] = []
         self.device_hooks: list[Hook] = []
         self.function_mode: Any = None

@@ -14,7 +14,7 @@ import torch
 from ..compat import torch_api
 from ..errors import TraceError
 from ..lowering.binding import Binding
-from ..outside import ending, trust
+from ..outside import ending, trust, unseen
 from ..outside.checklist import Checklist, Read
 from ..outside.observer import Called
 from ..outside.state import Forwarding
@@ -29,6 +29,7 @@ from .hooks.install import hooked
 from .hooks.interrupts import whole_contexts
 from .hooks.shortcuts import outside_debugger
 from .inputs import Inputs, PythonCall
+from .modes import Modes
 from .planning import Traced, gate_of, make_recording
 from .real_calls import RealCalls
 from .results import Results, UnsupportedResult, made_dense, outline
@@ -84,6 +85,8 @@ def record_stages(
     function: Callable[..., object], request: Request, call: PythonCall, runner: Runner
 ) -> Traced | Finished:
     """Does as `record_call`, but makes real calls in place of refusing. Raises Abandoned."""
+    if taken := runner.passage.taken:  # A real call may have changed them since.
+        request = replace(request, facts=taken[0][0].traced.request.facts)
     return _trace(function, _growing_trace(request), call, None, False, runner)
 
 
@@ -105,12 +108,16 @@ def _trace(
     if runner is not None:
         trace.real = trace.outside.real = RealCalls(trace, Cutter(trace, inputs, runner))
     try:
-        with tracing_lock:
+        with (
+            tracing_lock,
+            trace.real.cutter.callers_modes.applied() if runner else contextlib.nullcontext(),
+        ):
             return outside_debugger(lambda: _record(function, trace, inputs, stand_in, dense))
     finally:
         # The state is in cycles, and the caller's tensors must not wait for a collection.
         if trace.scope.stages is not None:
             trace.scope.stages.lift = None
+            trace.real.cutter.actual_modes.set_changes_from(Modes.now(None))
             vars(trace.real.cutter).clear()
         vars(trace.outside).clear()
         vars(inputs).clear()
@@ -131,6 +138,8 @@ def _record(
         try:
             scope.is_tracing = True
             returned = _run(function, binding, trace)
+            if trace.real:
+                trace.real.leave_modes()
             if _has_stages(trace):
                 return Finished(trace.real.cutter.finish(returned))
             return _close(trace, binding, returned, dense)
@@ -151,10 +160,11 @@ def _has_stages(trace: Trace) -> bool:
 
 def _abandoned(trace: Trace, error: TraceError) -> Exception:
     if not trace.real or trace.real.cutter.replayed:
-        return error
+        return TraceError(*error.args) if trace.real else error
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     helper = trace.real.helper_among(reversed(frames))
     with suspended():
+        unseen.check_watched(trace.outside)
         for undo in reversed(trace.outside.undo):
             undo()
     return Abandoned(error, helper, trace.outside.stage)

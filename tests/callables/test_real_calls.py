@@ -489,7 +489,7 @@ def test_native_code_iterators_and_threads_get_real_values(on_gpu):
     assert [jitted(torch.zeros(1)) for _ in range(4)] == [
         (r, n, [1.0]) for n, r in enumerate(expected)
     ]
-    assert jitted.trace_count == 1
+    assert jitted.trace_count <= 2  # The thread may or may not be done when start() returns.
 
 
 def test_real_call_may_wait_for_another_threads_trace(on_gpu):
@@ -533,3 +533,43 @@ def test_log_names_why_a_later_stage_is_traced(on_gpu, caplog):
     with caplog.at_level(logging.INFO, "cubin_launcher"):
         assert [jitted(torch.ones(1)), jitted(torch.zeros(1))] == [1, 2]
     assert "__bool__() was True and is now False" in caplog.text
+
+
+def test_lock_is_held_around_real_calls(on_gpu):
+    lock, held = threading.Lock(), []
+    look = cl.untraced(lambda: held.append(lock.locked()))
+
+    def wrapper(x):
+        with lock:
+            look()
+        look()
+
+    jitted = cl.jit(wrapper)
+    [jitted(torch.ones(1)) for _ in range(3)]
+    assert held == [True, False] * 3
+
+
+def test_callers_autocast_on_the_cpu_is_guarded(on_gpu):
+    def wrapper(x):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ x).dtype
+
+    jitted = cl.jit(wrapper)
+    for is_on in (False, True, False):
+        with torch.autocast("cpu", enabled=is_on):
+            assert jitted(torch.ones(2, 2)) == torch.float32
+
+
+def test_error_holds_real_tensors(on_gpu):
+    def wrapper(x):
+        raise ValueError(x.exp()[1:])
+
+    with pytest.raises(ValueError) as caught:
+        cl.jit(wrapper)(torch.zeros(2))
+    assert caught.value.args[0].tolist() == [1.0]
+
+
+def test_call_under_vmap_runs_as_plain_python(on_gpu):
+    jitted, x = cl.jit(lambda x, _: x[1:].exp()), torch.randn(2, 3)
+    assert torch.equal(torch.vmap(jitted, (0, None))(x, x), x[:, 1:].exp())
+    assert "torch.func" in jitted.explain()

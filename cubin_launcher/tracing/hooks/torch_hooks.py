@@ -137,6 +137,11 @@ def _observing(fact: str) -> Callable[..., object]:
     return observe
 
 
+def _default_dtype() -> object:
+    (trace := current_trace()).observe("settings")
+    return trace.real.cutter.default_dtype if trace.real else NotImplemented
+
+
 def redirects() -> dict[object, Callable[..., object]]:
     """Returns handlers for torch's built-ins, which run before its parser can pin their sizes."""
     rules = ((name, rule, vars(torch).get(name)) for name, rule in OPERATIONS.items())
@@ -149,4 +154,5 @@ def redirects() -> dict[object, Callable[..., object]]:
         torch.get_autocast_dtype: _observing("autocast"),
         torch.get_autocast_gpu_dtype: _observing("autocast"),
         **dict.fromkeys(torch_api.SETTING_GETTERS, _observing("settings")),
+        torch.get_default_dtype: _default_dtype,
     }

@@ -100,6 +100,14 @@ def _dtype(x: Tensor) -> torch.dtype:
     return torch_api.DTYPES[view_of(x).dtype]
 
 
+def _for_any_input(answer: object) -> Callable[[Tensor], object]:
+    def ask(x: Tensor) -> object:
+        traced(x)  # A real call's result may be one that no plan can take.
+        return answer
+
+    return ask
+
+
 _ANSWERS: dict[str, Callable[..., object]] = {
     "dtype": _dtype,
     "dim ndim ndimension": lambda x: view_of(x).rank,
@@ -111,10 +119,10 @@ _ANSWERS: dict[str, Callable[..., object]] = {
     "is_signed": lambda x: _dtype(x).is_signed,
     "device": lambda x: torch.device("cpu") if is_on_host(x) else current_trace().device,
     "get_device": lambda x: -1 if is_on_host(x) else current_trace().device.index,
-    "layout": lambda x: torch.strided,
+    "layout": _for_any_input(torch.strided),
     "is_cuda": lambda x: not is_on_host(x),
     "is_cpu": is_on_host,
-    "is_meta is_xpu is_mps is_sparse is_quantized is_nested is_neg is_conj": lambda x: False,
+    "is_meta is_xpu is_mps is_sparse is_quantized is_nested is_neg is_conj": _for_any_input(False),
     "is_same_size": lambda x, other: view_of(x).shape == view_of(other).shape,
 }
 for _names, _answer in _ANSWERS.items():
