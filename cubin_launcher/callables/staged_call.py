@@ -20,7 +20,7 @@ from ..shim.request import Request
 from ..tracing.inputs import PythonCall
 from ..tracing.passage import Choices, Passage, Stage
 from ..tracing.planning import Traced
-from ..tracing.stages import NeedsGradients
+from ..tracing.stages import NeedsGradients, NeedsLocks
 from ..tracing.tracer import Abandoned, Finished, record_stages
 from ..user_code import user_depth
 
@@ -68,7 +68,7 @@ class StagedCall:
         self.passage, self.anchor = passage, anchor
         self._plans, self._lessons, self._entry, self._given = plans, plans.lessons, entry, given
         self._own_functions = {*_functions_of(plans.wrapper)}
-        self._is_finishing = self._has_filed = self._is_counted = False
+        self._takes_locks = self._is_finishing = self._has_filed = self._is_counted = False
         self._has_recorded_gradients = False  # Whether the latest stage was traced that way.
 
     def trace(self, request: Request, call: PythonCall) -> Traced | Finished | None:
@@ -98,6 +98,8 @@ class StagedCall:
         if isinstance(error, NeedsGradients) and not self._has_recorded_gradients:
             lessons.records_gradients = True
             lessons.notes["what autograd records is really called"] = None
+        elif isinstance(error, NeedsLocks) and not self._takes_locks:
+            self._takes_locks = True  # Only in this call: it may just be filling a cache.
         elif self._is_finishing:
             raise TraceError(*error.args) from None
         elif helper is None or isinstance(error, NeedsGradients):
@@ -127,7 +129,7 @@ class StagedCall:
 
     def choices(self) -> Choices:
         self._has_recorded_gradients = self._lessons.records_gradients
-        return Choices(self._has_recorded_gradients, self._is_finishing, set())
+        return Choices(self._has_recorded_gradients, self._takes_locks, self._is_finishing, set())
 
     def is_marked(self, helper: object) -> bool:
         return helper in self._lessons.helpers

@@ -247,7 +247,7 @@ def _call_method(state: State, method: Any, args: _Args, kwargs: _Kwargs) -> Any
     if type_of(owner) is objects.LRU_CACHE and name in ("cache_clear", "cache_info"):
         return _repeat(state, method, args, kwargs, is_discarded=name == "cache_clear")
     if is_a(owner, _LOCKS) and known is not None and state.real:
-        return state.real.call(method, args, kwargs)
+        return state.real.use_lock(method, args, kwargs)
     if is_a(owner, _LOCKS) and known is not None and (name == "locked" or rest or kwargs):
         state.serves_one_call |= "acquire" in name or name == "locked"  # It may be someone else's.
     if name == "__call__" and is_a(owner, weakref.ref) and known is not None:

@@ -129,6 +129,8 @@ def store(
 ) -> None:
     """Has `function(target, *args)` called, early if it can be. It changes what is under `key`, or
     with `...` anything in the target. Stores that depend on each other stay in order."""
+    if state.real:
+        state.real.check_no_lock_is_skipped()
     late = target.late_keys
     must_wait = key in late or ... in late or (bool(late) and (key is ... or is_new))
     target.changed_keys.add(key)

@@ -18,6 +18,7 @@ class Choices(NamedTuple):
     """What a trace chose to really call in one stage. A replay must choose the same."""
 
     records_gradients: bool  # Each operation that autograd would record.
+    takes_locks: bool  # Each use of a lock.
     is_finishing: bool  # Everything, since the rest of the call cannot be traced.
     helpers: set[int]  # These among the Python functions that the stage came to, counted from 0.
 

@@ -22,7 +22,7 @@ from ..symbolic.scope import refuse
 from ..user_code import refusal
 from . import modes
 from .modes import Modes
-from .stages import Cutter, Restart
+from .stages import Cutter, NeedsLocks, Restart
 from .tensor import HARMLESS, LAUNCH_DIRECTLY, OPERATIONS
 from .trace import Trace, suspended
 
@@ -33,6 +33,7 @@ _Kwargs = Mapping[str, object]
 class RealCalls:
     def __init__(self, trace: Trace, cutter: Cutter) -> None:
         self._trace, self._state, self.cutter = trace, trace.outside, cutter
+        self._skipped_locks: list[int] = []  # For each, how many sites there were before it.
         self._guarded_modes: Modes | None = None
         self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
 
@@ -50,6 +51,7 @@ class RealCalls:
             raise trace.scope.refusal
         if self._is_in_rule or trace.is_tuning or self._state.is_ignoring_call:
             raise refuse(f"{name}() cannot be really called here", LAUNCH_DIRECTLY)
+        self.check_no_lock_is_skipped()
         if trace.imitates_autograd:
             raise cutter.refuse_gradients()
         with suspended():
@@ -71,6 +73,26 @@ class RealCalls:
             name, stores.as_callee(self._state, function), args, kwargs, is_operator=is_operator
         )
 
+    def use_lock(self, method: Any, args: Sequence[object], kwargs: _Kwargs) -> object:
+        """Skips a lock under which the wrapper only reads, as a call's checks hold the GIL."""
+        choices, skipped = self.cutter.choices, self._skipped_locks
+        is_needed = choices.takes_locks or choices.is_finishing
+        if method.__name__ == "__enter__" and not is_needed:
+            skipped.append(len(self._trace.sites))
+            return True
+        if method.__name__ != "__exit__" or not skipped:
+            return self.call(method, args, kwargs)
+        if len(self._trace.sites) != skipped[-1]:
+            self.check_no_lock_is_skipped()
+        skipped.pop()
+        return None
+
+    def check_no_lock_is_skipped(self) -> None:
+        if self._skipped_locks:
+            scope = self._trace.scope
+            scope.refusal = scope.refusal or NeedsLocks("a lock must be really taken")
+            raise scope.refusal
+
     def _guard_callers_modes(self) -> None:
         """Whether the wrapper has changed a mode depends on what it was."""
         if (modes_now := self.cutter.callers_modes) == self._guarded_modes:
@@ -85,6 +107,7 @@ class RealCalls:
 
     def leave_modes(self) -> None:
         """Comes last. Has each call leave torch's modes as the wrapper has left them."""
+        self.check_no_lock_is_skipped()
         with suspended():
             own = Modes.now(self.cutter.callers_modes.device)
         if own != self.cutter.callers_modes:

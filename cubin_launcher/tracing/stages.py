@@ -48,6 +48,10 @@ class NeedsGradients(Restart):
     """A tensor would leave a stage without the history that autograd gives it in eager."""
 
 
+class NeedsLocks(Restart):
+    """The wrapper does more than read while it holds a lock, which a call must then really take."""
+
+
 class Runner(Protocol):
     """What a trace needs from the call that it is made for."""
 

@@ -549,6 +549,18 @@ def test_lock_is_held_around_real_calls(on_gpu):
     assert held == [True, False] * 3
 
 
+@pytest.mark.parametrize(
+    ("body", "is_taken"),
+    [("seen[0]", False), ("seen.append(1)", True), ("note[1, 1](x, 1, 0.0)", True)],
+)
+def test_lock_is_skipped_only_where_the_wrapper_just_reads(on_gpu, body, is_taken):
+    names = {"lock": threading.Lock(), "seen": [1], "note": note}
+    exec(f"def wrapper(x):\n with lock: {body}", names)
+    (jitted := cl.jit(names["wrapper"]))(torch.ones(1))
+    assert ("__enter__()" in jitted.explain()) == is_taken and not names["lock"].locked()
+    assert len(names["seen"]) + len(on_gpu.launches) == 1 + is_taken
+
+
 def test_callers_autocast_on_the_cpu_is_guarded(on_gpu):
     def wrapper(x):
         with torch.autocast("cpu", enabled=False):
