@@ -87,6 +87,13 @@ def handlers(ignored: object = None) -> tuple[int, ...]:
     ), torch._C._len_torch_dispatch_stack()
 
 
+@uses_private_names
+def is_mode(kind: type) -> bool:
+    """Whether entering an instance of the class puts something on one of those stacks."""
+    modes = torch.overrides.TorchFunctionMode, torch.utils._python_dispatch.TorchDispatchMode
+    return issubclass(kind, (*modes, torch.device))
+
+
 @contextlib.contextmanager
 def without_function_modes(mode: object) -> Iterator[None]:
     """Takes `mode` off the top of the stack of TorchFunctionModes, however often it is there."""

@@ -16,10 +16,6 @@ _LEFT_ALONE = (super, globals, eval, exec, compile, __import__, __build_class__)
 _RUN_NATIVELY = (Trust.PURE, Trust.THREADS, Trust.LOGGING, Trust.SYSTEM)
 
 
-def _call_really(real: RealCalls, function: object, /, *args: object, **kwargs: object) -> object:
-    return real.call(function, args, kwargs)
-
-
 class CallingState(State):
     def run(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         return function(*args, **kwargs)
@@ -84,13 +80,29 @@ class CallingState(State):
 
     def _resolve_function(self, function: Any, is_discarded: bool) -> Any:
         if self.real and self.real.takes_whole(function):
-            return functools.partial(_call_really, self.real, function)
+            return functools.partial(self._call_helper, self.real, function)
+        if self.real and self.real.enters_really and function.__name__ in ("__enter__", "__exit__"):
+            return functools.partial(self._use_manager, self.real, function)
         if torch_api.is_compiled(function):
             return self.resolve(attributes.load(self, function, torch_api.UNCOMPILED), is_discarded)
         if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
             return lambda allocator: function(allocator)
         is_native, self.calling = trust.of(function) in _RUN_NATIVELY, function
         return self._native(function, is_discarded) if is_native else function
+
+    def _call_helper(self, real: RealCalls, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Really calls a helper, unless it is given something that only the trace can advance."""
+        given = logged.leaves((args, kwargs))
+        if any(handover.is_native_iterator(value) and not self.find(value) for value in given):
+            self.calling = function
+            return self.run(function, *args, **kwargs)
+        return real.call(function, args, kwargs)
+
+    def _use_manager(self, real: RealCalls, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args and torch_api.is_mode(type_of(args[0])):
+            return real.call(method, args, kwargs)
+        is_native = trust.of(method) in _RUN_NATIVELY
+        return self.run(self._native(method) if is_native else method, *args, **kwargs)
 
     def _resolve_partial(self, partial: object) -> Callable[..., object]:
         function, bound, keywords = (

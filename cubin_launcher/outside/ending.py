@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import contextvars
-import functools
 import types
 import warnings
 from typing import Any, NamedTuple
@@ -79,7 +78,11 @@ def _fits_a_plan(state: State, value: Any, seen: set[int]) -> bool:
 def build_stores(state: State) -> stores.Builder:
     """Makes the accesses of the late stores, and returns the builder for what is to follow them."""
     _check_handed_out(state)
-    on_opaque = functools.partial(stores.keep_for_this_call, state)
+
+    def on_opaque(value: object) -> Access:
+        """As an access it is handed on, so that a replay goes on with this very object."""
+        return builder.add(Read.VALUE, [stores.keep_for_this_call(state, value)])
+
     builder = stores.Builder(state, Phase.LATE, [], on_opaque)
     for store in state.late_stores:
         operands = [builder.operand(value) for value in (store.function, *store.args)]

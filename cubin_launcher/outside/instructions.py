@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 import torch
 
+from ..compat import torch_api
 from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Identity, Symbolic, peek, pin
@@ -364,7 +365,9 @@ class Handlers:
 
     def enter(self, frame: types.FrameType, at: Instruction) -> None:
         state, manager = self._state, self._get(frame, at.top - 1)
-        if state.real and id(manager) in state.known:
+        if state.real and state.real.enters_really and torch_api.is_mode(type_of(manager)):
+            self._set(frame, at.top - 1, _Manager(state, manager))
+        elif state.real and id(manager) in state.known:
             method = defined(type_of(manager), "__enter__")
             is_observed = is_a(method, types.FunctionType) and trust.of(method) in trust.OBSERVED
             if not (method is ABSENT or is_observed):

@@ -64,6 +64,9 @@ class RealCalls(Protocol):
     @property
     def is_finishing(self) -> bool: ...
 
+    @property
+    def enters_really(self) -> bool: ...
+
     def call(
         self, function: Any, args: Sequence[object], kwargs: Any, *, is_operator: bool = False
     ) -> Any: ...

@@ -140,7 +140,9 @@ class Inputs:
             (argument,) = read_arguments(native().describe_input(value))
         if call.is_example:
             (argument,) = as_examples([argument], index)
-        check_usable(request.function, [argument], [label])
+        # To say what is wrong with a sparse tensor, say, the check must ask the real one.
+        with suspended() if is_torchs and argument.kind != "tensor" else contextlib.nullcontext():
+            check_usable(request.function, [argument], [label])
         if argument.kind != "tensor":
             return argument
         subject = f"{request.function}(): '{label}'"

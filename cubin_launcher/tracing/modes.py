@@ -38,13 +38,19 @@ class Modes(NamedTuple):
         with contextlib.ExitStack() as stack:
             if self.inference != before.inference:
                 stack.enter_context(torch.inference_mode(self.inference))
-            stack.enter_context(torch.set_grad_enabled(self.grad))
+            stack.callback(_set_grad, torch.is_grad_enabled())
+            _set_grad(self.grad)
             if self.autocast != before.autocast:
                 stack.callback(_set_autocast, before.autocast)
                 _set_autocast(self.autocast)
             if self.device is not None:
                 stack.enter_context(torch_api.on_device(self.device))
             yield
+
+
+def _set_grad(is_enabled: bool) -> None:
+    if torch.is_grad_enabled() != is_enabled:  # The user's TorchFunctionMode would see the call.
+        torch.set_grad_enabled(is_enabled)
 
 
 def _set_autocast(settings: tuple[tuple[bool, torch.dtype], ...]) -> None:

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from triton import Config
 
+from ..compat.triton_api import Autotuner
+from ..lowering.sites import Site
 from ..outside.record import Notes, Record, Registers, Source
 from ..shim.arguments import FlatArgument
 from .modes import Modes
@@ -18,8 +21,9 @@ class Choices(NamedTuple):
     """What a trace chose to really call in one stage. A replay must choose the same."""
 
     records_gradients: bool  # Each operation that autograd would record.
-    takes_locks: bool  # Each use of a lock.
+    enters_really: bool  # Each use of a lock, and the entering and leaving of torch's modes.
     is_finishing: bool  # Everything, since the rest of the call cannot be traced.
+    tuners: frozenset[Autotuner]  # These choose their configs as in eager.
     helpers: set[int]  # These among the Python functions that the stage came to, counted from 0.
 
 
@@ -43,6 +47,7 @@ class Stage:
     spent: tuple[tuple[int, int], ...]  # The inputs that it frees on its way; see spent_inputs.
     tensors: dict[int, Source]  # Each tensor that it hands on, by the order of making.
     twins: list[Source]
+    tuned: dict[Autotuner, Site | Config]  # See Trace.
     place: Any = None  # Where the jit function keeps it.
 
     def is_idle(self) -> bool:

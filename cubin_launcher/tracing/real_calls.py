@@ -22,7 +22,7 @@ from ..symbolic.scope import refuse
 from ..user_code import refusal
 from . import modes
 from .modes import Modes
-from .stages import Cutter, NeedsLocks, Restart
+from .stages import Cutter, NeedsEntering, Restart
 from .tensor import HARMLESS, LAUNCH_DIRECTLY, OPERATIONS
 from .trace import Trace, suspended
 
@@ -34,12 +34,17 @@ class RealCalls:
     def __init__(self, trace: Trace, cutter: Cutter) -> None:
         self._trace, self._state, self.cutter = trace, trace.outside, cutter
         self._skipped_locks: list[int] = []  # For each, how many sites there were before it.
+        self._open_modes = 0  # How many of torch's modes the wrapper has really entered.
         self._guarded_modes: Modes | None = None
         self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
 
     @property
     def is_finishing(self) -> bool:
         return self.cutter.choices.is_finishing
+
+    @property
+    def enters_really(self) -> bool:
+        return self.cutter.choices.enters_really or self.is_finishing
 
     def call(
         self, function: Any, args: Sequence[object], kwargs: _Kwargs, *, is_operator: bool = False
@@ -58,9 +63,13 @@ class RealCalls:
             own = Modes.now(trace.device.index if trace.device_entries else None)
             handlers = torch_api.handlers(trace.function_mode)
         if handlers != cutter.callers_handlers:
+            if not self.enters_really:
+                raise self._needs_entering()
             what = f"{name}() is called under a mode of torch's that the wrapper has entered"
             raise refuse(what, LAUNCH_DIRECTLY)
         self._guard_callers_modes()
+        if name in ("__enter__", "__exit__") and args and torch_api.is_mode(type_of(args[0])):
+            self._open_modes += 1 if name == "__enter__" else -1
 
         callers = cutter.callers_modes._replace(device=None)
         own = own if torch_api.has_cuda() else own._replace(device=None)
@@ -75,9 +84,8 @@ class RealCalls:
 
     def use_lock(self, method: Any, args: Sequence[object], kwargs: _Kwargs) -> object:
         """Skips a lock under which the wrapper only reads, as a call's checks hold the GIL."""
-        choices, skipped = self.cutter.choices, self._skipped_locks
-        is_needed = choices.takes_locks or choices.is_finishing
-        if method.__name__ == "__enter__" and not is_needed:
+        skipped = self._skipped_locks
+        if method.__name__ == "__enter__" and not self.enters_really:
             skipped.append(len(self._trace.sites))
             return True
         if method.__name__ != "__exit__" or not skipped:
@@ -89,9 +97,12 @@ class RealCalls:
 
     def check_no_lock_is_skipped(self) -> None:
         if self._skipped_locks:
-            scope = self._trace.scope
-            scope.refusal = scope.refusal or NeedsLocks("a lock must be really taken")
-            raise scope.refusal
+            raise self._needs_entering()
+
+    def _needs_entering(self) -> Exception:
+        scope = self._trace.scope
+        scope.refusal = scope.refusal or NeedsEntering("a with block must be really entered")
+        return scope.refusal
 
     def _guard_callers_modes(self) -> None:
         """Whether the wrapper has changed a mode depends on what it was."""
@@ -218,7 +229,9 @@ class RealCalls:
 
     def _needs_eager(self, given: Sequence[object], function: object, kwargs: _Kwargs) -> bool:
         known = filter(None, map(self._state.find, logged.leaves(tuple(given))))
-        if self.is_finishing or any(objects.has_own_rules(type_of(each.value)) for each in known):
+        if self.is_finishing or self._open_modes:
+            return True
+        if any(objects.has_own_rules(type_of(each.value)) for each in known):
             return True
         asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
         return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))

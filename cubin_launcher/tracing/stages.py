@@ -17,6 +17,7 @@ import torch
 
 from .. import locks
 from ..compat import torch_api
+from ..compat.triton_api import Autotuner
 from ..errors import TraceError
 from ..outside import boundary, ending, stores
 from ..outside.checklist import Access, Checklist, Findings, Phase, Read, needed
@@ -48,8 +49,16 @@ class NeedsGradients(Restart):
     """A tensor would leave a stage without the history that autograd gives it in eager."""
 
 
-class NeedsLocks(Restart):
-    """The wrapper does more than read while it holds a lock, which a call must then really take."""
+class NeedsEntering(Restart):
+    """A call must really enter a `with` block: one of a lock under which the wrapper does more than
+    read, or one of a mode of torch's under which it makes a real call."""
+
+
+class NeedsConfig(Restart):
+    """The wrapper asks which config a launch has, so that cannot wait until after the trace."""
+
+    tuner: Autotuner
+    stage: int  # That of the launch.
 
 
 class Runner(Protocol):
@@ -305,6 +314,7 @@ class Cutter:
             spent,
             tensors,
             twins,
+            trace.tuned,
         )
         values = tuple(use.value if isinstance(use, Access) else use for use in uses)
         return stage, checklist.take_findings(), sources, values

@@ -144,6 +144,9 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _name in ("pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"):
     for _form in ("", "r", "i"):
         _leave_to_torch(f"__{_form}{_name}__")
+# These never ask a TorchFunctionMode.
+for _name in ("set_", "as_subclass", "new", "new_tensor"):
+    _leave_to_torch(_name)
 
 
 def make_dormant(dtype: torch.dtype = torch.float32) -> TracedTensor:

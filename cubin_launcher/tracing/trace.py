@@ -8,8 +8,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
+from triton import Config
 
 from .. import limits, locks, overrides
+from ..compat.triton_api import Autotuner
 from ..dtypes import DType
 from ..lowering.sites import Candidate, KernelCall, Site
 from ..outside import observer
@@ -52,6 +54,7 @@ class Trace:
         self.wake: Callable[[torch.Tensor], None] | None = None  # Makes a dormant tensor an input.
         self.device_entries = 0  # How many of the wrapper's `with torch.cuda.device(...)` are open.
         self.imitates_autograd = 0  # How many open calls autograd would record in eager.
+        self.tuned_in: dict[Autotuner, int] = {}  # The stage of each one's last recorded launch.
         self._candidate_calls: list[KernelCall] | None = None
         self.begin_stage(request, scope)
 
@@ -61,6 +64,8 @@ class Trace:
         self.inputs: dict[Storage, torch.Tensor] = {}  # The traced tensor of each argument.
         self.made: list[weakref.ref[Any]] = []  # All other traced tensors of this stage.
         self.sites: list[Site] = []
+        # The site of each autotuner's last launch, or its config if there was no choice.
+        self.tuned: dict[Autotuner, Site | Config] = {}
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
         self.observed: set[str] = set()

@@ -3,9 +3,11 @@ CPU, while launches and built-in steps are only recorded."""
 
 import collections
 import contextlib
+import copy
 import ctypes
 import functools
 import gc
+import io
 import itertools
 import logging
 import pickle
@@ -23,6 +25,7 @@ import torch.nn.functional as F
 from fake_driver.tensors import empty, plain_tensors_on_gpu, watched_allocations
 from routes import foreign
 from sample_kernels import note, scaled, sigmoid
+from torch.utils.flop_counter import FlopCounterMode
 
 import cubin_launcher as cl
 
@@ -100,6 +103,7 @@ OPERATORS = {
     "random": lambda x, i: (torch.randn_like(x), F.dropout(x), torch.randint(9, (len(x),))),
     "python's random": lambda x, i: (random.random(), numpy.random.rand(), torch.initial_seed()),
     "from numbers": lambda x, i: torch.tensor([len(x), x.stride(0)]),
+    "from a tensor": lambda x, i: (x.new_tensor([len(x)]), x.new(x.exp()), x[1:].set_(x)),
     "text": lambda x, i: f"{x[0, 0].item():.1f}",
 }
 
@@ -116,6 +120,19 @@ def test_operator_gives_eagers_result(on_gpu, name):
             given = torch.randn(rows, 4), torch.randint(3, (rows,))
             outcomes.append(repr((function(*given), given, torch.rand(1), random.random())))
         assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.to_sparse, lambda x: x.to("meta"), torch._neg_view]
+)
+def test_argument_that_no_plan_can_take_reaches_real_calls(on_gpu, convert):
+    def wrapper(x, unusual):
+        return x.exp(), unusual.shape, unusual.layout, unusual.t() * 2
+
+    jitted = cl.jit(wrapper)
+    for rows in (2, 3, 2):
+        given = torch.ones(1), convert(torch.eye(rows))
+        assert repr(jitted(*given)) == repr(wrapper(*given))
 
 
 def test_number_that_is_read_is_symbolic(on_gpu):
@@ -585,3 +602,85 @@ def test_call_under_vmap_runs_as_plain_python(on_gpu):
     jitted, x = cl.jit(lambda x, _: x[1:].exp()), torch.randn(2, 3)
     assert torch.equal(torch.vmap(jitted, (0, None))(x, x), x[:, 1:].exp())
     assert "torch.func" in jitted.explain()
+
+
+class Noting(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def under_a_function_mode(x):
+    with Noting() as mode:
+        y = x[1:].exp()
+    return y.cos(), mode.names
+
+
+def under_a_flop_counter(x):
+    with FlopCounterMode(display=False) as counter:
+        y = x @ x.t()
+    return y, counter.get_total_flops()
+
+
+def under_a_default_device(x):
+    with contextlib.ExitStack() as stack, torch.device("meta"):
+        stack.enter_context(mode := Noting())
+        y = torch.arange(3), x.exp()
+    return y, torch.arange(2), mode.names
+
+
+def total(items):
+    return torch.stack([item.exp() for item in items]), time.time() > 0
+
+
+def gives_a_generator_to_an_untraceable_helper(x):
+    return total(row.cos() for row in x)
+
+
+def gives_a_map_to_an_untraceable_helper(x):
+    return total(map(torch.sin, x.unbind()))
+
+
+def copies_a_tensor(x):
+    return copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))
+
+
+def seeds_a_generator(x):
+    generator = torch.Generator().manual_seed(len(x))
+    drawn = torch.rand(2, generator=generator)
+    return drawn, total([x]), torch.rand(2, generator=generator)
+
+
+def saves_and_loads(x):
+    torch.save(x, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file).exp()
+
+
+@pytest.mark.filterwarnings("ignore:.*plain Python")
+@pytest.mark.parametrize(
+    "body",
+    [
+        under_a_function_mode,
+        under_a_flop_counter,
+        under_a_default_device,
+        gives_a_generator_to_an_untraceable_helper,
+        gives_a_map_to_an_untraceable_helper,
+        copies_a_tensor,
+        seeds_a_generator,
+        saves_and_loads,
+    ],
+)
+def test_call_that_has_begun_is_finished(driver, body):
+    def wrapper(x, choice):
+        return body(x.exp_()) if choice.item() else None
+
+    jitted = cl.jit(wrapper)
+    with plain_tensors_on_gpu():
+        for choice in map(torch.tensor, (0, 1, 1, 0, 1)):
+            ours, eager = (repr((f(x := torch.ones(3, 2), choice), x)) for f in (jitted, wrapper))
+            assert ours == eager
+    assert not torch.overrides._get_current_function_mode_stack()

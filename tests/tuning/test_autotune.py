@@ -14,6 +14,7 @@ from cubin_launcher.compat import torch_api
 @pytest.fixture(autouse=True)
 def can_tune(driver, monkeypatch):
     monkeypatch.setattr(torch_api, "has_cuda", lambda: True)
+    monkeypatch.setattr(torch_api, "current_device", lambda: None)
     monkeypatch.setattr(torch_api, "on_device", lambda ordinal: contextlib.nullcontext())
 
 
@@ -117,3 +118,40 @@ def test_cache_results_keeps_the_winner_in_the_build_directory(driver, tuned, la
     for _ in range(2):
         launcher(tuned(cache_results=True))(empty(128))
     assert [sent.grid[0] for sent in driver.launches] == [8, 2, 4, 2, 2]
+
+
+@pytest.mark.filterwarnings("error:.*plain Python")
+@pytest.mark.parametrize("configs", [(32,), (16, 64, 32)])
+@pytest.mark.parametrize("has_real_call", [False, True])
+def test_best_config_is_that_of_the_launch(driver, monkeypatch, configs, has_real_call):
+    def launch_in_python(kernel, x, n, *, grid, warmup, **config):
+        by_triton.append(config["BLOCK"])
+
+    def benchmark(run, quantiles):
+        """Triton prefers the smallest block, and this package the largest."""
+        count = len(by_triton)
+        run()
+        return [by_triton.pop() if len(by_triton) > count else driver.launches[-1].grid[0]] * 3
+
+    def wrapper(x):
+        kernel[blocks_for(len(x))](x, len(x))
+        if has_real_call:
+            pause()
+        return kernel.best_config.kwargs["BLOCK"]
+
+    by_triton, pause = [], cl.untraced(lambda: None)
+    kernel = triton.autotune(block_configs(*configs), ["n"], do_bench=benchmark)(increment)
+    monkeypatch.setattr(triton.JITFunction, "run", launch_in_python)
+    jitted, counts = cl.jit(wrapper), []
+    for n in [128, 256] * 4:
+        driver.reset(), by_triton.clear()
+        block = jitted(x := empty(n))
+        assert by_triton + [n // grid for grid in grids_on(driver, x)] == [block]
+        counts.append(jitted.trace_count)
+    assert (
+        not by_triton and counts[-1] == counts[-3] and kernel.best_config.kwargs["BLOCK"] == block
+    )
+    assert "Triton itself tunes increment: " in jitted.explain()
+    has_real_call = False
+    with pytest.raises(cl.TraceError, match="there is no best_config"):
+        cl.jit(wrapper, strict=True)(x)

@@ -21,10 +21,12 @@ from ...outside.state import State
 from ...overrides import Hook
 from ...plan.plan import value_expr
 from ...plan.views import NULL
-from ...shim.objects import plain_scalar
+from ...shim.objects import ABSENT, plain_scalar
 from ...symbolic.numbers import Symbolic, peek, pin
 from ...symbolic.scope import refuse
 from ...tuning import policy
+from ...user_code import refusal
+from ..stages import NeedsConfig
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
 
@@ -112,20 +114,30 @@ def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> o
     """Records every candidate now, while the wrapper's closures hold this launch's values."""
     trace = current_trace()
     if _is_for_triton(tuner):
+        trace.tuned_in.pop(tuner, None)
         return trace.real.call(Autotuner.run, (tuner, *args), kwargs)
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
-    configs = triton_api.pruned_configs(tuner, named, kwargs)
-    if len(tuner.configs) > 1:  # A subclass may have loaded a config that is not on the list.
-        loaded = tuner.cache.get(kernel_arguments.map(peek, key))
-        configs += [loaded] if loaded is not None and loaded not in tuner.configs else []
 
     def launch(config: Config) -> object:
         if config.pre_hook is not None:
             config.pre_hook({**named, **kwargs, **config.all_kwargs()})
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
+    if trace.real and tuner in trace.real.cutter.choices.tuners:
+        trace.tuned_in.pop(tuner, None)
+        if (config := _tritons_choice(trace.outside, tuner, key)) is ABSENT:
+            return trace.real.call(Autotuner.run, (tuner, *args), kwargs)
+        attributes.assign(trace.outside, tuner, "best_config", config)
+        return launch(config)
+
+    configs = triton_api.pruned_configs(tuner, named, kwargs)
+    if len(tuner.configs) > 1:  # A subclass may have loaded a config that is not on the list.
+        loaded = tuner.cache.get(kernel_arguments.map(peek, key))
+        configs += [loaded] if loaded is not None and loaded not in tuner.configs else []
+    trace.tuned_in[tuner] = trace.outside.stage
     if len(configs) == 1:
+        trace.tuned[tuner] = configs[0]
         return launch(configs[0])
     candidates = []
     for config in configs:
@@ -133,8 +145,17 @@ def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> o
             launch(config)
         candidates.append(Candidate(calls, config))
     arguments = {k: _recorded(v) for k, v in (named | kwargs).items() if k in tuner.arg_names}
-    trace.add_site(Site(candidates, tuner, key, arguments))
+    trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
+    trace.add_site(site)
     return _NotCompiledYet()
+
+
+def _tritons_choice(state: State, tuner: Autotuner, key: tuple[object, ...]) -> Any:
+    """Returns the config that Triton would launch, or ABSENT if it would tune first."""
+    state.adopt(tuner)
+    has_one = len(tuner.configs) == 1
+    holder = state.find(attributes.load(state, tuner, "configs" if has_one else "cache"))
+    return contents.entry(state, holder, 0 if has_one else key)  # type: ignore[arg-type]
 
 
 def _refusing(what: str) -> Callable[..., NoReturn]:
@@ -145,10 +166,15 @@ def _refusing(what: str) -> Callable[..., NoReturn]:
 
 
 def _read_tuner(tuner: Autotuner, name: str) -> object:
-    real = current_trace().real
-    if name == "best_config" and not (real and real.is_finishing):
+    trace = current_trace()
+    if name == "best_config" and not trace.real:
         what = "configs are chosen after the trace, so there is no best_config"
         raise refuse(what, LAUNCH_DIRECTLY)
+    if name == "best_config" and tuner in trace.tuned_in and not trace.real.is_finishing:
+        error = NeedsConfig(*refusal("the wrapper reads its best_config", "").args)
+        error.tuner, error.stage = tuner, trace.tuned_in[tuner]
+        trace.scope.refusal = trace.scope.refusal or error
+        raise trace.scope.refusal
     return object.__getattribute__(tuner, name)
 
 
