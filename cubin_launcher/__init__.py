@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .integrations.torch.custom_operator import to_torch
     from .library.build.library import Library
     from .library.loaded import load
+    from .patching.patch import patch
     from .shim.streams import stream
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "load_kernel",
     "load_onnx",
+    "patch",
     "set_build_dir",
     "stream",
     "to_jax",
@@ -55,6 +57,7 @@ _MODULES = {
     "load": ".library.loaded",
     "load_kernel": ".callables.cuda_kernel",
     "load_onnx": ".integrations.onnx.session",
+    "patch": ".patching.patch",
     "stream": ".shim.streams",
     "to_jax": ".integrations.jax.function",
     "to_tensorrt": ".integrations.tensorrt.plugin",

@@ -8,6 +8,7 @@ MAX_GUARDS = 50_000  # This counts the guards of one plan.
 MAX_EXPRESSION_DEPTH = 50_000
 MAX_PLANS = 4096  # This counts the plans of one function, and also the variants of one step.
 MAX_PATHS = 64  # This counts the traces of one function that have real calls.
+MAX_RETRACES = 32  # This counts the traces of a patched function that one value has caused.
 MAX_FILE_BYTES = 2**30
 
 

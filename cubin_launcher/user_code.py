@@ -29,5 +29,17 @@ def user_depth() -> int:
     return 1 + len([*itertools.takewhile(is_library, modules)])
 
 
+def describe_error(error: BaseException) -> str:
+    """Returns the last of the user's lines that an exception has passed, its class and its text."""
+    if isinstance(error, TraceError):
+        return str(error)
+    lines = [
+        f"{frame.f_code.co_filename}:{line}: "
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(frame.f_globals.get("__name__"))
+    ]
+    return f"{''.join(lines[-1:])}{type(error).__name__}: {error}"
+
+
 def refusal(what: str, remedy: str) -> TraceError:
     return TraceError(f"{user_line()}: {what}; {remedy}")

@@ -40,6 +40,16 @@ PyObject* Guarded(Body body) noexcept {
   return nullptr;
 }
 
+// Returns the exception that is set, and clears it.
+inline Ref TakeError() {
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(error, Ref(traceback));
+  Py_DECREF(type);
+  return Ref(error);
+}
+
 }  // namespace cubin_launcher::python
 
 #endif  // CUBIN_LAUNCHER_PYTHON_CALLBACKS_H_

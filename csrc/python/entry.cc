@@ -22,12 +22,8 @@ class Gil {
 };
 
 [[noreturn]] void RethrowAsFfiError() {
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  const Ref owned[] = {Ref(type), Ref(value)};
-  Py_XDECREF(traceback);
-  const Ref answer = Invoke(CUBIN_LAUNCHER_CALLBACK("describe_error"), value);
+  const Ref error = TakeError();
+  const Ref answer = Invoke(CUBIN_LAUNCHER_CALLBACK("describe_error"), error);
   Throw(AsText(ItemsOf(answer)[0]).data(), AsText(ItemsOf(answer)[1]));
 }
 
@@ -115,12 +111,14 @@ PyObject* CallJitEntry(PyObject* entry, PyObject* const* arguments, size_t count
                        PyObject* keywords) {
   EntryState& state = StateOf(entry);
   if (tracing) return PyObject_Vectorcall(state.on_trace, arguments, count, keywords);
-  return Guarded([&] {
-    if (Ref result =
-            state.jit->Call({arguments, static_cast<size_t>(PyVectorcall_NARGS(count)), keywords}))
-      return result;
+  const Given given{arguments, static_cast<size_t>(PyVectorcall_NARGS(count)), keywords};
+  bool has_begun = false;
+  PyObject* result = Guarded([&] {
+    if (Ref made = state.jit->Call(given, has_begun)) return made;
+    has_begun = true;
     return Ref(PyObject_Vectorcall(state.on_jax, arguments, count, keywords));
   });
+  return result != nullptr || has_begun ? result : state.jit->Recover(given);
 }
 
 PyObject* UseChecklists(PyObject* entry, PyObject* arguments) {
@@ -153,6 +151,16 @@ PyObject* RunStage(PyObject* entry, PyObject* const* arguments, Py_ssize_t count
 PyObject* StayPlain(PyObject* entry, PyObject*) {
   StateOf(entry).jit->StayPlain();
   Py_RETURN_NONE;
+}
+
+PyObject* CallPlainAfterErrors(PyObject* entry, PyObject* on_error) {
+  StateOf(entry).jit->CallPlainAfterErrors(on_error);
+  Py_RETURN_NONE;
+}
+
+PyObject* GetCounts(PyObject* entry, PyObject*) {
+  const Counts& counts = StateOf(entry).jit->counts();
+  return Py_BuildValue("(KKK)", counts.calls, counts.plain_calls, counts.real_calls);
 }
 
 template <Mode kMode>
@@ -306,6 +314,9 @@ Ref MakeEntryType() {
        "Takes a wrapper, its list of checklists, what serves misses from Python, and whether it is "
        "strict."},
       {"stay_plain", StayPlain, METH_NOARGS, "Has each later miss call the wrapper itself."},
+      {"call_plain_after_errors", CallPlainAfterErrors, METH_O,
+       "Has an error about the arguments go to this callable, and the wrapper itself be called."},
+      {"counts", GetCounts, METH_NOARGS, "The numbers of calls, plain calls and real calls."},
       FastMethod("run_first_stage", RunStage<true>,
                  "Takes an answer to a miss, an anchor or None, and the call's arguments."),
       FastMethod("run_later_stage", RunStage<false>, "The same, without the call's arguments."),

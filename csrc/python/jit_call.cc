@@ -66,7 +66,8 @@ const Spelling& JitCaller::spelling() const {
 
 // Py_VISIT fixes the names `visit` and `arg`.
 int JitCaller::Traverse(visitproc visit, void* arg) const {
-  for (const Ref* held : {&spelling_.defaults, &wrapper_, &checklists_, &on_miss_, &defaults_}) {
+  for (const Ref* held :
+       {&spelling_.defaults, &wrapper_, &checklists_, &on_miss_, &on_error_, &defaults_}) {
     Py_VISIT(held->get());
   }
   return 0;
@@ -87,6 +88,7 @@ int JitCaller::Traverse(visitproc visit, void* arg) const {
   size_t index;
   const Plan* plan = checklist.plans().Find(frame, &index);
   if (plan == nullptr) return {};
+  passage.has_begun = true;
   if (checklist.sequels() == nullptr) [[likely]] {
     return checklist.stores() ? host.ExecuteWithStores(*plan, checklist, found)
                               : host.Execute(*plan);
@@ -123,7 +125,8 @@ Ref JitCaller::RunForTrace(PyObject* answer, PyObject* anchor, const Given* give
   frame.call.uses_graphs = uses_graphs_;
   ArgumentReader reader(spelling(), frame.call);
   if (given != nullptr) reader.Read(given->arguments, given->positional, given->keywords);
-  Passage passage;
+  bool has_begun;
+  Passage passage(has_begun);
   passage.is_for_trace = true;
   const Ref result = RunAnswer(answer, reader, frame, passage, anchor);
   return Ref(PyTuple_Pack(2, result.get(), ItemsOf(passage.Describe())[0]));
@@ -139,7 +142,8 @@ Ref JitCaller::RunForTrace(PyObject* answer, PyObject* anchor, const Given* give
   return frame.choices.Remembered(list, frame.call);
 }
 
-Ref JitCaller::Call(const Given& given) {
+Ref JitCaller::Call(const Given& given, bool& has_begun) {
+  ++counts_.calls;
   FrameLease lease;
   Frame& frame = *lease;
   frame.call.uses_graphs = uses_graphs_;
@@ -150,7 +154,7 @@ Ref JitCaller::Call(const Given& given) {
   const bool has_sizes = reader->HasDescribedAll();
   uint32_t& remembered = count > 1 && has_sizes ? Remembered(frame) : latest_;
   const size_t first = remembered < count ? remembered : latest_;
-  Passage passage;
+  Passage passage(has_begun);
   for (size_t tried = 0; tried < count; ++tried) {
     const size_t index = first + tried < count ? first + tried : first + tried - count;
     Checklist& checklist = ChecklistOf(PyList_GET_ITEM(checklists_.get(), index));
@@ -169,9 +173,19 @@ Ref JitCaller::Call(const Given& given) {
     reader.emplace(spelling(), frame.call).Read(given.arguments, given.positional, given.keywords);
   }
   if (stays_plain_ && reader->HasOnlyTorchTensors() && !StreamOverride()) {
+    has_begun = true;
+    ++counts_.plain_calls;
     return Ref(PyObject_Vectorcall(wrapper_, given.arguments, given.positional, given.keywords));
   }
   return Miss(frame, given, passage, Py_None);
+}
+
+[[gnu::noinline]] PyObject* JitCaller::Recover(const Given& given) {
+  if (on_error_ == nullptr || !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  return Guarded([&] {
+    Invoke(on_error_, TakeError());
+    return Ref(PyObject_Vectorcall(wrapper_, given.arguments, given.positional, given.keywords));
+  });
 }
 
 // Takes the result of a stage, and runs the rest of the call.
@@ -180,6 +194,7 @@ Ref JitCaller::Call(const Given& given) {
   Frame& frame = *lease;
   frame.call.uses_graphs = uses_graphs_;
   while (passage.last().checklists != Py_None) {
+    ++counts_.real_calls;
     passage.MakeRealCall(std::move(result));
     if ((result = RunNextStage(frame, passage, nullptr)) != nullptr) continue;
     const Ref tried(PyList_New(0));
@@ -251,6 +266,7 @@ Ref JitCaller::RunNextStage(Frame& frame, Passage& passage, PyObject* tried) {
   const Device* device = frame.call.device;
   const size_t named = given.keywords ? PyTuple_GET_SIZE(given.keywords) : 0;
   const Ref record = passage.Describe();
+  passage.has_begun = true;
   const Py_ssize_t first_count = PyList_GET_SIZE(checklists_.get());
   Ref answer = Invoke(on_miss_, DescribeArguments(std::span(frame.call.arguments).first(count)),
                       device ? FromInt(device->ordinal) : Ref::Borrow(Py_None),

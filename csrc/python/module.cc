@@ -174,6 +174,10 @@ PyObject* CallThroughEntry(PyObject*, PyObject* type) {
   Py_RETURN_NONE;
 }
 
+// Returns what binds a callable to an instance, as a function in a class does, with no Python
+// frame.
+PyObject* AsMethod(PyObject*, PyObject* callable) { return PyInstanceMethod_New(callable); }
+
 template <void (*kAction)()>
 PyObject* Do(PyObject*, PyObject*) {
   kAction();
@@ -183,6 +187,7 @@ PyObject* Do(PyObject*, PyObject*) {
 PyMethodDef module_methods[] = {
     {"set_callbacks", SetCallbacks, METH_O, nullptr},
     {"call_through_entry", CallThroughEntry, METH_O, nullptr},
+    {"as_method", AsMethod, METH_O, nullptr},
     {"swap_tracing", SwapTracing, METH_O, nullptr},
     {"swap_stream", SwapStream, METH_O, nullptr},
     {"describe_device", DescribeDevice, METH_O, nullptr},

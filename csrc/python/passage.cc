@@ -42,13 +42,8 @@ void Passage::MakeRealCall(Ref call) {
     Append(Ref(result));
     return Append(Ref::Borrow(Py_None));
   }
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
-  PyErr_NormalizeException(&type, &error, &traceback);
-  if (traceback != nullptr) PyException_SetTraceback(error, Ref(traceback));
-  Py_DECREF(type);
   Append(Ref::Borrow(Py_None));
-  Append(Ref(error));
+  Append(TakeError());
 }
 
 Ref Passage::Describe() {

@@ -31,6 +31,8 @@ struct Sequel {
 
 class Passage {
  public:
+  explicit Passage(bool& has_begun) : has_begun(has_begun) {}
+
   // Returns a register's value, or null if it has been released.
   PyObject* At(size_t index) const {
     return index < values_.size() ? values_[index].get() : nullptr;
@@ -56,6 +58,7 @@ class Passage {
 
   // One of the call's tensors. A stage that has none of its own takes its device and stream.
   Ref anchor;
+  bool& has_begun;            // It is set before anything of the call's happens.
   bool is_for_trace = false;  // Python then has the registers, and releases them itself.
 
  private:

@@ -176,7 +176,8 @@ Ref TorchView(PyObject* base, const Layout& layout, int64_t byte_offset, bool is
         (bytes > 0 && static_cast<size_t>(start) + bytes > source.storage().nbytes())) {
       return Ref();
     }
-    if (!is_detached && !source.is_inference() && !source.requires_grad() &&
+    if (!is_detached && !source.is_inference() &&
+        !(source.requires_grad() && c10::GradMode::is_enabled()) &&
         source.dtype() == TypeOf(layout)) {
       return Ref(THPVariable_Wrap(TrackedView(base, layout, start / item_bytes)));
     }

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 import triton
@@ -20,13 +20,17 @@ from ..pickling import Reduced, public
 from ..shim.ffi_functions import as_ffi
 from ..tracing.hooks.kernel_hooks import is_interpreted
 from .jit_plans import JitPlans
+from .lessons import Counts
 from .module import JitModule, jit_module
 from .native_callable import NativeCallable, check_graphs
+from .options import DEFAULTS, MODE_VARIABLE, Options, jit_mode
+from .verification import verified
 
 if TYPE_CHECKING:
     from ..shim.extension import Entry
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_VERIFY = f"{MODE_VARIABLE}=verify"
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -40,19 +44,22 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
     """
 
     def __new__(
-        cls, wrapper: object, graphs: bool = False, strict: bool = False
+        cls, wrapper: object, options: Options = DEFAULTS, name: str = ""
     ) -> Function[_P, _R]:
         is_method = _takes_self(wrapper)
-        if triton.knobs.runtime.interpret:
-            return super().__new__(_InterpretedMethod if is_method else _Interpreted)
+        if _switch() is not None:
+            return super().__new__(_SwitchedMethod if is_method else _Switched)
         return super().__new__(_Method if is_method else cls)
 
     def __init__(
-        self, wrapper: Callable[_P, _R], graphs: bool = False, strict: bool = False
+        self, wrapper: Callable[_P, _R], options: Options = DEFAULTS, name: str = ""
     ) -> None:
         functools.update_wrapper(self, wrapper, updated=())
-        self._wrapper, self._graphs, self._strict = wrapper, graphs, strict
-        self._plan_cache = JitPlans(*names_of(wrapper), wrapper, strict)
+        self._wrapper, self._options, self._graphs = wrapper, options, options.graphs
+        own_name, names = names_of(wrapper)
+        self._plan_cache = JitPlans(
+            name or own_name, names, wrapper, options, _Jit(options, _switch())
+        )
 
     if TYPE_CHECKING:  # At run time, update_wrapper and NativeCallable provide these.
         __name__: str
@@ -72,7 +79,7 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
             keywords,
             defaults,
             sees_requires_grad=True,
-            on_jax=self._call_on_jax_arrays,
+            on_jax=self._wrapper if self._options.is_lenient else self._call_on_jax_arrays,
             graphs=self._graphs,
         )
         self._plan_cache.attach(entry)
@@ -97,9 +104,16 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
         variants = self._plan_cache.compile(arch, *described)
         return [launch.cubin for variant in variants for launch in variant.launches]
 
+    def _counts(self) -> Counts:
+        lessons, entry = self._plan_cache.lessons, vars(self).get("_entry")
+        calls, plain, real = entry.counts() if entry else (0, 0, 0)
+        return Counts(
+            calls, plain + lessons.plain_calls, self.trace_count, real + lessons.real_calls
+        )
+
     def _for(self, wrapper: Callable[_P, _R]) -> Function[_P, _R]:
         """Returns a jit function with the same options and no plans."""
-        return Function(wrapper, self._graphs, self._strict)
+        return Function(wrapper, self._options)
 
     def __copy__(self, memo: object = None) -> Function[_P, _R]:
         return self._for(self._wrapper)
@@ -119,7 +133,7 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
             return own.name if own.name == wrapper.__qualname__ else own.__reduce__()
         found = pickling.find(wrapper, wrapper)
         is_shadowed = found is not None and found.name != wrapper.__qualname__
-        options = {"graphs": self._graphs} | ({"strict": True} if self._strict else {})
+        options = {"graphs": self._graphs} | ({"strict": True} if self._options.strict else {})
         return functools.partial(jit, **options), (found if is_shadowed else wrapper,)
 
     def explain(self) -> str:
@@ -166,25 +180,55 @@ class _Method(Function[_P, _R]):
         return self if instance is None else _BoundMethod(self, instance)
 
 
-class _Interpreted(Function[_P, _R]):
-    """A jit function made under TRITON_INTERPRET, where kernels run as Python."""
+class _Switched(Function[_P, _R]):
+    """A jit function whose calls an environment variable has sent through Python."""
+
+    def __init__(
+        self, wrapper: Callable[_P, _R], options: Options = DEFAULTS, name: str = ""
+    ) -> None:
+        super().__init__(wrapper, options, name)
+        self._switch = _switch()
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return self._wrapper(*args, **kwargs)
+        if self._switch != _VERIFY or torch.compiler.is_dynamo_compiling():
+            return self._wrapper(*args, **kwargs)
+        return verified(self._plan_cache.name, self._wrapper, self._entry, args, kwargs)
 
     @locks.cached_property
     def _entry(self) -> Entry:
-        return self._make_entry()  # Only .compile and .ffi use the entry; calls do not.
+        return self._make_entry()  # The class's calls must not go straight to it.
 
     def explain(self) -> str:
+        if self._switch == _VERIFY:
+            return super().explain()
         return (
-            f"{names_of(self)[0]}: TRITON_INTERPRET was set when it was made, so each call runs "
+            f"{self._plan_cache.name}: {self._switch} was set when it was made, so each call runs "
             "the plain wrapper and nothing is traced"
         )
 
 
-class _InterpretedMethod(_Interpreted[_P, _R], _Method[_P, _R]):
+class _SwitchedMethod(_Switched[_P, _R], _Method[_P, _R]):
     pass
+
+
+class _Jit(NamedTuple):
+    options: Options
+    switch: str | None  # It keeps apart the nodes that were made under different ones.
+
+    def __call__(self, wrapper: Callable[..., object], name: str, /) -> Function[..., object]:
+        return Function(wrapper, self.options, name)
+
+
+def _switch() -> str | None:
+    """Returns the setting, if there is one, that changes how new jit functions are called."""
+    if triton.knobs.runtime.interpret:
+        return "TRITON_INTERPRET"
+    return None if (mode := jit_mode()) == "on" else f"{MODE_VARIABLE}={mode}"
+
+
+def plain_because() -> str | None:
+    """Returns the setting, if there is one, under which new jit functions never trace."""
+    return None if (switch := _switch()) == _VERIFY else switch
 
 
 @overload
@@ -221,8 +265,9 @@ def function_of(wrapper: Any, graphs: bool = False, strict: bool = False) -> Fun
     check_wrapper("jit", wrapper)
     wrapper = wrapper._entry if isinstance(wrapper, JitModule) else wrapper
     if isinstance(wrapper, Function):
-        return Function(wrapper._wrapper, graphs or wrapper._graphs, strict or wrapper._strict)
-    return Function(wrapper, graphs, strict)
+        graphs, strict = graphs or wrapper._graphs, strict or wrapper._options.strict
+        wrapper = wrapper._wrapper
+    return Function(wrapper, Options(graphs, strict))
 
 
 def check_wrapper(function: str, wrapper: object) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import locks
+import torch
+
+from .. import limits, locks
 from ..compat import torch_api, torch_compiler
 from ..outside.checklist import Checklist, Findings
 from ..plan import encoding
@@ -23,10 +25,14 @@ from ..tracing.passage import Passage, Stage
 from ..tracing.planning import Traced
 from ..tracing.trace import tracing_lock
 from ..tracing.tracer import Finished, record, record_call
+from .autograd_nodes import Jit
+from .lenient_call import LenientCall
+from .lessons import Lessons, reason_of
+from .options import Options
 from .plan_cache import Found, Mismatch, PlanCache, broken_guard, variants_for
 from .plan_index import PlanIndex
 from .stage_tree import Branch, Group, Place, Sequel
-from .staged_call import Given, Lessons, StagedCall
+from .staged_call import Given, StagedCall
 
 if TYPE_CHECKING:
     from ..shim import extension
@@ -56,13 +62,21 @@ class JitPlans(PlanCache):
     """What it inherits serves `.ffi`, whose callers have no Python in which to make checks."""
 
     def __init__(
-        self, name: str, names: Sequence[str], wrapper: Callable[..., object], is_strict: bool
+        self,
+        name: str,
+        names: Sequence[str],
+        wrapper: Callable[..., object],
+        options: Options,
+        jit: Jit,
     ) -> None:
+        """`jit` makes the functions of the autograd nodes that the wrapper calls."""
         super().__init__(name, names, functools.partial(record, wrapper), traces=True)
-        self.name, self.wrapper, self.lessons, self._is_strict = name, wrapper, Lessons(), is_strict
+        self.name, self.wrapper, self.lessons, self.jit = name, wrapper, Lessons(), jit
+        self._options = options
         self._root = Branch()
         self._history: dict[Hashable, object] = {}
         self._has_spent_plans = False
+        self._keeps_retracing: str | None = None  # Why a patched function is to stop that.
         self._follows: dict[int, int | None] = {}  # By position, that of a stage's predecessor.
         self._further_stages = 0  # Those that a trace has filed after its first.
 
@@ -73,11 +87,29 @@ class JitPlans(PlanCache):
     def attach(self, entry: "extension.Entry") -> None:
         serve = functools.partial(self._serve_python, entry)
         hidden = torch_compiler.hidden_from_dynamo(serve)
-        entry.use_checklists(self.wrapper, self._root.native, hidden, self._is_strict)
+        entry.use_checklists(self.wrapper, self._root.native, hidden, self._options.strict)
+        if self._options.is_lenient:
+            entry.call_plain_after_errors(self._note_refusal)
 
     def explain(self) -> str:
         notes = [f"{self.name}: {note}" for note in self.lessons.notes]
-        return "\n".join([*notes, super().explain()] if self.recordings or not notes else notes)
+        own = [*notes, super().explain()] if self.recordings or not notes else notes
+        return "\n".join([*own, *(each.explain() for each in [*self.lessons.node_functions])])
+
+    def _note_refusal(self, error: Exception) -> None:
+        self._note_plain(reason_of(error).removeprefix(f"{self.name}(): "))
+
+    def _note_plain(self, reason: str) -> None:
+        self.lessons.plain_calls += 1
+        self.lessons.notes[f"a call ran as plain Python: {reason}"] = None
+
+    def _count_cause(self, cause: Mismatch) -> None:
+        if not self._options.is_lenient:
+            return super()._count_cause(cause)
+        self._causes[cause.value] += 1
+        if self._causes[cause.value] >= limits.MAX_RETRACES:
+            self._keeps_retracing = cause.text
+        return None
 
     def _heading(self, position: int) -> str:
         before = self._follows.get(position)
@@ -121,23 +153,41 @@ class JitPlans(PlanCache):
         """JitCaller::Miss in the shim says what these are, and what the answer is."""
         taken = [(stage, read_arguments(inputs)) for stage, inputs in record[1]]
         own = taken[0][1][: len(described)] if taken else read_arguments(described)
-        arguments, labels = self._checked(own)
-        device = devices.real_device(ordinal)
-        request = Request(self._name, arguments, labels, device, stream, facts)
         call = PythonCall(owners, is_torch, history=self._history)
         positional = len(values) - len(keywords)
         given = Given(values[:positional], dict(zip(keywords, values[positional:], strict=True)))
+        is_lenient, can_stage = self._options.is_lenient, is_torch and not has_own_stream
+        if is_lenient and not taken and (reason := _why_plain(can_stage, anchor, owners)):
+            self._note_plain(reason)
+            return (self.wrapper(*given.args, **given.kwargs),)
         staged = None
-        if is_torch and not (self._is_strict or has_own_stream):
-            staged = StagedCall(self, entry, given, anchor, Passage(record[0], taken))
-        if tried is None:
-            served = self._find_or_trace_call(request, call, staged)
-        else:
-            assert staged is not None
-            served = self._find_or_trace_later(request, call, staged, dict(tried))
-        if not isinstance(served, _Served):
-            return (served.result if served else self.wrapper(*given.args, **given.kwargs),)
-        return self._answer(served.found.position, served.group, served.findings)
+        if can_stage and not self._options.strict:
+            kind = LenientCall if is_lenient else StagedCall
+            staged = kind(self, entry, given, anchor, Passage(record[0], taken))
+        if staged and self._keeps_retracing:
+            staged.stay_plain(f"it keeps being traced: {self._keeps_retracing}")
+
+        served: _Served | Traced | Finished | None
+        request: Any = None  # A call that cannot be described has run no stage, and needs none.
+        try:
+            arguments, labels = self._checked(own)
+            device = devices.real_device(ordinal)
+            request = Request(self._name, arguments, labels, device, stream, facts)
+            if staged is None or tried is None:
+                served = self._find_or_trace_call(request, call, staged)
+            else:
+                served = self._find_or_trace_later(request, call, staged, dict(tried))
+            if isinstance(served, _Served):
+                return self._answer(served.found.position, served.group, served.findings)
+        except Exception as error:
+            if not (isinstance(staged, LenientCall) and staged.may_retry()):
+                raise
+            staged.give_up(error)
+            served = None
+        assert staged is not None
+        if served is None and staged.passage.taken:
+            served = staged.trace(request, call)
+        return (served.result if isinstance(served, Finished) else staged.call_plain(),)
 
     def _answer(self, position: int, group: Group, findings: Findings) -> tuple[object, ...]:
         with self._lock:
@@ -340,6 +390,15 @@ class JitPlans(PlanCache):
                         )
                     break
         return self._with_variants(position, request)
+
+
+def _why_plain(can_stage: bool, anchor: object, owners: Sequence[object]) -> str | None:
+    """Returns why a patched function is not even to trace this call."""
+    if torch.compiler.is_compiling():
+        return "torch is compiling"
+    if anchor is None and any(isinstance(owner, torch.Tensor) for owner in owners):
+        return "none of its tensors is a dense one on a GPU"
+    return None if can_stage else "its arrays or its stream are not torch's"
 
 
 def _is_usable(argument: FlatArgument, request: Request) -> bool:

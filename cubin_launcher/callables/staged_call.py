@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from .. import limits
-from ..compat import torch_api
-from ..compat.triton_api import Autotuner
+from ..compat import torch_autograd
+from ..compat.torch_autograd import Methods
 from ..errors import TraceError
 from ..lowering.sites import Site
 from ..outside.checklist import Findings
+from ..outside.kinds import is_a
 from ..shim.request import Request
 from ..symbolic.expr import Values
 from ..tracing.inputs import PythonCall
 from ..tracing.passage import Choices, Passage, Stage
 from ..tracing.planning import Traced
 from ..tracing.stages import NeedsConfig, NeedsEntering, NeedsGradients
+from ..tracing.trace import suspended
 from ..tracing.tracer import Abandoned, Finished, record_stages
 from ..user_code import user_depth
+from .autograd_nodes import Jit, node_for
+from .lessons import Lessons, reason_of
 from .plan_cache import variants_for
 
 if TYPE_CHECKING:
@@ -35,24 +39,13 @@ if TYPE_CHECKING:
 _MAX_DECORATORS = 100
 
 
-@dataclass
-class Lessons:
-    """What a jit function's traces have found out about what cannot be traced."""
-
-    helpers: weakref.WeakSet[types.FunctionType] = field(default_factory=weakref.WeakSet)
-    tuners: frozenset[Autotuner] = frozenset()  # Those whose best_config is read.
-    records_gradients: bool = False
-    path_count: int = 0
-    is_plain: bool = False
-    notes: dict[str, None] = field(default_factory=dict)  # For explain().
-
-
 class Keeper(Protocol):
     """The function's plans."""
 
     name: str
     wrapper: Callable[..., object]
     lessons: Lessons
+    jit: Jit
 
     def file_stage(self, stage: Stage, after: Stage | None, is_first_new: bool) -> Stage: ...
 
@@ -67,12 +60,15 @@ class Given(NamedTuple):
 
 
 class StagedCall:
+    _warns = True
+
     def __init__(
         self, plans: Keeper, entry: Entry, given: Given, anchor: object, passage: Passage
     ) -> None:
         self.passage, self.anchor = passage, anchor
         self._plans, self._lessons, self._entry, self._given = plans, plans.lessons, entry, given
         self._marked: set[object] = set()  # The helpers that this call's traces have marked.
+        self.undo: Sequence[Callable[[], object]] = ()
         self._stream = 0
         self._own_functions = {*_functions_of(plans.wrapper)}
         self._enters_really = self._is_finishing = self._has_filed = self._is_counted = False
@@ -82,13 +78,13 @@ class StagedCall:
         """Returns the plan of a call that has one stage, or the result of one that has run. None
         says that nothing has happened, and that the wrapper itself is to be called."""
         self._stream = request.stream
-        if torch_api.is_in_transform() and not self.passage.taken:
-            self._lessons.notes["under a transform of torch.func, it runs as plain Python"] = None
+        if not self.passage.taken and (where := self._where_python_is_needed()):
+            self._lessons.notes[f"{where}, it runs as plain Python"] = None
             return None
         if self._lessons.path_count >= limits.MAX_PATHS:
-            self._stay_plain(f"it has gone {limits.MAX_PATHS} ways through its real calls")
+            self.stay_plain(f"it has gone {limits.MAX_PATHS} ways through its real calls")
         while True:
-            if self._lessons.is_plain:
+            if self._must_be_plain():
                 if not self.passage.taken:
                     return None
                 self._finish_really()
@@ -96,32 +92,51 @@ class StagedCall:
                 outcome = record_stages(self._plans.wrapper, request, call, self)
             except Abandoned as abandoned:
                 self._learn_from(abandoned)
+                # Its frames refer back to it, and hold tensors that must not wait for a collection.
+                abandoned.error.__traceback__ = abandoned.error.__context__ = None
                 continue
             if isinstance(outcome, Finished):
                 self._count_path()
             return outcome
 
+    def call_plain(self) -> object:
+        self._lessons.plain_calls += 1
+        return self._plans.wrapper(*self._given.args, **self._given.kwargs)
+
+    def may_retry(self) -> bool:
+        return False
+
+    def _must_be_plain(self) -> bool:
+        return self._lessons.is_plain
+
+    def _where_python_is_needed(self) -> str | None:
+        if torch_autograd.is_in_transform():
+            return "under a transform of torch.func"
+        is_nodes = any(is_a(first, torch_autograd.Context) for first in self._given.args[:1])
+        return "for a double backward" if is_nodes and torch.is_grad_enabled() else None
+
     def _learn_from(self, abandoned: Abandoned) -> None:
         error, helper, lessons = abandoned.error, abandoned.helper, self._lessons
         if isinstance(error, NeedsGradients) and not self._has_recorded_gradients:
             lessons.records_gradients = True
-            lessons.notes["what autograd records is really called"] = None
         elif isinstance(error, NeedsEntering) and not self._enters_really:
             self._enters_really = True  # Only in this call: it may just be filling a cache.
         elif isinstance(error, NeedsConfig):
             lessons.tuners |= {error.tuner}
             name = error.tuner.base_fn.__name__
-            lessons.notes[f"Triton itself tunes {name}: {_reason(error)}"] = None
+            lessons.notes[f"Triton itself tunes {name}: {reason_of(error)}"] = None
             if error.stage < abandoned.stage:
                 self._finish_really()
         elif self._is_finishing:
             raise TraceError(*error.args) from None
         elif helper is None or helper.function in self._marked or isinstance(error, NeedsGradients):
-            self._stay_plain(_reason(error))
+            self.stay_plain(reason_of(error))
         else:
             lessons.helpers.add(helper.function)
             self._marked.add(helper.function)
-            lessons.notes[f"{helper.function.__name__}() is really called: {_reason(error)}"] = None
+            lessons.notes[f"{helper.function.__name__}() is really called: {reason_of(error)}"] = (
+                None
+            )
             if helper.stage < abandoned.stage:  # Part of it has run, and cannot run again.
                 self._finish_really()
 
@@ -135,13 +150,14 @@ class StagedCall:
             request = replace(stage.traced.request, arguments=arguments, stream=self._stream)
             _set_best_configs(stage, request)
 
-    def _stay_plain(self, reason: str) -> None:
+    def stay_plain(self, reason: str) -> None:
         if not self._lessons.is_plain:
             self._lessons.is_plain = True
             self._entry.stay_plain()
             note = f"a call that no plan serves runs as plain Python: {reason}"
             self._lessons.notes[note] = None
-            warnings.warn(f"{self._plans.name}: {note}", stacklevel=user_depth())
+            if self._warns:
+                warnings.warn(f"{self._plans.name}: {note}", stacklevel=user_depth())
 
     def _count_path(self) -> None:
         self._lessons.path_count += not (self._is_counted or self._is_finishing)
@@ -158,6 +174,12 @@ class StagedCall:
     def is_wrapper(self, function: object) -> bool:
         return function in self._own_functions
 
+    def native_apply(self, kind: type[torch.autograd.Function], methods: Methods) -> object:
+        with suspended():
+            node = node_for(kind, methods, self._plans.jit)
+        self._lessons.node_functions.update(dict.fromkeys(node.functions))
+        return node.apply
+
     def file(self, stage: Stage, after: Stage | None) -> Stage:
         kept = self._plans.file_stage(stage, after, not self._has_filed)
         if kept is stage and stage.traced.is_reusable:
@@ -165,13 +187,13 @@ class StagedCall:
             self._count_path()
         return kept
 
-    def run(self, stage: Stage, traced: Traced, found: Findings) -> tuple[Any, list[object]]:
+    def prepare(self, stage: Stage, traced: Traced, found: Findings) -> Callable[[], Any]:
         answer = self._plans.answer_for(stage, traced.request, found)
+        self._lessons.real_calls += stage.real_call is not None
         if traced.recording.scope.stage:
-            return self._entry.run_later_stage(answer, self.anchor)
-        return self._entry.run_first_stage(
-            answer, self.anchor, *self._given.args, **self._given.kwargs
-        )
+            return functools.partial(self._entry.run_later_stage, answer, self.anchor)
+        args, kwargs = self._given
+        return functools.partial(self._entry.run_first_stage, answer, self.anchor, *args, **kwargs)
 
 
 def _set_best_configs(stage: Stage, request: Request) -> None:
@@ -183,11 +205,6 @@ def _set_best_configs(stage: Stage, request: Request) -> None:
             note = variants[[*map(id, recording.sites)].index(id(launched))].note
             launched = next(c.config for c in launched.candidates if str(c.config) == note)
         tuner.best_config = launched
-
-
-def _reason(error: Exception) -> str:
-    """Returns a refusal's line and cause, without the remedy that a strict caller needs."""
-    return str(error).partition("; ")[0]
 
 
 def _functions_of(wrapper: Any) -> Iterator[types.FunctionType]:

@@ -1,4 +1,4 @@
-"""Torch's private names for tensors, autograd and settings, and the calls that need its GPU."""
+"""Torch's private names for tensors and settings, and the calls that need its GPU."""
 
 import contextlib
 import ctypes
@@ -17,9 +17,6 @@ from .private_names import uses_private_names
 _TensorT = TypeVar("_TensorT", bound=Tensor)
 
 DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
-
-# Every autograd.Function's apply is this method, or calls it.
-AUTOGRAD_APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
 
 _CPU = torch.device("cpu")
 SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
@@ -205,11 +202,6 @@ def check_tensor_layout() -> None:
 has_cuda: Callable[[], bool] = torch.cuda.is_available
 
 
-@uses_private_names
-def is_in_transform() -> bool:
-    return bool(torch._C._are_functorch_transforms_active())
-
-
 def current_device() -> int | None:
     return torch.cuda.current_device() if has_cuda() else None
 
@@ -265,25 +257,6 @@ def make_dataless(subclass: type[_TensorT], dtype: torch.dtype) -> _TensorT:
 def plain_triton_launches() -> contextlib.AbstractContextManager[None]:
     """Makes torch.library.wrap_triton return the kernel itself, in this thread."""
     return torch._library.triton.set_wrap_triton_enabled(False)
-
-
-def apply_for_real(
-    function: type[torch.autograd.Function], /, *args: object, **kwargs: object
-) -> object:
-    """Calls AUTOGRAD_APPLY for this class."""
-    return super(torch.autograd.Function, function).apply(*args, **kwargs)  # type: ignore[misc]
-
-
-def autograd_context(needs_input_grad: tuple[bool, ...]) -> torch.autograd.function.FunctionCtx:
-    context = torch.autograd.function.FunctionCtx()
-    context.needs_input_grad = needs_input_grad
-    context.dirty_tensors = context.non_differentiable = ()
-    return context
-
-
-@uses_private_names
-def has_setup_context(function: type[torch.autograd.Function]) -> bool:
-    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 
 
 @uses_private_names

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat import torch_autograd
 from ..shim import objects
 from ..shim.loader import native
 from ..shim.objects import ABSENT
@@ -193,6 +194,12 @@ def _field(state: State, known: Known, descriptor: Any, name: str) -> Any:
         raise stores.refuse_store(f"{known.label} is changed and its __dict__ is then read")
     if is_a(known.value, type) and name in ("__name__", "__qualname__", "__module__", "__mro__"):
         return kinds.slot_value(descriptor, known.value)
+    if (
+        state.real
+        and name in torch_autograd.UNPACKING
+        and is_a(known.value, torch_autograd.Context)
+    ):
+        return state.real.call(getattr, (known.seen, name), {}, is_operator=True)
     if (known, name) not in state.answers:
         with state.tracer.suspended():
             value = kinds.slot_value(descriptor, known.value)

@@ -1,6 +1,7 @@
 """Deciding what to call in the place of each callable that a wrapper calls."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -87,8 +88,15 @@ class CallingState(State):
             return self.resolve(attributes.load(self, function, torch_api.UNCOMPILED), is_discarded)
         if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
             return lambda allocator: function(allocator)
+        is_generator = function.__code__.co_flags & inspect.CO_GENERATOR
+        if self.real and is_generator and trust.of(function) in trust.OBSERVED:
+            return functools.partial(self._make_generator, function)
         is_native, self.calling = trust.of(function) in _RUN_NATIVELY, function
         return self._native(function, is_discarded) if is_native else function
+
+    def _make_generator(self, function: Any, /, *args: Any, **kwargs: Any) -> object:
+        self.generators.add(made := function(*args, **kwargs))
+        return made
 
     def _call_helper(self, real: RealCalls, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Really calls a helper, unless it is given something that only the trace can advance."""

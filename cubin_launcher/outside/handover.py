@@ -304,7 +304,7 @@ class _Handover:
         if state.find(function) is None:
             function.__defaults__ = self.real(function.__defaults__)
             function.__kwdefaults__ = self.real(function.__kwdefaults__)
-        names, found = {*_names_in(function.__code__)}, []
+        names, found = {*names_in(function.__code__)}, []
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -332,11 +332,11 @@ class _Handover:
                 found += [self._optional(value, name) for name in sorted(names & {*vars(value)})]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if is_a(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _is_closed(value: object) -> bool:

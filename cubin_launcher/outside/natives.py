@@ -53,7 +53,8 @@ _GETTER_OBJECTS = (operator.attrgetter, operator.itemgetter, operator.methodcall
 _ONLY_KEEPING = {issubclass, callable, type, slice, staticmethod, classmethod, property, hash, id}
 _ONLY_KEEPING |= {types.MethodType, types.SimpleNamespace, functools.partial, weakref.ref}
 _KEEPING_METHODS = {"append", "appendleft", "insert", "add", "get", "setdefault", "pop", "__new__"}
-_KEEPING_METHODS |= {"__setitem__", "__getitem__", "__setattr__", "__get__", "__set__", "send"}
+_KEEPING_METHODS |= {"__setitem__", "__getitem__", "__setattr__", "__get__", "__set__"}
+_KEEPING_METHODS |= {"send", "throw", "close"}
 # These hand on the items of what they are given, and do not look into those.
 _ONLY_ITERATING = {iter, next, enumerate, zip, reversed, list, tuple}
 # These call the argument at this position, as others call their `key`.

@@ -21,7 +21,7 @@ import torch
 import triton
 
 from .. import locks
-from ..compat import torch_api, torch_compiler
+from ..compat import torch_api, torch_autograd, torch_compiler
 from ..errors import Error
 from ..shim.loader import native
 from ..user_code import refusal
@@ -33,7 +33,7 @@ from .trust import Trust
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A method of such an outside object is observed, whichever code calls or defines it.
-_STATEFUL = (torch.nn.Module, enum.Enum, triton.Config)
+_STATEFUL = (torch.nn.Module, enum.Enum, triton.Config, torch_autograd.Context)
 _INSPECTING = {"getmembers", "getattr_static", "unwrap"}
 _ON_BEHALF = CallingState.run.__code__
 
@@ -127,6 +127,8 @@ def _on_start(frame: types.FrameType) -> None:
     is_wrappers = level is Trust.USERS or _is_observed(frame.f_back)
     first = native().frame_item(frame, 0) if code.co_argcount else None
     is_about_state = id(first) in state.known and kinds.is_a(first, _STATEFUL)
+    if level is Trust.UNOBSERVED and not code.co_argcount and _starts_with_context(state, frame):
+        is_about_state = True
     is_library = level is Trust.LIBRARY or (is_about_state and level is Trust.UNOBSERVED)
     if level is Trust.USERS or (is_library and (is_wrappers or is_about_state)):
         _frames[id(frame)] = _Observed(code)
@@ -146,6 +148,15 @@ def _on_start(frame: types.FrameType) -> None:
             handover.guard_all(state, first)
         elif not code.co_flags & inspect.CO_GENERATOR:
             _copy_containers(state, frame)
+
+
+def _starts_with_context(state: State, frame: types.FrameType) -> bool:
+    """Whether an outside autograd context leads `*args`, as in torch's custom_fwd."""
+    code = frame.f_code
+    has_args = code.co_flags & inspect.CO_VARARGS
+    args = native().frame_item(frame, code.co_kwonlyargcount) if has_args else ()
+    first = args[0] if kinds.is_a(args, tuple) and args else None
+    return id(first) in state.known and kinds.is_a(first, torch_autograd.Context)
 
 
 def _copy_containers(state: State, frame: types.FrameType) -> None:

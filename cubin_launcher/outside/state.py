@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy
 import torch
 
-from ..compat import triton_api
+from ..compat import torch_autograd, triton_api
 from ..shim import objects
 from ..shim.objects import ABSENT
 from ..specs import TensorSpec
@@ -148,6 +148,7 @@ class State(abc.ABC):
         self.aliases: list[object] = []  # The copies and the like that stand for a known object.
         self.made_cells: set[int] = set()
         self.seeded: list[object] = []  # The random generators that the wrapper has made.
+        self.generators = weakref.WeakSet[Any]()  # Those of Python's that it has made.
         self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
         self.has_entered_autocast = False
         self.needs_owners = False  # A frozen trace has had to guess about a tensor's object.
@@ -453,7 +454,7 @@ class State(abc.ABC):
             if (
                 is_closed
                 and access.phase is Phase.CHECKS
-                and not (is_anchor or kinds.is_fixed(kind) or _is_tritons_data(value))
+                and not (is_anchor or kinds.is_fixed(kind) or _is_libraries_data(value))
             ):
                 self.expect_identity(access)  # Its methods read it unobserved.
             for base, convert in _SCALAR_BASES.items():
@@ -525,7 +526,9 @@ def _is_known_by_identity(value: object) -> bool:
     """Whether another object of the same type would need a trace of its own anyway."""
     if is_a(value, (types.ModuleType, type, enum.Enum, types.BuiltinFunctionType)):
         return True
-    if is_a(value, (Forwarding, types.MethodType)) or objects.field_names(type_of(value)):
+    if is_a(value, (Forwarding, types.MethodType, torch_autograd.Context)):
+        return False
+    if objects.field_names(type_of(value)):
         return False
     is_code = callable(value) or type_of(value).__hash__ is object.__hash__
     is_code = (is_code or is_a(value, triton_api.DTYPE)) and not objects.is_constexpr(
@@ -534,9 +537,10 @@ def _is_known_by_identity(value: object) -> bool:
     return (is_code and trust.of(value) is Trust.UNOBSERVED) or type_of(value) is objects.LRU_CACHE
 
 
-def _is_tritons_data(value: object) -> bool:
-    """Whether it is a config, a layout or the like, whose attributes are guarded when used."""
-    return trust.home_of(value).startswith("triton") or is_a(value, (Forwarding, functools.partial))
+def _is_libraries_data(value: object) -> bool:
+    """Whether it is a config, a context or the like, whose attributes are guarded when used."""
+    is_listed = is_a(value, (Forwarding, functools.partial, torch_autograd.Context))
+    return is_listed or trust.home_of(value).startswith("triton")
 
 
 def _holds_users_callable(cell: types.CellType) -> bool:

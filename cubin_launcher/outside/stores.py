@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy
 import torch
 
+from ..compat import torch_autograd
 from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Symbolic, settle
@@ -172,6 +173,8 @@ def _undoing(target: Known, key: Any) -> Callable[[], object]:
         owner, before = kinds.native_base(kind), ABSENT
         with contextlib.suppress(AttributeError):
             before = owner.__getattribute__(value, key)
+        if before is ABSENT and is_a(value, torch_autograd.Context) and hasattr(kind, key):
+            return _do_nothing  # Its native fields cannot be deleted, and will be set again.
     if before is ABSENT:
         return functools.partial(owner.__delattr__, value, key)
     return functools.partial(owner.__setattr__, value, key, before)

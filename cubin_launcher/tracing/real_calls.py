@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compat import torch_api
+from ..compat import torch_api, torch_autograd
 from ..errors import TraceError
-from ..outside import bytecode, getters, handover, logged, observer, stores, trust
+from ..outside import attributes, bytecode, getters, handover, logged, observer, stores, trust
 from ..outside.checklist import Read
 from ..outside.kinds import is_a, type_of
 from ..outside.trust import Trust
@@ -47,10 +47,16 @@ class RealCalls:
         return self.cutter.choices.enters_really or self.is_finishing
 
     def call(
-        self, function: Any, args: Sequence[object], kwargs: _Kwargs, *, is_operator: bool = False
+        self,
+        function: Any,
+        args: Sequence[object],
+        kwargs: _Kwargs,
+        *,
+        is_operator: bool = False,
+        name: str = "",
     ) -> Any:
         """Really calls `function`, now and in each later call that comes this way."""
-        trace, cutter, name = self._trace, self.cutter, self._name_of(function, args)
+        trace, cutter, name = self._trace, self.cutter, name or self._name_of(function, args)
         if trace.scope.refusal is not None:  # The wrapper is being left, and will be run again.
             self._clean_up(function, args, kwargs)
             raise trace.scope.refusal
@@ -233,14 +239,20 @@ class RealCalls:
             return True
         if any(objects.has_own_rules(type_of(each.value)) for each in known):
             return True
+        if "empty" not in getattr(function, "__name__", "") and self._is_in_forward_mode():
+            return True
         asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
         return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))
 
     def is_for_autograd(self, given: Iterable[object]) -> bool:
         """Whether to really call a function that has a backward of its own."""
-        return self.is_finishing or (
-            self.cutter.choices.records_gradients and self.would_record(given)
-        )
+        if self.is_finishing or self._is_in_forward_mode():
+            return True
+        return self.cutter.choices.records_gradients and self.would_record(given)
+
+    def _is_in_forward_mode(self) -> bool:
+        """A plan knows nothing of tangents, so torch must then make each step."""
+        return bool(attributes.load(self._state, *torch_autograd.DUAL_LEVEL) >= 0)
 
     def would_record(self, given: Iterable[object]) -> bool:
         """Whether autograd records an operation on these values."""

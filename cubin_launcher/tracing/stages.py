@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ import torch
 
 from .. import locks
 from ..compat import torch_api
+from ..compat.torch_autograd import Methods
 from ..compat.triton_api import Autotuner
 from ..errors import TraceError
 from ..outside import boundary, ending, stores
@@ -30,7 +31,7 @@ from ..shim.objects import RELEASED
 from ..symbolic.expr import Expr, Values
 from ..symbolic.scope import Scope, Stages
 from ..tuning.variants import Recording
-from ..user_code import refusal
+from ..user_code import describe_error, refusal
 from .inputs import Inputs
 from .lifetimes import Lifetimes, spent_inputs
 from .modes import Modes
@@ -39,6 +40,8 @@ from .planning import Traced, gate_of, make_recording
 from .results import Results
 from .tensor import Gradient, TracedTensor
 from .trace import Trace, suspended, tracing_lock
+
+_Ran = tuple[Any, list[object]]  # A stage's result, and the values that it hands on.
 
 
 class Restart(TraceError):
@@ -61,11 +64,19 @@ class NeedsConfig(Restart):
     stage: int  # That of the launch.
 
 
+class Failed(Restart):
+    """A lenient trace has met an error, which plain Python may or may not have too."""
+
+
 class Runner(Protocol):
     """What a trace needs from the call that it is made for."""
 
     passage: Passage  # The trace keeps it up to date with what has run.
     anchor: object  # A tensor whose device and stream the call has, or None.
+    undo: Sequence[Callable[[], object]]  # For a trace of one stage, these take back its stores.
+
+    def may_retry(self) -> bool:
+        """Whether an error is to abandon the trace, in place of reaching the caller."""
 
     def choices(self) -> Choices: ...
 
@@ -75,11 +86,14 @@ class Runner(Protocol):
     def is_wrapper(self, function: object) -> bool:
         """Whether the function is the jitted one, or one that its decorators wrap."""
 
+    def native_apply(self, kind: type[torch.autograd.Function], methods: Methods) -> object:
+        """Returns the `apply` of the class's native form."""
+
     def file(self, stage: Stage, after: Stage | None) -> Stage:
         """Keeps the stage for later calls. Returns it, or an equal one that was kept before."""
 
-    def run(self, stage: Stage, traced: Traced, found: Findings) -> tuple[Any, list[object]]:
-        """Runs the stage for the traced call. Returns its result and the values it hands on."""
+    def prepare(self, stage: Stage, traced: Traced, found: Findings) -> Callable[[], _Ran]:
+        """Compiles the stage for the traced call, and returns what runs it."""
 
 
 def _uses_of(recording: Recording, state: State, call: Access) -> Iterator[object]:
@@ -223,7 +237,7 @@ class Cutter:
         result = ending.build_result(state, builder, returned)
         stage, found, *_ = self._close(builder, result, None, (), [], [])
         with self._outside_trace():
-            return self.runner.run(self._file(stage), stage.traced, found)[0]
+            return self._run(stage, found)[0]
 
     def finish_by_raising(self, error: BaseException) -> None:
         """Runs what the wrapper did before it raised. If the exception is a real call's own, later
@@ -332,6 +346,21 @@ class Cutter:
         taken.append((kept, [*stage.traced.request.arguments]))
         return kept
 
+    def _run(self, stage: Stage, found: Findings) -> _Ran:
+        kept = self._file(stage)
+        try:
+            run = self.runner.prepare(kept, stage.traced, found)
+        except Exception as error:
+            if not self.runner.may_retry():
+                raise
+            self._passage.taken.pop()
+            raise self.fail(error) from None
+        return run()
+
+    def fail(self, error: Exception) -> Failed:
+        failed = self._trace.scope.refusal = Failed(describe_error(error))
+        return failed.with_traceback(error.__traceback__)
+
     def _hand_on(self, stage: Stage, values: Sequence[object], outcome: Sequence[object]) -> None:
         registers = self._passage.registers
         registers += values
@@ -341,7 +370,7 @@ class Cutter:
 
     def _run_with_real_call(self, stage: Stage, found: Findings, sources: Sources) -> list[object]:
         with self._outside_trace():
-            call, values = self.runner.run(self._file(stage), stage.traced, found)
+            call, values = self._run(stage, found)
             self._hand_on(stage, values, ())
             named = len(call) - len(stage.keywords)
             outcome: tuple[object, object]

@@ -142,14 +142,18 @@ def _record(
                 trace.real.leave_modes()
             if _has_stages(trace):
                 return Finished(trace.real.cutter.finish(returned))
+            if trace.real:
+                trace.real.cutter.runner.undo = trace.outside.undo
             return _close(trace, binding, returned, dense)
         except UnsupportedResult as unsupported:
             error = TraceError(f"{_location(function)}: {'; '.join(unsupported.args)}")
             raise _abandoned(trace, error) from None
-        except TraceError as error:
-            if error is not trace.scope.refusal or not trace.real:
-                raise
-            raise _abandoned(trace, error) from None
+        except Exception as error:
+            if trace.real and isinstance(error, TraceError) and error is trace.scope.refusal:
+                raise _abandoned(trace, error) from None
+            if _may_retry(trace, error):
+                raise _abandoned(trace, trace.real.cutter.fail(error)) from None
+            raise
         finally:
             trace.scope.is_tracing = False
 
@@ -158,11 +162,23 @@ def _has_stages(trace: Trace) -> bool:
     return bool(trace.real and (trace.outside.stage or trace.real.cutter.replayed))
 
 
+def _may_retry(trace: Trace, error: BaseException) -> bool:
+    """Whether plain Python is to show if the error is real. That of a real call is."""
+    if not (trace.real and isinstance(error, Exception)) or trace.real.cutter.replayed:
+        return False
+    return bool(trace.real.cutter.runner.may_retry()) and trace.outside.find(error) is None
+
+
 def _abandoned(trace: Trace, error: TraceError) -> Exception:
     if not trace.real or trace.real.cutter.replayed:
         return TraceError(*error.args) if trace.real else error
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     helper = trace.real.helper_among(reversed(frames))
+    # Left to the collector, a generator would run its `finally` for real, as will the next trace.
+    trace.scope.refusal = trace.scope.refusal or error
+    for generator in [*trace.outside.generators]:
+        with contextlib.suppress(Exception):
+            trace.outside.run(generator.close)
     with suspended():
         unseen.check_watched(trace.outside)
         for undo in reversed(trace.outside.undo):
@@ -211,6 +227,8 @@ def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> obj
         returned = state.call(function, *binding.args, **binding.kwargs)
     except BaseException as error:
         if trace.scope.refusal is None or not isinstance(error, Exception):
+            if _may_retry(trace, error):
+                raise
             if _has_stages(trace):
                 trace.real.cutter.finish_by_raising(error)
             elif isinstance(error, Exception):

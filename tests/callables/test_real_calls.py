@@ -12,7 +12,6 @@ import itertools
 import logging
 import pickle
 import random
-import sys
 import threading
 import time
 import warnings
@@ -23,6 +22,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fake_driver.tensors import empty, plain_tensors_on_gpu, watched_allocations
+from frames import python_frames_of
 from routes import foreign
 from sample_kernels import note, scaled, sigmoid
 from torch.utils.flop_counter import FlopCounterMode
@@ -41,22 +41,6 @@ def on_gpu(driver):
 
 def sent(driver):
     return [tuple(launch.unpack("Qqd")) for launch in driver.launches]
-
-
-def python_frames_of(call):
-    """Returns the names of the Python functions that a call enters."""
-    names = []
-
-    def note_frame(frame, event, _):
-        if event == "call" and "fake_driver" not in frame.f_code.co_filename:
-            names.append(frame.f_code.co_name)
-
-    sys.setprofile(note_frame)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return names[1:]
 
 
 def test_operator_between_launches_gets_and_gives_real_tensors(on_gpu):
@@ -433,7 +417,7 @@ def test_gradients_are_eagers(on_gpu):
 
         @staticmethod
         def backward(ctx, grad):
-            return 3 * grad * ctx.saved_tensors[0]
+            return torch.atan2(grad, ctx.saved_tensors[0])
 
     def wrapper(x, w):
         return Square.apply((x[1:] * 2 + 1).t() @ w[1:]).sum()
@@ -684,3 +668,38 @@ def test_call_that_has_begun_is_finished(driver, body):
             ours, eager = (repr((f(x := torch.ones(3, 2), choice), x)) for f in (jitted, wrapper))
             assert ours == eager
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_generator_of_an_abandoned_trace_does_not_clean_up_twice(on_gpu):
+    log = []
+    write = cl.untraced(log.append)
+
+    def session():
+        write("open")
+        try:
+            yield
+        finally:
+            write("close")
+
+    def wrapper(x):
+        next(running := session())
+        y = total([x])[0]
+        next(running, None)
+        return y
+
+    jitted = cl.jit(wrapper)
+    [jitted(torch.ones(1)) for _ in range(3)], gc.collect()
+    assert log == ["open", "close"] * 3
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_context_manager_of_a_generator_sees_the_exception(on_gpu):
+    def wrapper(x, w):
+        with contextlib.suppress(RuntimeError), torch.random.fork_rng(devices=[]):
+            return torch.rand(1), x.exp()[1:] @ w
+
+    jitted, x = cl.jit(wrapper), torch.ones(2, 2, requires_grad=True)
+    state = torch.get_rng_state()
+    for w in [torch.ones(2), torch.ones(3)] * 2:
+        assert repr(jitted(x, w)) == repr(wrapper(x, w))
+    assert torch.equal(torch.get_rng_state(), state) and jitted.trace_count <= 3

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from ... import locks, overrides
-from ...compat import torch_api
+from ...compat import torch_api, torch_autograd
 from ...outside import observer
 from ...shim.loader import native
 from ...shim.objects import LRU_CACHE
@@ -46,7 +46,7 @@ def _redirected() -> Iterator[None]:
                 shim.redirect(builtin, handler, types)
             for builtin, handler in torch_hooks.redirects().items():
                 shim.redirect(builtin, handler, ())
-            shim.redirect_method(torch_api.AUTOGRAD_APPLY, apply_function)
+            shim.redirect_method(torch_autograd.APPLY, apply_function)
             shim.redirect_instances(LRU_CACHE, python_hooks.call_cached)
         yield
     finally:

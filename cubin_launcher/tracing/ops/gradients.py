@@ -1,6 +1,7 @@
 """What autograd does around a function that has its own backward, on traced tensors."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ...compat import torch_api
+from ...compat import torch_autograd
 from ...containers import sequences
-from ...outside import attributes
+from ...outside import attributes, getters
+from ...outside.state import State
 from ..tensor import (
     Gradient,
     TracedTensor,
@@ -66,9 +68,42 @@ def apply_function(function: type[Function], /, *args: object, **kwargs: object)
     """Replaces autograd.Function.apply during a trace."""
     trace, given = current_trace(), (*args, *kwargs.values())
     if trace.real and trace.real.is_for_autograd(given):
-        return trace.real.call(torch_api.apply_for_real, (function, *args), kwargs)
+        return _apply_really(function, args, kwargs)
     with imitating_autograd(given):
         return _apply(function, args, kwargs)
+
+
+def _apply_really(
+    function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Has torch record the call, with a forward and a backward that are native if they can be."""
+    trace, name = current_trace(), f"{function.__name__}.apply"
+    state, real = trace.outside, trace.real
+    methods = None
+    if state.find(function) and not real.is_finishing:
+        methods = torch_autograd.methods_of(function, functools.partial(_load_method, state))
+    if methods and methods.setup_context:
+        args, kwargs = _with_defaults(methods.forward, args, kwargs)
+    if methods is None or kwargs:
+        return real.call(torch_autograd.apply_for_real, (function, *args), kwargs, name=name)
+    getters.ask(state, torch_autograd.is_in_transform, ())  # Torch would go another way there.
+    return real.call(real.cutter.runner.native_apply(function, methods), args, {}, name=name)
+
+
+def _load_method(state: State, function: object, name: str) -> object:
+    """Guards by identity, since a node calls this very function and not just one with its code."""
+    method = attributes.load(state, function, name)
+    if known := state.find(getattr(method, "__func__", method)):
+        state.expect_identity(known.access)
+    return method
+
+
+def _with_defaults(
+    forward: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    bound = inspect.signature(forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args, bound.kwargs
 
 
 @contextlib.contextmanager
@@ -86,14 +121,12 @@ def imitating_autograd(given: Sequence[object]) -> Iterator[None]:
 def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     state = current_trace().outside
     forward = attributes.load(state, function, "forward")
-    if torch_api.has_setup_context(function):
-        bound = inspect.signature(forward).bind(*args, **kwargs)
-        bound.apply_defaults()
-        args, kwargs = bound.args, bound.kwargs
+    if torch_autograd.has_setup_context(function):
+        args, kwargs = _with_defaults(forward, args, kwargs)
     inputs = [*args, *kwargs.values()]
     needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    context = torch_api.autograd_context(needs)
-    if torch_api.has_setup_context(function):
+    context = torch_autograd.new_context(needs)
+    if torch_autograd.has_setup_context(function):
         result = without_grad(state.call, forward, *args, **kwargs)
         without_grad(
             state.call, attributes.load(state, function, "setup_context"), context, args, result

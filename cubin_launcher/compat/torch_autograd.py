@@ -1,0 +1,72 @@
+"""Torch's private names for autograd.Function, its context, and the other kinds of derivative."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from .private_names import uses_private_names
+
+# Every autograd.Function's apply is this method, or calls it.
+APPLY = uses_private_names(lambda: torch._C._FunctionBase.apply)()
+is_in_transform = uses_private_names(lambda: torch._C._are_functorch_transforms_active)()
+
+Context = torch.autograd.function.FunctionCtx
+# Reading one of these from a context checks versions and runs hooks, which may allow it only once.
+UNPACKING = ("saved_tensors", "saved_variables")
+DUAL_LEVEL = forward_ad, "_current_level"  # It is negative unless forward mode is on.
+
+# Torch reads these from the class, besides the three methods.
+_OTHER_MEMBERS = ("jvp", "clear_saved_tensors_on_access")
+
+
+class Methods(NamedTuple):
+    forward: Any
+    setup_context: Any  # None if the forward takes the context.
+    backward: Any
+
+
+def methods_of(kind: type[Function], load: Callable[[object, str], Any]) -> Methods | None:
+    """Takes a `getattr`. Returns None if torch calls the class's backward in an unusual way."""
+    backwards = [f for name in ("backward", "vjp") if (f := load(kind, name)) is not Function.vjp]
+    if len(backwards) != 1 or getattr(kind, "boxed_grads_call", False):
+        return None
+    setup = load(kind, "setup_context") if has_setup_context(kind) else None
+    return Methods(load(kind, "forward"), setup, *backwards)
+
+
+@uses_private_names
+def apply_of_copy(kind: type[Function], own: Methods, plain: Methods) -> Callable[..., object]:
+    """Returns APPLY for a class like `kind` with `own` methods. The context itself calls that
+    backward, and so it must bind. Compiled autograd traces the `plain` one instead."""
+    members = {name: getattr(kind, name) for name in _OTHER_MEMBERS if hasattr(kind, name)}
+    members |= {n: m for n, m in own._replace(backward=plain.backward)._asdict().items() if m}
+    members = {name: staticmethod(m) if callable(m) else m for name, m in members.items()}
+    copy: Any = type(Function)(kind.__name__, (Function,), members)  # type: ignore[misc]
+    copy._backward_cls.apply = own.backward
+    return super(Function, copy).apply
+
+
+def apply_for_real(kind: type[Function], /, *args: object, **kwargs: object) -> object:
+    """Calls APPLY for this class."""
+    return super(Function, kind).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def new_context(needs_input_grad: tuple[bool, ...]) -> Context:
+    context = Context()
+    context.needs_input_grad = needs_input_grad
+    context.dirty_tensors = context.non_differentiable = ()
+    return context
+
+
+@uses_private_names
+def has_setup_context(kind: type[Function]) -> bool:
+    return bool(torch.autograd.function._is_setup_context_defined(kind.setup_context))
+
+
+@uses_private_names
+def keeping_versions(tensors: Sequence[Tensor]) -> Any:
+    """Returns a context manager that, when it is left, puts back the present version counters."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
