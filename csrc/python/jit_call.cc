@@ -74,13 +74,14 @@ int JitCaller::Traverse(visitproc visit, void* arg) const {
 }
 
 // Returns null if none of the checklist's plans serves the call. `anchor` may be null. It is no
-// input, and only gives a call that has no other tensor its device, stream and framework.
+// input, and only gives a call that has no other tensor on a GPU its device, stream and framework.
 [[gnu::always_inline]] inline Ref JitCaller::Run(Checklist& checklist, Findings& found,
                                                  ArgumentReader& reader, Frame& frame,
                                                  Passage& passage, PyObject* anchor) {
   for (int32_t input : checklist.inputs()) reader.Add(found[input]);
   const size_t count = frame.call.arguments.size();
-  const bool is_anchored = anchor != nullptr && !reader.HasTensors();
+  const bool is_anchored =
+      anchor != nullptr && !reader.torch_tensor() && reader.HasOnlyTorchTensors();
   if (is_anchored) reader.Add(anchor);
   PyObject* framework = reader.Place(name_);
   if (is_anchored) frame.call.arguments.resize(count);

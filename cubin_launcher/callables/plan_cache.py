@@ -216,9 +216,9 @@ class PlanCache:
         self._causes[cause.value] += 1
         if self._causes[cause.value] == _RETRACES_BEFORE_WARNING:
             warnings.warn(
-                f"{self._name} keeps being traced because of {cause.value}: {cause.text}. Hashing "
-                "or formatting a number, range() and indexing a list all fix its value in the "
-                "plan; see .explain()",
+                f"{self._name} keeps being traced because of {cause.value}: {cause.text}. A branch "
+                "needs a trace for each side, and hashing or formatting a number, range() and "
+                "indexing a list all fix its value in the plan; see .explain()",
                 stacklevel=user_depth(),
             )
 

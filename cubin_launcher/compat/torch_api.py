@@ -68,6 +68,22 @@ def is_operator(function: Any) -> bool:
     )
 
 
+_GPU_CONTROLS = {"current_stream", "set_stream", "synchronize", "set_device", "set_device_index"}
+
+
+def controls_gpu(function: Any) -> bool:
+    """Whether a Python function in UNOBSERVED_MODULES must run in each call."""
+    home = function.__globals__.get("__name__")
+    return home in ("torch.cuda", "torch.accelerator") and function.__name__ in _GPU_CONTROLS
+
+
+@uses_private_names
+def replaced_operators() -> set[str]:
+    """Returns the names of ATen's operators that torch.library has given another CUDA kernel."""
+    found = (re.fullmatch(r"aten/([^./]+)[^/]*/CUDA", key) for key in [*torch.library._impls])
+    return {match[1] for match in found if match}
+
+
 @uses_private_names
 def operator_name(function: object) -> str | None:
     """Returns the name of anything in torch.ops."""

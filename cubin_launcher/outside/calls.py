@@ -80,7 +80,7 @@ class CallingState(State):
         return functools.partial(natives.call_native, self, function, is_discarded)
 
     def _resolve_function(self, function: Any, is_discarded: bool) -> Any:
-        if self.real and self.real.takes_whole(function):
+        if self.real and (self.real.takes_whole(function) or torch_api.controls_gpu(function)):
             return functools.partial(self._call_helper, self.real, function)
         if self.real and self.real.enters_really and function.__name__ in ("__enter__", "__exit__"):
             return functools.partial(self._use_manager, self.real, function)

@@ -98,7 +98,7 @@ def build_result(state: State, builder: stores.Builder, returned: object) -> Acc
 
 
 def _store_plain_values(state: State, *, warns: bool) -> None:
-    """Makes each late store once, except those of tensors that this trace has not computed."""
+    """Makes each late store once, except those of what this trace has not really made."""
     pending, state.late_stores = state.late_stores, []
     for store in pending:
         if _holds_traced_tensor(state, store.args[1:], set()):
@@ -130,6 +130,8 @@ def _parts(state: State, value: Any) -> tuple[Any, ...]:
 def _holds_traced_tensor(state: State, value: object, seen: set[int]) -> bool:
     if state.tracer.is_traced(value):
         return state.find(value) is None
+    if is_a(value, stores.Placeholder):
+        return True
     if id(value) in seen:
         return False
     seen.add(id(value))
@@ -159,9 +161,10 @@ def _plain(state: State, value: Any, seen: set[int]) -> Any:
 
 def _warn_of_dropped(store: LateStore) -> None:
     file, _, line = store.line.rpartition(":")
+    what = next((type_of(x).what for x in store.args if is_a(x, stores.Placeholder)), "a tensor")  # type: ignore[attr-defined]
     warnings.warn_explicit(
-        f"a tensor is stored in {store.label}, which this route leaves out, since its plan runs "
-        "without Python; return the tensor, and store it in the caller",
+        f"{what} is stored in {store.label}, which this route leaves out, since its plan runs "
+        "without Python; return a tensor, and store it in the caller",
         UserWarning,
         file or store.line,
         int(line) if line.isdigit() else 0,

@@ -65,7 +65,7 @@ def _is_plain_array(value: Any) -> bool:
 
 def is_opaque(state: State, value: object) -> bool:
     """Whether a value that the call has made is one that a plan cannot make again."""
-    has_rule = is_a(value, _BUILT_BY_RULES) or _is_plain_array(value)
+    has_rule = is_a(value, (*_BUILT_BY_RULES, Placeholder)) or _is_plain_array(value)
     return not (has_rule or state.tracer.is_traced(value) or can_be_built(value))
 
 
@@ -132,6 +132,8 @@ def store(
     with `...` anything in the target. Stores that depend on each other stay in order."""
     if state.real:
         state.real.check_no_lock_is_skipped()
+        for placeholder in (value for value in args if is_a(value, Placeholder)):
+            raise refuse_store(f"{type_of(placeholder).what} is stored")  # type: ignore[attr-defined]
     late = target.late_keys
     must_wait = key in late or ... in late or (bool(late) and (key is ... or is_new))
     target.changed_keys.add(key)
@@ -186,6 +188,13 @@ class Constant(NamedTuple):
     value: object
 
 
+class Placeholder:
+    """The base of what a wrapper gets in place of an object that exists only after the trace."""
+
+    __slots__ = ()
+    what: str  # How a message names it.
+
+
 class Raising(NamedTuple):
     """The result of a wrapper that lets a real call's exception pass."""
 
@@ -198,6 +207,8 @@ def _raise(error: BaseException) -> NoReturn:
 
 def as_callee(state: State, function: object) -> object:
     """Returns a real call's function for a Builder. One of a library's is the same in each call."""
+    if type_of(function) is Constant:
+        return function
     is_built = is_a(function, _BUILT_BY_RULES[1:]) or trust.of(function) is Trust.USERS
     is_bound = type_of(function) is types.BuiltinFunctionType and not function.__module__
     return function if (is_built and not is_bound) or state.find(function) else Constant(function)
@@ -282,6 +293,8 @@ class Builder:
         state, kind = self._state, type_of(value)
         if is_a(value, Symbolic) or state.tracer.is_traced(value):
             return self.from_plan(value)
+        if issubclass(kind, Placeholder):
+            raise refuse(f"{kind.what} is used", "leave it unused")
         if kind is Text and id(value) in state.origins:
             return state.origins[id(value)][0]
         if kind is Text and not any(map(state.tracer.is_traced, value.operands)):

@@ -35,6 +35,7 @@ class RealCalls:
         self._trace, self._state, self.cutter = trace, trace.outside, cutter
         self._skipped_locks: list[int] = []  # For each, how many sites there were before it.
         self._open_modes = 0  # How many of torch's modes the wrapper has really entered.
+        self._has_replaced_operator = not torch_api.replaced_operators().isdisjoint(OPERATIONS)
         self._guarded_modes: Modes | None = None
         self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
 
@@ -58,7 +59,7 @@ class RealCalls:
         """Really calls `function`, now and in each later call that comes this way."""
         trace, cutter, name = self._trace, self.cutter, name or self._name_of(function, args)
         if trace.scope.refusal is not None:  # The wrapper is being left, and will be run again.
-            self._clean_up(function, args, kwargs)
+            self._clean_up(name, function, args, kwargs)
             raise trace.scope.refusal
         if self._is_in_rule or trace.is_tuning or self._state.is_ignoring_call:
             raise refuse(f"{name}() cannot be really called here", LAUNCH_DIRECTLY)
@@ -132,15 +133,16 @@ class RealCalls:
             callee = stores.Constant(modes.leave_set)
             self.cutter.cut("setting torch's modes", callee, (tuple(own),), {}, is_operator=True)
 
-    def _clean_up(self, function: Any, args: Sequence[object], kwargs: _Kwargs) -> None:
+    def _clean_up(self, name: str, function: Any, args: Sequence[object], kwargs: _Kwargs) -> None:
         """If no other trace will follow, still releases a lock or a stream on the way out."""
         state, cutter = self._state, self.cutter
         is_last = (
             self.is_finishing or cutter.replayed or not is_a(self._trace.scope.refusal, TraceError)
         )
-        is_exit = getattr(function, "__name__", "") in ("__exit__", "release", "set_stream")
+        is_exit = name in ("__exit__", "release", "set_stream")
         if is_last and is_exit and args and not kwargs and state.find(args[0]):
             with suspended(), contextlib.suppress(Exception):
+                function = function.value if type_of(function) is stores.Constant else function
                 function(stores.real(state, args[0]), *[None] * (len(args) - 1))
 
     def _name_of(self, function: Any, args: Sequence[object]) -> str:
@@ -231,6 +233,8 @@ class RealCalls:
             return answer
         if is_query and args and self._state.find(args[0]):  # No plan can take this tensor.
             return getters.ask(self._state, function, args, kwargs)
+        if function is torch.Tensor.__iter__:  # Native code could advance a real iterator unseen.
+            return iter(self.call(tuple, args, kwargs, is_operator=True))
         return self.call(function, args, kwargs, is_operator=True)
 
     def _needs_eager(self, given: Sequence[object], function: object, kwargs: _Kwargs) -> bool:
@@ -239,7 +243,8 @@ class RealCalls:
             return True
         if any(objects.has_own_rules(type_of(each.value)) for each in known):
             return True
-        if "empty" not in getattr(function, "__name__", "") and self._is_in_forward_mode():
+        only_allocates = "empty" in getattr(function, "__name__", "")
+        if not only_allocates and (self._has_replaced_operator or self._is_in_forward_mode()):
             return True
         asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
         return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))

@@ -16,16 +16,19 @@ import threading
 import time
 import warnings
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from fake_driver.tensors import empty, plain_tensors_on_gpu, watched_allocations
 from frames import python_frames_of
 from routes import foreign
-from sample_kernels import note, scaled, sigmoid
+from sample_kernels import increment, note, scaled, sigmoid
 from torch.utils.flop_counter import FlopCounterMode
+from triton.compiler import CompiledKernel
 
 import cubin_launcher as cl
 
@@ -703,3 +706,64 @@ def test_context_manager_of_a_generator_sees_the_exception(on_gpu):
     for w in [torch.ones(2), torch.ones(3)] * 2:
         assert repr(jitted(x, w)) == repr(wrapper(x, w))
     assert torch.equal(torch.get_rng_state(), state) and jitted.trace_count <= 3
+
+
+@pytest.mark.parametrize("lengths", [[8, 16], []])
+def test_rows_of_a_tensor_on_the_cpu_can_be_enumerated(driver, lengths):
+    def wrapper(x, lengths):
+        return [(i, int(n)) for i, n in enumerate(lengths // 8)], (lengths > 0).int().sum().item()
+
+    jitted, given = cl.jit(wrapper), (empty(1), torch.tensor(lengths, dtype=torch.int64))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [jitted(*given) for _ in range(2)] == [wrapper(*given)] * 2
+
+
+def test_control_of_the_gpu_is_made_in_each_call(on_gpu, monkeypatch):
+    def following(stream):
+        log.append(stream)
+
+    def wrapper(x):
+        torch.cuda.set_stream(len(x)), wait()
+
+    log, wait, jitted = [], torch.accelerator.synchronize, cl.jit(wrapper)
+    monkeypatch.setattr(torch.cuda, "set_stream", following)
+    monkeypatch.setattr(torch._C, "_accelerator_synchronizeDevice", lambda _: log.append("wait"))
+    monkeypatch.setattr(torch.accelerator, "_get_device_index", lambda *_, **__: 0)
+    [jitted(torch.ones(n)) for n in (2, 3, 4)]
+    assert log == [2, "wait", 3, "wait", 4, "wait"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda kept, kernel: hasattr(kernel, "metadata"),
+        lambda kept, kernel: kept.append(kernel),
+        lambda kept, kernel: isinstance(kernel, CompiledKernel) and kernel[1,],
+    ],
+)
+@pytest.mark.filterwarnings("error:.*plain Python")
+def test_result_of_a_launch_is_tritons_own(driver, monkeypatch, use):
+    def launch_in_python(*args, **kwargs):
+        launches.append(compiled := mock.MagicMock(CompiledKernel, metadata=None))
+        return compiled
+
+    def helper(x, kept):
+        return bool(use(kept, increment[1,](x, 1, BLOCK=16)))
+
+    launches, kept, jitted = [], [], cl.jit(lambda x, kept: helper(x, kept))
+    expected = bool(use([], launch_in_python()))
+    monkeypatch.setattr(triton.JITFunction, "run", launch_in_python)
+    assert [jitted(empty(1), kept) for _ in range(3)] == [expected] * 3
+    assert len(launches) == 4 and not driver.launches and kept in ([], launches[1:])
+
+
+def test_operator_that_was_given_another_kernel_is_really_called(on_gpu):
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("mean.dim", lambda *args, **kwargs: None, "CUDA")
+    try:
+        assert cl.jit(lambda x: x.mean(0))(torch.ones(2)).item() == 1 and not on_gpu.launches
+    finally:
+        library._destroy()

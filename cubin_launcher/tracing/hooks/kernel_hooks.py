@@ -15,7 +15,7 @@ from ...lowering.cuda_call import CudaCall
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments
 from ...lowering.triton_containers import kernel_arguments
-from ...outside import attributes, contents, handover
+from ...outside import attributes, contents, handover, stores
 from ...outside.kinds import are_same, is_a, like
 from ...outside.state import State
 from ...overrides import Hook
@@ -78,8 +78,15 @@ def record_cuda_call(call: CudaCall) -> None:
     current_trace().add_call(CudaCall(call.kernel, _recorded(call.config), _recorded(call.args)))
 
 
-class _NotCompiledYet:
-    """What a launch returns, in place of Triton's CompiledKernel."""
+class _NotCompiledYet(stores.Placeholder):
+    what = "the compiled kernel that a launch returns"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return triton_api.CompiledKernel
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise refuse(f"{self.what} is launched", LAUNCH_DIRECTLY)
 
     def __getattr__(self, name: str) -> NoReturn:
         what = f"a kernel is compiled after the trace, so it has no {name} yet"

@@ -13,6 +13,7 @@ from ...outside import getters
 from ...outside.handover import opened
 from ...outside.logged import for_logging
 from ...outside.state import State
+from ...outside.stores import Constant
 from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
@@ -105,16 +106,20 @@ def _call_pinned(cls: type, function: Any, _: object, args: Any = (), kwargs: An
 Symbolic.__torch_function__ = classmethod(_call_pinned)  # type: ignore[attr-defined]
 
 
-def _controlling_streams(function: Callable[..., object]) -> Hook:
+def _controlling_streams(name: str) -> Hook:
+    def call_present(*args: object, **kwargs: object) -> object:
+        """A server may have put a function of its own there, to follow the current stream."""
+        return getattr(torch.cuda, name)(*args, **kwargs)
+
     def control(*args: object, **kwargs: object) -> object:
         if real := current_trace().real:
-            return real.call(function, args, kwargs)
+            return real.call(Constant(call_present), args, kwargs, name=name)
         raise refuse(
             "streams and events are used, but a plan runs in order on the caller's stream",
             "do that around the call",
         )
 
-    return torch.cuda, function.__name__, control
+    return torch.cuda, name, control
 
 
 def _is_capturing(*_: object) -> bool:
@@ -122,9 +127,7 @@ def _is_capturing(*_: object) -> bool:
 
 
 HOOKS: list[Hook] = [
-    _controlling_streams(torch.cuda.current_stream),
-    _controlling_streams(torch.cuda.set_stream),
-    _controlling_streams(torch.cuda.synchronize),
+    *map(_controlling_streams, ("current_stream", "set_stream", "synchronize")),
     (torch.cuda, "is_current_stream_capturing", _is_capturing),
 ]
 
