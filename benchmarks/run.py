@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 SECTIONS = (
-    *("launch", "outside", "wrappers", "real_calls", "compilers", "graphs", "decode", "plans"),
-    *("first_call", "memory", "library", "frameworks", "operators"),
+    *("launch", "outside", "wrappers", "real_calls", "compilers", "graphs", "decode", "training"),
+    *("plans", "first_call", "memory", "library", "frameworks", "operators"),
 )
 
 

@@ -33,6 +33,10 @@ def test_readme_example_launches(run_python):
         ("graphs", []),
         ("outside-state", []),
         ("real-calls", ["scale", "scale"]),
+        (
+            "training",
+            ["_softmax_single_block_forward_kernel", "_softmax_single_block_backward_kernel"],
+        ),
     ],
 )
 def test_page_runs(driver, monkeypatch, tmp_path, page, launched):
@@ -109,5 +113,5 @@ def test_reference_has_each_public_name_with_its_signature():
 def test_limits_are_stated():
     stated = re.findall(r"^\| [^|]+ \| ([\d,]+)", (DOCS / "limits.md").read_text(), re.MULTILINE)
     counts = limits.MAX_STEPS, limits.MAX_GUARDS, limits.MAX_EXPRESSION_DEPTH, limits.MAX_PLANS
-    rest = limits.MAX_PLANS, limits.MAX_PATHS, limits.MAX_FILE_BYTES // 2**30
-    assert stated[:7] == [f"{n:,}" for n in (*counts, *rest)]
+    rest = limits.MAX_PLANS, limits.MAX_PATHS, limits.MAX_RETRACES, limits.MAX_FILE_BYTES // 2**30
+    assert stated[:8] == [f"{n:,}" for n in (*counts, *rest)]

@@ -41,7 +41,7 @@ def endless_arithmetic(x):
 )
 def test_endless_wrapper_is_refused_at_its_line(driver, wrapper, message):
     with pytest.raises(cl.TraceError, match=rf"{__file__}:\d+: .*{message}"):
-        cl.jit(wrapper)(empty(8))
+        cl.jit(wrapper, strict=True)(empty(8))
     assert not driver.launches
 
 

@@ -22,6 +22,7 @@ class JitModule(Forwarding):
     __slots__ = ()
     _entry: Any  # The jit function. The shim calls it by this name.
     _wrapper: torch.nn.Module
+    _module: torch.nn.Module  # The same, even once a new class has replaced `_wrapper`.
 
     def __init_subclass__(cls) -> None:
         """Hides the class from the module's own hook, which may register it or want keywords."""
@@ -62,6 +63,13 @@ class JitModule(Forwarding):
             object.__setattr__(self, "_entry", self._entry._for(call))
             object.__setattr__(self, "_wrapper", call)
 
+    def __eq__(self, other: object) -> bool:
+        """Torch keeps some of a module's state, such as FSDP's, in tables that it is a key of."""
+        return other is self or other is self._module
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
     def __reduce_ex__(self, protocol: object) -> Any:
         return self._entry.__reduce__()
 
@@ -83,11 +91,12 @@ def jit_module(function: Any) -> JitModule:
     module, base = function._wrapper, type(function._wrapper)
     if (kind := _classes.get(id(base))) is None:
         names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        members = {**names, "__slots__": ("_entry", "_wrapper")}
+        members = {**names, "__slots__": ("_entry", "_wrapper", "_module")}
         kind = _classes[id(base)] = types.new_class(
             base.__name__, (JitModule, base), {}, lambda body: body.update(members)
         )
     made: JitModule = object.__new__(kind)
-    for name, value in {"__dict__": vars(module), "_entry": function, "_wrapper": module}.items():
+    slots = {"_entry": function, "_wrapper": module, "_module": module}
+    for name, value in {"__dict__": vars(module), **slots}.items():
         object.__setattr__(made, name, value)
     return made

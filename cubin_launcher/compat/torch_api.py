@@ -145,9 +145,12 @@ def is_compiled(function: Any) -> bool:
     return is_dynamos and UNCOMPILED in vars(function)
 
 
-def is_disabled(function: Any) -> bool:
-    """Whether it was torch.compiler.disable that made such a function."""
-    return bool(vars(function).get("_torchdynamo_disable"))
+def is_left_whole(function: Any) -> bool:
+    """Whether a function is really called where that is possible: one that torch.compile made, or
+    one of FSDP's hooks, which only move parameters."""
+    if is_compiled(function):
+        return not vars(function).get("_torchdynamo_disable")
+    return str(function.__globals__.get("__name__")).startswith("torch.distributed.fsdp")
 
 
 def dtype_of(torch_dtype: torch.dtype) -> dtypes.DType:

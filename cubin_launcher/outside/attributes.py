@@ -199,7 +199,9 @@ def _field(state: State, known: Known, descriptor: Any, name: str) -> Any:
         and name in torch_autograd.UNPACKING
         and is_a(known.value, torch_autograd.Context)
     ):
-        return state.real.call(getattr, (known.seen, name), {}, is_operator=True)
+        return state.real.call(
+            getattr, (known.seen, name), {}, is_operator=True, name=f"{known.label}.{name}"
+        )
     if (known, name) not in state.answers:
         with state.tracer.suspended():
             value = kinds.slot_value(descriptor, known.value)

@@ -161,7 +161,7 @@ def _plain(state: State, value: Any, seen: set[int]) -> Any:
 
 def _warn_of_dropped(store: LateStore) -> None:
     file, _, line = store.line.rpartition(":")
-    what = next((type_of(x).what for x in store.args if is_a(x, stores.Placeholder)), "a tensor")  # type: ignore[attr-defined]
+    what = next((type_of(x).what for x in store.args if is_a(x, stores.Placeholder)), "a tensor")
     warnings.warn_explicit(
         f"{what} is stored in {store.label}, which this route leaves out, since its plan runs "
         "without Python; return a tensor, and store it in the caller",

@@ -151,6 +151,8 @@ class _Handover:
         if objects.is_array(value):
             if self._receiver is None:
                 return value
+            if known and state.real and state.real.is_finishing:  # No plan is left to miss it.
+                return known.value
             raise refuse(
                 f"a tensor is given to {self._receiver}, whose work would drop out of the plan",
                 "do that outside the jitted function, or launch its kernel with cl.cuda_kernel",

@@ -68,7 +68,13 @@ class RealCalls(Protocol):
     def enters_really(self) -> bool: ...
 
     def call(
-        self, function: Any, args: Sequence[object], kwargs: Any, *, is_operator: bool = False
+        self,
+        function: Any,
+        args: Sequence[object],
+        kwargs: Any,
+        *,
+        is_operator: bool = False,
+        name: str = "",
     ) -> Any: ...
 
     def attempt(

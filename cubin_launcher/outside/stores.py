@@ -133,7 +133,7 @@ def store(
     if state.real:
         state.real.check_no_lock_is_skipped()
         for placeholder in (value for value in args if is_a(value, Placeholder)):
-            raise refuse_store(f"{type_of(placeholder).what} is stored")  # type: ignore[attr-defined]
+            raise refuse_store(f"{type_of(placeholder).what} is stored")
     late = target.late_keys
     must_wait = key in late or ... in late or (bool(late) and (key is ... or is_new))
     target.changed_keys.add(key)

@@ -270,13 +270,15 @@ class RealCalls:
     def takes_whole(self, function: types.FunctionType) -> bool:
         """Whether to really call a Python function, in place of tracing through it."""
         cutter, runner = self.cutter, self.cutter.runner
-        is_compiled = torch_api.is_compiled(function) and not torch_api.is_disabled(function)
-        if not (is_compiled or trust.of(function) is Trust.USERS):
+        is_always_real = torch_api.is_left_whole(function)
+        if not (is_always_real or trust.of(function) is Trust.USERS):
             return False
         if self._state.find(function) is None or runner.is_wrapper(function):
             return False
         place, cutter.helpers_met = cutter.helpers_met, cutter.helpers_met + 1
-        if not cutter.replayed and (is_compiled or self.is_finishing or runner.is_marked(function)):
+        if not cutter.replayed and (
+            is_always_real or self.is_finishing or runner.is_marked(function)
+        ):
             cutter.choices.helpers.add(place)
         return place in cutter.choices.helpers
 

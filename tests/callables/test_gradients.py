@@ -5,6 +5,7 @@ import itertools
 import time
 import weakref
 
+import distributed_training
 import gradient_cases
 import pytest
 import torch
@@ -84,3 +85,14 @@ def test_second_run_traces_nothing(caplog, case):
         caplog.clear()
         outcomes_of(getattr(gradient_cases, case), jit_once, "cpu")
         assert ("tracing" in caplog.text) == is_first
+
+
+def test_ddp_and_fsdp2(capsys):
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        distributed_training.compare("cpu")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert capsys.readouterr().out.count("as in eager") == 4

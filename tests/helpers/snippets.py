@@ -122,7 +122,15 @@ def _real_calls(device):
     return {"scaled": sample_kernels.scaled, "norms": [], "x": x, "w": w, "lengths": lengths}
 
 
+def _training(device):
+    from liger_kernel.transformers.softmax import LigerSoftmax
+
+    x = torch.randn(4, 32, device=device, requires_grad=True)
+    return {"softmax": LigerSoftmax(), "x": x, "grad": torch.ones_like(x)}
+
+
 GIVEN = {
+    "training": _training,
     "real-calls": _real_calls,
     "outside-state": _outside_state,
     "guide": _guide,

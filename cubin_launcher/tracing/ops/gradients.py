@@ -11,8 +11,9 @@ from torch.autograd import Function
 
 from ...compat import torch_autograd
 from ...containers import sequences
-from ...outside import attributes, getters
+from ...outside import attributes, getters, trust
 from ...outside.state import State
+from ...outside.trust import Trust
 from ..tensor import (
     Gradient,
     TracedTensor,
@@ -80,7 +81,12 @@ def _apply_really(
     trace, name = current_trace(), f"{function.__name__}.apply"
     state, real = trace.outside, trace.real
     methods = None
-    if state.find(function) and not real.is_finishing:
+    # Torch's own, such as a checkpoint's, launch nothing and would gain nothing.
+    if (
+        state.find(function)
+        and trust.of(function.forward) is not Trust.LIBRARY
+        and not real.is_finishing
+    ):
         methods = torch_autograd.methods_of(function, functools.partial(_load_method, state))
     if methods and methods.setup_context:
         args, kwargs = _with_defaults(methods.forward, args, kwargs)

@@ -1,0 +1,83 @@
+"""Gradients, cl.patch and CUBIN_LAUNCHER_JIT=verify compute what eager does."""
+
+import contextlib
+import itertools
+import re
+import subprocess
+import sys
+
+import corpus
+import gradient_cases
+import pytest
+import torch
+from processes import ROOT, environment_with
+from sample_kernels import scaled
+
+import cubin_launcher as cl
+
+pytestmark = pytest.mark.filterwarnings("error:.*plain Python")
+
+
+@pytest.mark.parametrize("route", ["jit", "patch", "verify"])
+@pytest.mark.parametrize("case", gradient_cases.CASES, ids=lambda case: case.__name__)
+def test_program_sees_what_it_does_in_eager(case, route, monkeypatch):
+    expected = gradient_cases.outcomes_of(case, lambda plain: plain, "cuda")
+    monkeypatch.setenv("CUBIN_LAUNCHER_JIT", "verify" if route == "verify" else "on")
+    with cl.patch("gradient_cases") if route == "patch" else contextlib.nullcontext():
+        jit = (lambda plain: plain) if route == "patch" else cl.jit
+        assert gradient_cases.outcomes_of(case, jit, "cuda") == expected
+
+
+def losses_of(name, steps):
+    import models
+
+    make, loss_of = {
+        "llama": (models.llama, models.llama_loss),
+        "gla": (models.gla, models.gla_loss),
+        "packed": (models.gla, models.packed_gla_loss),
+    }[name]
+    torch.manual_seed(0)
+    model, losses = make(layers=2), []
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+    corpus.shorten_autotuning(1)
+    torch.cuda.reset_peak_memory_stats()
+    for tokens in itertools.islice(models.batches([96, 128, 71]), steps):
+        (loss := loss_of(model, tokens)).backward()
+        optimizer.step(), optimizer.zero_grad(), losses.append(loss.detach())
+    return torch.stack(losses).float(), torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("name", ["llama", "gla", "packed"])
+def test_training_follows_eagers_loss_in_no_more_memory(name):
+    if name == "llama":
+        pytest.importorskip("transformers")
+    expected, eager_peak = losses_of(name, 200)
+    with cl.patch("liger_kernel", "fla") as patch:
+        losses_of(name, 6)  # A call that traces may hold more.
+        losses, peak = losses_of(name, 200)
+    torch.testing.assert_close(losses, expected, rtol=0.05, atol=0.02)
+    assert losses[-10:].mean() < losses[0] / 2 and peak <= 1.01 * eager_peak
+    assert re.search(r"^([\d,]+) of \1 calls were native", patch.report(), re.M), patch.report()
+
+
+def test_verify_raises_no_false_alarm_on_whole_models(monkeypatch):
+    monkeypatch.setenv("CUBIN_LAUNCHER_JIT", "verify")
+    with cl.patch("liger_kernel", "fla") as patch:
+        assert losses_of("packed", 2)[0].isfinite().all()
+    assert "backward" in patch.report()
+
+
+def test_verify_finds_a_difference(monkeypatch):
+    factors = iter([2.0, 2.0, 3.0])  # No saved state can rewind this.
+    monkeypatch.setenv("CUBIN_LAUNCHER_JIT", "verify")
+    with pytest.raises(cl.Error, match=r"result 0 differs .* in 4 of 4 elements, by up to 1:"):
+        cl.jit(lambda x: scaled(x, next(factors)))(torch.ones(4, device="cuda"))
+
+
+def test_ddp_and_fsdp2_under_torchrun():
+    script = ROOT / "tests/helpers/distributed_training.py"
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", script, "cuda"]
+    done = subprocess.run(
+        command, env=environment_with(), capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0 and done.stdout.count("as in eager") == 4, done.stderr
