@@ -177,7 +177,7 @@ def test_loop_over_rows_pays_only_for_those_before_the_limit(driver, monkeypatch
 
     def refused(rows):
         with pytest.raises(cl.TraceError, match="at most 20 steps"):
-            cl.jit(lambda x: [increment[(1,)](row, 8, 8) for row in x])(empty(rows, 8))
+            cl.jit(lambda x: [increment[(1,)](row, 8, 8) for row in x], strict=True)(empty(rows, 8))
 
     _, few, many = (python_calls(lambda n=n: refused(n)) for n in (21, 21, 5000))
     assert many < 1.1 * few

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ..callables.native_callable import NativeCallable, check_graphs
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..pickling import Reduced, public
 from ..shim.loader import native
 from ..symbolic.scope import refuse
+from ..tracing.trace import current_trace
 from .format.archive import Archive, read_archive, reading, unpack
 from .format.interfaces import keywords
 from .format.names import FORMS
@@ -37,7 +38,7 @@ class Export(NativeCallable):
     def _make_entry(self) -> Any:  # For the _into form, it returns a method of the entry.
         suffix = FORMS[self._form]
         name = self.__name__.removesuffix(suffix)
-        handlers = self._refuse_trace, self._call_on_jax_arrays
+        handlers = self._call_in_trace, self._call_on_jax_arrays
         entry = native().Entry(
             name, self._keywords, (), True, self._source, *handlers, self._graphs
         )
@@ -46,7 +47,10 @@ class Export(NativeCallable):
     def __repr__(self) -> str:
         return f"<export {self.__name__} of {self._archive.path}>"
 
-    def _refuse_trace(self, *args: object, **kwargs: object) -> NoReturn:
+    def _call_in_trace(self, *args: object, **kwargs: object) -> object:
+        if (trace := current_trace()).real:
+            trace.outside.adopt(self)
+            return trace.real.call(self, args, kwargs, name=self.__name__)
         raise refuse(
             f"{self.__name__}() of a built library cannot be traced",
             "call the wrapper that it was built from",

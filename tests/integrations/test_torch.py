@@ -359,7 +359,7 @@ def test_bare_function_breaks_the_graph_where_an_operator_would_differ():
     finally:
         torch.set_autocast_enabled("cuda", False)
     with pytest.raises(cl.TraceError, match=r"\.item\(\)"):
-        item = cl.jit(lambda x: x.sum().item())
+        item = cl.jit(lambda x: x.sum().item(), strict=True)
         torch.compile(lambda x: item(x), backend="eager")(torch.empty(4))
 
 

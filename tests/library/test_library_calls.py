@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from fake_driver.tensors import Foreign, empty, gpu
+from fake_driver.tensors import Foreign, empty, gpu, plain_tensors_on_gpu
 from libraries import build_in_this_process, vector
 from sample_kernels import add_one_with_device_descriptors, increment, scaled
 
@@ -253,10 +253,19 @@ def test_what_dlpack_does_not_carry_is_checked(path, driver):
     with pytest.raises(ValueError, match="'x' may be written by a kernel, got an immutable"):
         ops.bump_into(immutable, None)
     with pytest.raises(cl.TraceError, match="of a built library cannot be traced"):
-        cl.jit(lambda x: ops.scaled(x))(empty(32))
+        cl.jit(lambda x: ops.scaled(x), strict=True)(empty(32))
     assert not driver.launches
     with torch.no_grad():
         assert not ops.scaled(empty(32).requires_grad_()).requires_grad
+
+
+@pytest.mark.filterwarnings("error:.*plain Python")
+def test_jit_function_really_calls_an_export(path, driver):
+    ops = cl.load(path)
+    jitted = cl.jit(lambda x: ops.scaled(x[:32]).shape)
+    with plain_tensors_on_gpu():
+        assert [jitted(torch.ones(n)) for n in (40, 50)] == [(32,), (32,)]
+    assert len(driver.launches) == 2 and jitted.trace_count == 1
 
 
 def test_threads_share_a_cold_library(ops, driver):
