@@ -2,6 +2,7 @@
 
 #include "../hash.h"
 #include "host.h"
+#include "torch.h"
 
 namespace cubin_launcher::python {
 
@@ -151,7 +152,9 @@ Ref JitCaller::Call(const Given& given, bool& has_begun) {
   std::optional<ArgumentReader> reader;
   reader.emplace(spelling(), frame.call).Read(given.arguments, given.positional, given.keywords);
   if (reader->HasOnlyJaxArrays()) return {};
-  const size_t count = PyList_GET_SIZE(checklists_.get());
+  // Whatever observes torch's operators would miss a plan's views and built-in steps.
+  const bool needs_python = spelling_.takes_any_tensor && IsTorchObserved();
+  const size_t count = needs_python ? 0 : PyList_GET_SIZE(checklists_.get());
   const bool has_sizes = reader->HasDescribedAll();
   uint32_t& remembered = count > 1 && has_sizes ? Remembered(frame) : latest_;
   const size_t first = remembered < count ? remembered : latest_;

@@ -178,6 +178,8 @@ PyObject* CallThroughEntry(PyObject*, PyObject* type) {
 // frame.
 PyObject* AsMethod(PyObject*, PyObject* callable) { return PyInstanceMethod_New(callable); }
 
+PyObject* AskIsTorchObserved(PyObject*, PyObject*) { return PyBool_FromLong(IsTorchObserved()); }
+
 template <void (*kAction)()>
 PyObject* Do(PyObject*, PyObject*) {
   kAction();
@@ -188,6 +190,7 @@ PyMethodDef module_methods[] = {
     {"set_callbacks", SetCallbacks, METH_O, nullptr},
     {"call_through_entry", CallThroughEntry, METH_O, nullptr},
     {"as_method", AsMethod, METH_O, nullptr},
+    {"is_torch_observed", AskIsTorchObserved, METH_NOARGS, nullptr},
     {"swap_tracing", SwapTracing, METH_O, nullptr},
     {"swap_stream", SwapStream, METH_O, nullptr},
     {"describe_device", DescribeDevice, METH_O, nullptr},

@@ -128,6 +128,13 @@ std::optional<int64_t> TorchFact(Fact fact) {
   return autocast_is_off ? std::optional<int64_t>(0) : std::nullopt;
 }
 
+bool IsTorchObserved() {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kObservers(
+      {Key::Python, Key::PreDispatch, Key::Tracer, Key::FuncTorchDynamicLayerFrontMode});
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(kObservers);
+}
+
 void BumpTorchVersion(PyObject* tensor) {
   if (!ImplOf(tensor).is_inference()) ImplOf(tensor).bump_version();
 }

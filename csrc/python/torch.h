@@ -20,6 +20,10 @@ int32_t TorchFlags(PyObject* tensor, bool with_requires_grad);
 // Returns the fact's value, or nullopt if only Python can answer.
 std::optional<int64_t> TorchFact(Fact fact);
 
+// Returns whether a dispatch mode, a transform or the JIT's tracer is to see this thread's
+// operators.
+bool IsTorchObserved();
+
 void BumpTorchVersion(PyObject* tensor);
 
 // A function for Python. It takes a grad mode, a GPU's ordinal or None, a callable and arguments,

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from .. import limits, locks
-from ..compat import torch_api, torch_compiler
+from ..compat import torch_api, torch_autograd, torch_compiler
 from ..outside.checklist import Checklist, Findings
+from ..outside.kinds import is_a
 from ..plan import encoding
 from ..plan.plan import Input, Plan, Variant
 from ..shim import devices
@@ -157,7 +158,11 @@ class JitPlans(PlanCache):
         positional = len(values) - len(keywords)
         given = Given(values[:positional], dict(zip(keywords, values[positional:], strict=True)))
         is_lenient, can_stage = self._options.is_lenient, is_torch and not has_own_stream
-        if is_lenient and not taken and (reason := _why_plain(can_stage, anchor, owners)):
+        reason = (
+            _why_plain(given) if is_lenient or (can_stage and not self._options.strict) else None
+        )
+        reason = reason or (_why_patch_is_plain(can_stage, anchor, owners) if is_lenient else None)
+        if reason and not taken:
             self._note_plain(reason)
             return (self.wrapper(*given.args, **given.kwargs),)
         staged = None
@@ -392,7 +397,14 @@ class JitPlans(PlanCache):
         return self._with_variants(position, request)
 
 
-def _why_plain(can_stage: bool, anchor: object, owners: Sequence[object]) -> str | None:
+def _why_plain(given: Given) -> str | None:
+    if native().is_torch_observed():
+        return "a dispatch mode, torch.func or torch.jit.trace is to see its operators"
+    is_nodes = any(is_a(first, torch_autograd.Context) for first in given.args[:1])
+    return "autograd is to record a backward" if is_nodes and torch.is_grad_enabled() else None
+
+
+def _why_patch_is_plain(can_stage: bool, anchor: object, owners: Sequence[object]) -> str | None:
     """Returns why a patched function is not even to trace this call."""
     if torch.compiler.is_compiling():
         return "torch is compiling"

@@ -22,6 +22,7 @@ class LenientCall(StagedCall):
 
     _warns = False
     _failure: str | None = None
+    _has_run = False  # Whether a trace has run a stage.
     _has_raised = False  # Whether an error has come from something that must not be done twice.
 
     def may_retry(self) -> bool:
@@ -31,7 +32,7 @@ class LenientCall(StagedCall):
         try:
             outcome = super().trace(request, call)
         except BaseException:
-            self._has_raised = True
+            self._has_raised = self._has_run or bool(self.passage.taken)
             raise
         if isinstance(outcome, Finished):
             self._learn_from_success()
@@ -41,7 +42,7 @@ class LenientCall(StagedCall):
         run = super().prepare(stage, traced, found)
 
         def run_once() -> object:
-            self._has_raised = True
+            self._has_run = self._has_raised = True
             ran = run()
             self._has_raised = False
             return ran

@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 
 from .. import limits
-from ..compat import torch_autograd
 from ..compat.torch_autograd import Methods
 from ..errors import TraceError
 from ..lowering.sites import Site
 from ..outside.checklist import Findings
-from ..outside.kinds import is_a
 from ..shim.request import Request
 from ..symbolic.expr import Values
 from ..tracing.inputs import PythonCall
@@ -78,9 +76,6 @@ class StagedCall:
         """Returns the plan of a call that has one stage, or the result of one that has run. None
         says that nothing has happened, and that the wrapper itself is to be called."""
         self._stream = request.stream
-        if not self.passage.taken and (where := self._where_python_is_needed()):
-            self._lessons.notes[f"{where}, it runs as plain Python"] = None
-            return None
         if self._lessons.path_count >= limits.MAX_PATHS:
             self.stay_plain(f"it has gone {limits.MAX_PATHS} ways through its real calls")
         while True:
@@ -108,12 +103,6 @@ class StagedCall:
 
     def _must_be_plain(self) -> bool:
         return self._lessons.is_plain
-
-    def _where_python_is_needed(self) -> str | None:
-        if torch_autograd.is_in_transform():
-            return "under a transform of torch.func"
-        is_nodes = any(is_a(first, torch_autograd.Context) for first in self._given.args[:1])
-        return "for a double backward" if is_nodes and torch.is_grad_enabled() else None
 
     def _learn_from(self, abandoned: Abandoned) -> None:
         error, helper, lessons = abandoned.error, abandoned.helper, self._lessons

@@ -1,5 +1,6 @@
 """Torch's private names for autograd.Function, its context, and the other kinds of derivative."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,11 +55,15 @@ def apply_for_real(kind: type[Function], /, *args: object, **kwargs: object) -> 
     return super(Function, kind).apply(*args, **kwargs)  # type: ignore[misc]
 
 
-def new_context(needs_input_grad: tuple[bool, ...]) -> Context:
-    context = Context()
-    context.needs_input_grad = needs_input_grad
-    context.dirty_tensors = context.non_differentiable = ()
-    return context
+def is_native_apply(function: Any) -> bool:
+    """Whether it is APPLY for some class. From torch 2.14 on, a class's apply is just that."""
+    owner = function.__self__ if type(function) is types.BuiltinFunctionType else None
+    return issubclass(type(owner), type(Function)) and function.__name__ == "apply"
+
+
+def is_member_of_nodes(name: str) -> bool:
+    """Whether the context that torch makes has this attribute, which a plain Context lacks."""
+    return name == "_forward_cls" or hasattr(torch.autograd.function.BackwardCFunction, name)
 
 
 @uses_private_names

@@ -20,6 +20,8 @@ from ..shim.loader import native
 from ..shim.objects import ABSENT
 from .kinds import is_a, is_plain, type_of
 
+_MEMBER = re.compile(r"\._(?:parameters|buffers|modules)\['(\w+)'\]")
+
 
 class Read(enum.IntEnum):
     """How an access gets its value from its operands. A value that is not there is ABSENT."""
@@ -218,7 +220,7 @@ def _as_key(value: Any, *, is_operand: bool = False) -> Hashable:
 
 def as_written(label: str) -> str:
     """Hides the dicts through which a module's __getattr__ finds its members."""
-    return re.sub(r"\._(?:parameters|buffers|modules)\['(\w+)'\]", r".\1", label)
+    return _MEMBER.sub(lambda found: f".{found[1]}", label)
 
 
 def _expectation(access: Access) -> str:

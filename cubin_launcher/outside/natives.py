@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_api, triton_api
+from ..compat import torch_api, torch_autograd, triton_api
 from ..shim import objects
 from ..shim.objects import ABSENT
 from ..symbolic.scope import refuse
@@ -115,6 +115,8 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
             return answer
         if function in _ONLY_KEEPING:
             return state.run(function, *args, **kwargs)
+    if torch_autograd.is_native_apply(function):
+        return function(*args, **kwargs)  # It is redirected.
     if state.find(function) and trust.of(function) is Trust.PURE:
         handover.guard_all(state, function)  # It may be an object with state, as a polynomial is.
     if trust.is_clock(function) and not _is_given_a_time(function, args):

@@ -202,7 +202,10 @@ class Raising(NamedTuple):
 
 
 def _raise(error: BaseException) -> NoReturn:
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # It would be in a cycle with this frame, and hold a checkpoint's tensors.
 
 
 def as_callee(state: State, function: object) -> object:

@@ -33,8 +33,15 @@ class _WatchingLoader:
     def __init__(self, loader: Any, on_import: _Listener) -> None:
         self._loader, self._on_import = loader, on_import
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._loader)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self._loader.__reduce_ex__(protocol)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # The module never sees this one.

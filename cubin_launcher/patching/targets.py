@@ -10,11 +10,14 @@ import itertools
 import types
 from typing import Any
 
+import torch
+
 from ..compat import torch_autograd
 from .patched import Patched
 
 _serials = itertools.count()
-_targets: dict[object, "Target"] = {}  # They outlast a patch, so that the next one has their plans.
+# By the id of the function or class. They outlast a patch, so that the next one has their plans.
+_targets: dict[int, "Target"] = {}
 
 
 class Target(abc.ABC):
@@ -46,14 +49,14 @@ class Target(abc.ABC):
 
 def target_of(value: Any) -> Target | None:
     """Returns None for a class whose `apply` is no class method."""
-    if value not in _targets or not _targets[value].is_current():
+    if id(value) not in _targets or not _targets[id(value)].is_current():
         if not isinstance(value, type):
-            _targets[value] = _FunctionTarget(value)
+            _targets[id(value)] = _FunctionTarget(value)
         elif (apply := _plain_apply(value)) is not None:
-            _targets[value] = _ApplyTarget(value, apply)
+            _targets[id(value)] = _ApplyTarget(value, apply)
         else:
             return None
-    return _targets[value]
+    return _targets[id(value)]
 
 
 def _name_of(value: Any) -> str:
@@ -138,21 +141,32 @@ class _ApplyTarget(Target):
         return any(vars(self._kind).get("apply") is each for each in (self._own, self._method))
 
     def _install(self) -> None:
-        self._kind.apply = self._method
+        type.__setattr__(self._kind, "apply", self._method)  # A metaclass may forbid the usual way.
 
     def _remove(self) -> None:
         if not self.is_current():
             return
         if self._own is None:
-            del self._kind.apply
+            type.__delattr__(self._kind, "apply")
         else:
-            self._kind.apply = self._own
+            type.__setattr__(self._kind, "apply", self._own)
+
+    def rebound(self, method: Any) -> object:
+        """Returns the same call as `method`, through the Patched only while that is on."""
+        plain = self.patched._wrapper
+        is_native = plain is torch_autograd.apply_for_real
+        is_same_native = is_native and torch_autograd.is_native_apply(method)
+        function = plain if is_same_native else getattr(method, "__func__", None)
+        if (function._wrapper if isinstance(function, Patched) else function) is not plain:
+            return method
+        if is_native and not self._patches:
+            return super(torch.autograd.Function, self._kind).apply  # type: ignore[misc]
+        return types.MethodType(self.patched if self._patches else plain, self._kind)
 
 
 def bind_applies_again(module: types.ModuleType) -> None:
     """Brings up to date each global such as `rms_norm = RMSNormFunction.apply`."""
     for name, value in [*vars(module).items()]:
-        if type(value) in (types.MethodType, types.BuiltinFunctionType):
-            owner = value.__self__
-            if issubclass(type(owner), type) and value.__name__ == "apply" and owner in _targets:
-                vars(module)[name] = owner.apply
+        is_bound = type(value) in (types.MethodType, types.BuiltinFunctionType)
+        if is_bound and isinstance(target := _targets.get(id(value.__self__)), _ApplyTarget):
+            vars(module)[name] = target.rebound(value)

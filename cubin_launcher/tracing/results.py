@@ -68,6 +68,11 @@ class Results:
         self.gradient = Gradient.NONE
         self._inputs, self._copies = trace.inputs, trace.copies
         self._indices: dict[int, int] = {}
+        # Autograd treats a view otherwise, so a buffer is best given to a result that is none.
+        self._bases: dict[Storage, Tensor] = {}
+        for tensor in map(traced, objects.groups.leaves(value, Tensor)) if trace.real else ():
+            if tensor._lifetime and not tensor._has_base and tensor._view.covers_storage:
+                self._bases.setdefault(tensor._view.storage, tensor)
         self._add(value)
 
     def _add(self, value: object) -> None:
@@ -87,11 +92,17 @@ class Results:
             view, storage = tensor._view, tensor._view.storage
             self.gradient = max(self.gradient, tensor._history.gradient)
             whole, covers = self._inputs.get(storage) is tensor, view.covers_storage
-            if tensor._lifetime is not None and storage not in self.buffers:
+            base = self._bases.get(storage)
+            if (
+                tensor._lifetime is not None
+                and storage not in self.buffers
+                and (base is None or base is tensor)
+            ):
                 whole = covers
                 self.buffers[storage] = view if whole else tensor._lifetime.allocated
             layout, offset = Layout.of(view), value_expr(view.byte_offset)
-            detached, copy = _is_detached(tensor), self._copies.get(storage)
+            is_alias = base is not None and base is not tensor and not tensor._has_base
+            detached, copy = is_alias or _is_detached(tensor), self._copies.get(storage)
             result = ResultTensor(storage, layout, offset, whole, covers, detached, copy)
             self.tensors.append(result)
         return self._indices[id(tensor)]

@@ -155,7 +155,7 @@ def _sees_instructions(*_: object) -> bool:
 class _HasPlainContext(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, x: torch.Tensor) -> bool:
-        return type(ctx) is torch.autograd.function.FunctionCtx  # Autograd would pass its node.
+        return not hasattr(type(ctx), "next_functions")  # Autograd would pass its node.
 
 
 def _idle(x: tl.tensor) -> None:

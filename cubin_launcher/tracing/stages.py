@@ -270,8 +270,8 @@ class Cutter:
         ):
             raise self.refuse_gradients()
 
-    def refuse_gradients(self) -> TraceError:
-        error = self._trace.scope.refusal = NeedsGradients("autograd must record the call")
+    def refuse_gradients(self, what: str = "autograd must record the call") -> TraceError:
+        error = self._trace.scope.refusal = NeedsGradients(*refusal(what, "").args)
         return error
 
     def _close(

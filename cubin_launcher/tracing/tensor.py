@@ -65,6 +65,10 @@ class History:
         self.gradient = gradient
 
 
+_OWN_ATTRIBUTES: tuple[str, ...] = ("_view", "_trace", "_lifetime", "_history", "_serial")
+_OWN_ATTRIBUTES += ("_has_base", "_shares_version")
+
+
 class TracedTensor(Tensor):
     """A tensor with only the methods that `operation` registers. All others are refused."""
 
@@ -73,6 +77,7 @@ class TracedTensor(Tensor):
     _lifetime: Lifetime | None
     _history: History
     _serial: int
+    _has_base = False  # Whether autograd takes it for a view, as it does no detached alias.
     _shares_version = True  # A write through `.data` does not bump the version counter.
 
     @classmethod
@@ -94,8 +99,7 @@ class TracedTensor(Tensor):
         return self._serial
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_ours = name in ("_view", "_trace", "_lifetime", "_history", "_shares_version", "_serial")
-        if is_ours:
+        if name in _OWN_ATTRIBUTES:
             super().__setattr__(name, value)
         elif name == "requires_grad":
             self.requires_grad_(value)  # type: ignore[arg-type]
@@ -173,7 +177,7 @@ def alias(base: Tensor, view: View, *, detach: bool = False) -> TracedTensor:
     tensor = make_tensor(view, base._lifetime)
     tensor._shares_version = base._shares_version
     if not detach:
-        tensor._history = base._history
+        tensor._history, tensor._has_base = base._history, True
     return tensor
 
 

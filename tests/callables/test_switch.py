@@ -1,10 +1,10 @@
 """CUBIN_LAUNCHER_JIT. Built-in steps compute nothing here, which makes them wrong on purpose."""
 
-import itertools
 import random
 import types
 
 import gradient_cases
+import numpy
 import pytest
 import torch
 from fake_driver.tensors import plain_tensors_on_gpu
@@ -49,13 +49,16 @@ def test_other_value_is_refused(monkeypatch, make):
     [
         (
             lambda x: (x.exp(), x * 2),
-            r"result 1 differs from plain Python's in 2 of 3 elements, by up to 4: "
+            r"result\[1\] differs from plain Python's in 2 of 3 elements, by up to 4: "
             r"at \[2\] it is 0 and not 4",
         ),
         (lambda x: x.add_(1) is None, "argument 0 differs .* in 3 of 3"),
-        (lambda x: x.long(), "result 0 differs .* in 2 of 3"),
-        (lambda x: int((x + 1).max()), "result 0 is 0, and in plain Python 3"),
-        (lambda x: (x + 1).nonzero(), r"result 0 is a torch.int64 tensor of shape \(0, 1\)"),
+        (lambda x: setattr(x, "next", x + 1), "argument 0.next differs"),
+        (lambda x: types.SimpleNamespace(y=x + 1), "result.y differs"),
+        (lambda x: torch.cat([x + 1, x.new_tensor([-3e38])]), "result differs .* in 3 of 4"),
+        (lambda x: x.long(), "result differs .* in 2 of 3"),
+        (lambda x: int((x + 1).max()), "result is 0, and in plain Python 3"),
+        (lambda x: (x + 1).nonzero(), r"result is a torch.int64 tensor of shape \(0, 1\)"),
         (lambda x: 1 / (int((x + 1).max()) - 3), "the plain wrapper raises ZeroDivisionError"),
     ],
 )
@@ -76,7 +79,7 @@ def test_fault_in_a_node_names_its_method(faulty):
         def backward(ctx, grad):
             return grad * ctx.saved_tensors[0]
 
-    what = "saved tensor 0" if faulty == "forward" else "result 0"
+    what = "saved tensor 0" if faulty == "forward" else "result"
     with pytest.raises(cl.Error, match=rf"Faulty.{faulty}\(\): {what} differs"):
         cl.jit(Faulty.apply)(torch.ones(2, requires_grad=True)).sum().backward()
 
@@ -92,7 +95,7 @@ def test_state_changes_once_and_draws_are_eagers():
 
         globals()["CALLS"], _, _ = 0, torch.manual_seed(0), random.seed(0)
         state, table = types.SimpleNamespace(cache=None, seen=[]), torch.zeros(2)
-        norm, generator = torch.nn.BatchNorm1d(2, momentum=0.5), torch.Generator().manual_seed(1)
+        norm, generator = torch.nn.BatchNorm1d(2, affine=False), torch.Generator().manual_seed(1)
         norm.num_batches_tracked = None  # Adding to it would be a built-in step.
         function, given = jit(wrapper), [torch.zeros(2) for _ in range(2)]
         results = function(given[0]), state.cache.squeeze_(0), function(given[1])
@@ -108,8 +111,7 @@ def test_unwritten_memory_and_noise_are_allowed_for(driver):
         torch.exp(x[:1], out=y[:1])
         return y, y.cumsum(0), counts, shaken(x)
 
-    jitter = itertools.cycle([0, 1e-3, -2e-3])
-    shaken = cl.untraced(lambda x: x + next(jitter))
+    shaken = cl.untraced(lambda x: x + (0, 1e-3, -2e-3)[len(driver.launches) - 1])
     cl.jit(wrapper)(torch.ones(3))
     assert len(driver.launches) == 3
 
@@ -126,7 +128,7 @@ def test_unwritten_memory_and_noise_are_allowed_for(driver):
 )
 def test_only_unwritten_elements_may_hold_anything(ours, is_wrong):
     rows = ours, [1, 0, "inf"], [1, "nan", "inf"]
-    tensors = (torch.tensor([*map(float, row)]) for row in rows)
+    tensors = (verification._Seen("", torch.tensor([*map(float, row)])) for row in rows)
     assert (verification._difference(*tensors) is not None) == is_wrong
 
 
@@ -136,6 +138,39 @@ def test_training_is_as_in_eager(case):
         pytest.skip("torch's checkpoint saves the device, which here is a GPU only to a trace")
     outcomes = (gradient_cases.outcomes_of(case, jit, "cpu") for jit in (cl.jit, lambda f: f))
     assert next(outcomes) == next(outcomes)
+
+
+def test_optimizer_steps_once():
+    (weight := torch.ones(1, requires_grad=True)).grad = torch.ones(1)
+    optimizer, step = torch.optim.SGD([weight], 0.25), cl.untraced(lambda it: it.step())
+    with torch.no_grad():
+        cl.jit(lambda x, optimizer: step(optimizer))(torch.ones(1), optimizer)
+    assert weight.item() == 0.75
+
+
+@pytest.mark.parametrize(
+    ("make", "use", "reason"),
+    [
+        (lambda: iter([1, 2]), next, "argument 1 is a list_iterator"),
+        (lambda: torch.ones(1).to_sparse(), len, "argument 1 is a tensor with no plain storage"),
+        (
+            lambda: torch.ones(1, requires_grad=True).exp(),
+            torch.Tensor.backward,
+            "it calls .*backward",
+        ),
+    ],
+)
+def test_call_that_cannot_be_undone_is_made_once_with_a_warning(make, use, reason):
+    given = make()
+    with torch.no_grad(), pytest.warns(UserWarning, match=f"not verified, because {reason}"):
+        assert cl.jit(lambda x, value: use(value))(torch.ones(1), given) in (1, None)
+
+
+def test_read_only_memory_is_not_written(tmp_path):
+    numpy.save(tmp_path / "table.npy", numpy.zeros(4, "float32"))
+    with pytest.warns(UserWarning, match="not writable"):
+        table = torch.from_numpy(numpy.load(tmp_path / "table.npy", mmap_mode="r"))
+    assert cl.jit(lambda x: x.exp())(table).tolist() == [1] * 4
 
 
 def test_patched_functions_are_verified(driver):

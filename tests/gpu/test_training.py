@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -68,10 +69,14 @@ def test_verify_raises_no_false_alarm_on_whole_models(monkeypatch):
 
 
 def test_verify_finds_a_difference(monkeypatch):
-    factors = iter([2.0, 2.0, 3.0])  # No saved state can rewind this.
+    def wrapper(x):
+        os.environ["CALLS_SO_FAR"] += "I"  # No saved state can take this back.
+        return scaled(x, 3.0 if os.environ["CALLS_SO_FAR"] == "III" else 2.0)
+
+    monkeypatch.setenv("CALLS_SO_FAR", "")
     monkeypatch.setenv("CUBIN_LAUNCHER_JIT", "verify")
-    with pytest.raises(cl.Error, match=r"result 0 differs .* in 4 of 4 elements, by up to 1:"):
-        cl.jit(lambda x: scaled(x, next(factors)))(torch.ones(4, device="cuda"))
+    with pytest.raises(cl.Error, match=r"result differs .* in 4 of 4 elements, by up to 1:"):
+        cl.jit(wrapper)(torch.ones(4, device="cuda"))
 
 
 def test_ddp_and_fsdp2_under_torchrun():

@@ -4,6 +4,8 @@ it is, and returns what it has seen. On the CPU a launch computes nothing, so th
 import contextlib
 import functools
 import gc
+import itertools
+import warnings
 import weakref
 
 import pytest
@@ -13,6 +15,7 @@ import triton.language as tl
 from sample_kernels import note
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import once_differentiable
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 
@@ -265,7 +268,59 @@ def replaced_backward(jit, device):
         yield torch.autograd.grad(apply(x), x, x)
 
 
+class Aliasing(Function):
+    @staticmethod
+    def forward(ctx, x, other):
+        y = torch.empty_like(x)
+        ctx.flat, ctx.note = y.view(-1), ctx.metadata if x.requires_grad else None
+        ctx.save_for_backward(y.detach())
+        torch.exp(x, out=y) if len(x) == 2 else None
+        return y, other, x.t()
+
+    @staticmethod
+    def backward(ctx, grad, *_):
+        return grad, None
+
+
+def outputs_are_views_where_they_are_in_eager(jit, device):
+    apply = jit(Aliasing.apply)
+    for is_enabled, needs, rows in itertools.product((True, False), (True, False), (2, 3, 3)):
+        x, other = (
+            torch.ones(rows, 4, device=device).requires_grad_(needs),
+            torch.ones(1, device=device),
+        )
+        with torch.set_grad_enabled(is_enabled):
+            outputs = apply(x, other) if is_enabled or not needs else apply(x.detach(), x[0])
+        yield [(y._is_view(), y.requires_grad) for y in outputs], outputs[0].sin_().requires_grad
+
+
+def checkpoint_frees_what_eager_frees(jit, device):
+    layer = jit(Layer(device))
+    for turn in range(4):
+        gc.collect(), gc.disable()
+        try:
+            x = leaves(device, 3, 1)[0].sin()
+            reference = weakref.ref(x.untyped_storage())
+            checkpoint(lambda x: layer(x.cos()), x, use_reentrant=False).sum().backward()
+            del x
+            yield turn < 2 or reference() is None  # A call that traces may hold more.
+        finally:
+            gc.enable()
+
+
+def graphs_of_torchs_tracers(jit, device):
+    function = jit(lambda x: WithSetup.apply(x[1:].t()))
+    x, other = (torch.randn(3, 4, device=device) for _ in range(2))
+    function(x)
+    yield make_fx(lambda x: function(x))(x)(other)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield torch.jit.trace(lambda x: function(x), x, check_trace=False)(other)
+
+
 CASES = [
+    *(outputs_are_views_where_they_are_in_eager, checkpoint_frees_what_eager_frees),
+    graphs_of_torchs_tracers,
     *(needs_input_grad, setup_context_and_defaults, marks, version_checks_and_second_backward),
     *(hooks, checkpoints, autocast, double_backward, forward_mode, transforms),
     *(saved_tensors_are_freed, training_loop, replaced_backward),

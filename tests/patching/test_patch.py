@@ -20,6 +20,7 @@ from routes import foreign
 import cubin_launcher as cl
 from cubin_launcher import limits
 from cubin_launcher.callables import jit_plans
+from cubin_launcher.tracing import tracer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -80,6 +81,27 @@ def test_functions_train_natively_through_names_that_were_imported_earlier(packa
         "Exp.backward": (3, 0, 1, 6),
     }
     assert "apply" not in vars(package.Exp) and "forward" in python_frames_of(lambda: user.exp(x))
+
+
+def test_global_that_holds_another_apply_keeps_it(package, monkeypatch):
+    ops, x = package.ops, torch.zeros(1)
+    original = ops.Exp.apply
+    ops.Exp.apply = classmethod(lambda cls, x: ops.original(x).neg_())
+    ops.original, ops.wrapped = original, ops.Exp.apply
+    with cl.patch(package.__name__):
+        assert ops.original is original and ops.wrapped.__func__ is ops.Exp.apply.__func__
+        monkeypatch.setattr(ops.Exp, "apply", None)
+    assert ops.original is original and ops.wrapped(x).item() == -1
+
+
+def test_failed_self_test_leads_to_plain_python(package, monkeypatch):
+    def fail():
+        raise cl.Error("a hook does not fire")
+
+    monkeypatch.setattr(tracer, "check_hooks", fail)
+    with cl.patch(package.__name__) as patch:
+        assert package.fast_exp(torch.zeros(1)).item() == 1
+    assert "a hook does not fire" in patch.report()
 
 
 def test_modules_that_are_imported_later_are_covered_until_undo(name):

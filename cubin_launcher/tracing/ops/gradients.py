@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -21,9 +22,10 @@ from ..tensor import (
     is_dormant,
     mark_changed,
     record_gradient,
+    traced,
     view_of,
 )
-from ..trace import current_trace, suspended
+from ..trace import active_trace, current_trace, suspended
 
 
 def without_grad(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -56,6 +58,12 @@ def through_autograd(
             if is_tracked:
                 record_gradient(output)
             return output
+        if current_trace().real and not recorded:  # Torch detaches no more than it must.
+            is_input = any(output is x for x in tensors)
+            if not output.requires_grad:
+                return alias(output, view_of(output)) if is_input else output
+            if traced(output)._has_base and not (is_input or torch.is_grad_enabled()):
+                return output
         wrapped = alias(output, view_of(output), detach=True)
         wrapped._history.gradient = Gradient.RECORDED if is_tracked else Gradient.NONE
         return wrapped
@@ -124,6 +132,23 @@ def imitating_autograd(given: Sequence[object]) -> Iterator[None]:
         trace.imitates_autograd -= count
 
 
+class _Context(torch_autograd.Context):
+    """The context of a forward that is traced straight through."""
+
+    __module__ = torch_autograd.Context.__module__  # So a real call can be given a copy.
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+
+    def __getattr__(self, name: str) -> NoReturn:
+        trace = active_trace()
+        if trace and trace.real and torch_autograd.is_member_of_nodes(name):
+            raise trace.real.cutter.refuse_gradients(f"ctx.{name} needs a node of autograd's")
+        raise AttributeError(f"the context has no attribute {name!r}")
+
+
 def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     state = current_trace().outside
     forward = attributes.load(state, function, "forward")
@@ -131,7 +156,7 @@ def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str,
         args, kwargs = _with_defaults(forward, args, kwargs)
     inputs = [*args, *kwargs.values()]
     needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    context = torch_autograd.new_context(needs)
+    context = _Context(needs)
     if torch_autograd.has_setup_context(function):
         result = without_grad(state.call, forward, *args, **kwargs)
         without_grad(
@@ -141,4 +166,5 @@ def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str,
         result = without_grad(state.call, forward, context, *args, **kwargs)
     for tensor in context.dirty_tensors:
         mark_changed(tensor)
+    result = tuple(result) if isinstance(result, tuple) else result
     return through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)
