@@ -111,7 +111,13 @@ def test_reference_has_each_public_name_with_its_signature():
 
 
 def test_limits_are_stated():
-    stated = re.findall(r"^\| [^|]+ \| ([\d,]+)", (DOCS / "limits.md").read_text(), re.MULTILINE)
+    stated = re.findall(r"^\| [^|]+ \| ([\d,]*\d)", (DOCS / "limits.md").read_text(), re.MULTILINE)
     counts = limits.MAX_STEPS, limits.MAX_GUARDS, limits.MAX_EXPRESSION_DEPTH, limits.MAX_PLANS
-    rest = limits.MAX_PLANS, limits.MAX_PATHS, limits.MAX_RETRACES, limits.MAX_FILE_BYTES // 2**30
-    assert stated[:8] == [f"{n:,}" for n in (*counts, *rest)]
+    rest = (
+        limits.MAX_PLANS,
+        limits.MAX_PATHS,
+        limits.MAX_RETRACES,
+        limits.MAX_PATCHED_PLANS,
+        limits.MAX_FILE_BYTES // 2**30,
+    )
+    assert stated[:9] == [f"{n:,}" for n in (*counts, *rest)]

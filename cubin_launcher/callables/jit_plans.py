@@ -171,6 +171,8 @@ class JitPlans(PlanCache):
             staged = kind(self, entry, given, anchor, Passage(record[0], taken))
         if staged and self._keeps_retracing:
             staged.stay_plain(f"it keeps being traced: {self._keeps_retracing}")
+        elif staged and is_lenient and len(self.recordings) >= limits.MAX_PATCHED_PLANS:
+            staged.stay_plain(f"it has {len(self.recordings):,} plans, and needs more")
 
         served: _Served | Traced | Finished | None
         request: Any = None  # A call that cannot be described has run no stage, and needs none.

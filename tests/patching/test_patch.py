@@ -191,6 +191,16 @@ def test_function_that_keeps_retracing_runs_in_python(driver, package):
     assert "it keeps being traced: " in patch.report()
 
 
+def test_long_function_is_not_traced_again_and_again(package, monkeypatch):
+    def chunked(x):
+        return torch.cat([x[i : i + 1].exp() for i in range(0, len(x), 1)]).tolist()
+
+    monkeypatch.setattr(limits, "MAX_PATCHED_PLANS", 10)
+    with cl.patch(package.__name__) as patch:
+        assert all(package.counted(torch.zeros(n), chunked) == [1] * n for n in (12, 13, 14))
+    assert rows_of(patch)["counted"][:3] == (3, 2, 1) and "plans, and needs more" in patch.report()
+
+
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_wrappers_own_error_is_raised_once_and_changes_nothing(driver, package, has_begun):
     def fail(x):
