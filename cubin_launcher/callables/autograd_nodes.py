@@ -3,7 +3,6 @@
 Its node is torch's own, so saved tensors, hooks and checkpoints behave as they do in eager.
 """
 
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +10,7 @@ import torch
 
 from ..compat import torch_autograd
 from ..compat.torch_autograd import Methods
+from ..pickling import Reduced
 from ..shim.loader import native
 
 
@@ -26,16 +26,22 @@ class NativeNode(NamedTuple):
     functions: tuple[Any, ...]
 
 
-# All jit functions with the same options share a node, as all the layers of a model should.
-_nodes = weakref.WeakKeyDictionary[type, dict[Jit, NativeNode]]()
+class _Nodes(dict[Jit, NativeNode]):
+    """All jit functions with the same options share a node, as all the layers of a model should.
+    A node refers to its class, so the table is kept with that, and is freed with it."""
+
+    def __reduce__(self) -> Reduced:
+        return type(None), ()  # A class that is pickled by value leaves it behind.
 
 
 def node_for(kind: type[torch.autograd.Function], methods: Methods, jit: Jit) -> NativeNode:
-    nodes = _nodes.setdefault(kind, {})
+    holder: Any = torch_autograd.node_class(kind)
+    if (nodes := vars(holder).get("native_nodes")) is None:
+        nodes = holder.native_nodes = _Nodes()
     if jit not in nodes or nodes[jit].methods != methods:
         named = methods._asdict().items()
         jitted = Methods(*(each and jit(each, f"{kind.__name__}.{name}") for name, each in named))
         backward = native().as_method(jitted.backward)
-        apply = torch_autograd.apply_of_copy(kind, jitted._replace(backward=backward), methods)
+        apply = torch_autograd.apply_of_copy(kind, jitted._replace(backward=backward))
         nodes[jit] = NativeNode(methods, apply, (*filter(None, jitted),))
     return nodes[jit]

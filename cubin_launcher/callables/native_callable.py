@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import locks
+from ..compat import torch_compiler
 from ..pickling import NeverCopied
 from ..shim.loader import native
 from . import adapters
@@ -46,3 +47,7 @@ class NativeCallable(NeverCopied):
 
     def _call_on_jax_arrays(self, /, *args: object, **kwargs: object) -> object:
         return self._for_jax(*args, **kwargs)
+
+
+# The shim may ask for an entry after a graph break.
+torch_compiler.keep_from_dynamo(vars(NativeCallable)["_entry"]._compute)

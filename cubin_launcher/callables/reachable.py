@@ -93,7 +93,7 @@ def _parts_of(label: str, value: Any) -> _Found:
         yield from ((f"cached tensor {index} of {label}", x) for index, x in enumerate(held))
     elif kind is types.BuiltinFunctionType and not is_a(value.__self__, types.ModuleType):
         yield label, value.__self__
-    elif is_a(value, torch.Tensor) and value.requires_grad and value.is_leaf:
+    elif is_a(value, torch.Tensor) and torch_autograd.accumulates(value):
         yield f"{label}.grad", value.grad
     elif is_a(value, torch_autograd.Context):
         to_save = enumerate(getattr(value, "to_save", None) or ())

@@ -111,7 +111,7 @@ class SavedState:
             self._storages.add(storage.data_ptr())
             self._later(_put_bytes, storage, storage.clone())
         self._later(_put_layout, tensor, tensor.detach(), tensor.requires_grad)
-        if tensor.requires_grad and tensor.is_leaf:
+        if torch_autograd.accumulates(tensor):
             self._later(setattr, tensor, "grad", tensor.grad)
 
 

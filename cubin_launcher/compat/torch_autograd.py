@@ -19,8 +19,7 @@ Context = torch.autograd.function.FunctionCtx
 UNPACKING = ("saved_tensors", "saved_variables")
 DUAL_LEVEL = forward_ad, "_current_level"  # It is negative unless forward mode is on.
 
-# Torch reads these from the class, besides the three methods.
-_OTHER_MEMBERS = ("jvp", "clear_saved_tensors_on_access")
+_FLAGS = ("clear_saved_tensors_on_access",)  # Torch's apply reads these from the class.
 
 
 class Methods(NamedTuple):
@@ -39,15 +38,23 @@ def methods_of(kind: type[Function], load: Callable[[object, str], Any]) -> Meth
 
 
 @uses_private_names
-def apply_of_copy(kind: type[Function], own: Methods, plain: Methods) -> Callable[..., object]:
-    """Returns APPLY for a class like `kind` with `own` methods. The context itself calls that
-    backward, and so it must bind. Compiled autograd traces the `plain` one instead."""
-    members = {name: getattr(kind, name) for name in _OTHER_MEMBERS if hasattr(kind, name)}
-    members |= {n: m for n, m in own._replace(backward=plain.backward)._asdict().items() if m}
-    members = {name: staticmethod(m) if callable(m) else m for name, m in members.items()}
+def apply_of_copy(kind: type[Function], methods: Methods) -> Callable[..., object]:
+    """Returns APPLY for a class like `kind` with other methods. Its nodes are instances of those
+    of `kind`, and they call the backward themselves, so that must bind as a method does."""
+    members = {name: getattr(kind, name) for name in _FLAGS if hasattr(kind, name)}
+    members |= {
+        n: staticmethod(m) for n, m in methods._replace(backward=None)._asdict().items() if m
+    }
     copy: Any = type(Function)(kind.__name__, (Function,), members)  # type: ignore[misc]
-    copy._backward_cls.apply = own.backward
+    plain = node_class(kind)
+    own = {"__module__": plain.__module__, "apply": methods.backward}
+    copy._backward_cls = type(plain.__name__, (plain,), own)
     return super(Function, copy).apply
+
+
+@uses_private_names
+def node_class(kind: type[Function]) -> type:
+    return kind._backward_cls
 
 
 def apply_for_real(kind: type[Function], /, *args: object, **kwargs: object) -> object:
@@ -69,6 +76,12 @@ def is_member_of_nodes(name: str) -> bool:
 @uses_private_names
 def has_setup_context(kind: type[Function]) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(kind.setup_context))
+
+
+@uses_private_names
+def accumulates(tensor: Tensor) -> bool:
+    """Whether a backward adds to its `grad`. Asking a stale view for `is_leaf` would raise."""
+    return tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
 
 
 @uses_private_names

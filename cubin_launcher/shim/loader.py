@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
+import inspect
 import sysconfig
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from .. import locks
-from ..compat import torch_api
+from ..compat import torch_api, torch_compiler
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..errors import CompileError, DriverError, Error, TraceError
 from . import build
@@ -56,6 +57,10 @@ def _import(path: Path) -> Shim:
     module = cast("Shim", importlib.util.module_from_spec(spec))
     module.ffi = exports
     module.set_callbacks(_callbacks)
+    # After a graph break, torch.compile would try to compile each function that the shim calls.
+    for function in (*vars(_callbacks).values(), *torch_api.FACTS.values()):
+        if inspect.isfunction(function):
+            torch_compiler.keep_from_dynamo(function)
     for error in (CompileError, DriverError, TraceError):
         tvm_ffi.register_error(error)
     atexit.register(module.stop_freeing)

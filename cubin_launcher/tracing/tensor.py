@@ -184,6 +184,8 @@ def alias(base: Tensor, view: View, *, detach: bool = False) -> TracedTensor:
 def record_gradient(tensor: Tensor) -> None:
     """Notes that autograd would have recorded the in-place update that `tensor` just had."""
     if view_of(tensor).storage.argument is not None:
+        if real := current_trace().real:
+            raise real.cutter.refuse_gradients()
         raise refuse(
             "an argument is updated in place in a way that autograd would record",
             "call it under torch.no_grad(), or give it a backward with cl.to_torch",

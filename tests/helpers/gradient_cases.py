@@ -151,7 +151,7 @@ def marks(jit, device):
         for _ in range(2):
             y.backward(torch.ones_like(y), retain_graph=True)
         yield y is x, x._version, rank.requires_grad, other.requires_grad, text, leaf.grad
-        yield y.grad_fn.seen, y.grad_fn.turns
+        yield y.grad_fn.seen, y.grad_fn.turns, isinstance(y.grad_fn, Marking._backward_cls)
         yield raised(lambda: apply(leaf, materializes))  # noqa: B023
 
 

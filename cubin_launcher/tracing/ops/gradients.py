@@ -75,11 +75,16 @@ def through_autograd(
 
 def apply_function(function: type[Function], /, *args: object, **kwargs: object) -> object:
     """Replaces autograd.Function.apply during a trace."""
-    trace, given = current_trace(), (*args, *kwargs.values())
+    trace, given = current_trace(), _tensors_among((*args, *kwargs.values()))
     if trace.real and trace.real.is_for_autograd(given):
         return _apply_really(function, args, kwargs)
     with imitating_autograd(given):
         return _apply(function, args, kwargs)
+
+
+def _tensors_among(inputs: Sequence[object]) -> list[Tensor]:
+    """A Function's node knows nothing of a tensor that is in a list or a tuple."""
+    return [value for value in inputs if isinstance(value, Tensor)]
 
 
 def _apply_really(
@@ -167,4 +172,6 @@ def _apply(function: type[Function], args: tuple[object, ...], kwargs: dict[str,
     for tensor in context.dirty_tensors:
         mark_changed(tensor)
     result = tuple(result) if isinstance(result, tuple) else result
-    return through_autograd(result, inputs, context.dirty_tensors, context.non_differentiable)
+    return through_autograd(
+        result, _tensors_among(inputs), context.dirty_tensors, context.non_differentiable
+    )
