@@ -5,21 +5,18 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from .. import limits, locks
-from ..compat import torch_api, torch_autograd, torch_compiler
+from ..compat import torch_api, torch_compiler
 from ..outside.checklist import Checklist, Findings
-from ..outside.kinds import is_a
 from ..plan import encoding
-from ..plan.plan import Input, Plan, Variant
+from ..plan.plan import Plan, Variant
 from ..shim import devices
 from ..shim.arguments import Described, FlatArgument, as_examples, label_arguments, read_arguments
 from ..shim.loader import native
 from ..shim.objects import OPAQUE
 from ..shim.request import Request, check_usable
 from ..specs import TensorSpec
-from ..symbolic.expr import Values, leaves_of
+from ..symbolic.expr import Values
 from ..symbolic.scope import all_hold
 from ..tracing.inputs import PythonCall
 from ..tracing.passage import Passage, Stage
@@ -27,13 +24,13 @@ from ..tracing.planning import Traced
 from ..tracing.trace import tracing_lock
 from ..tracing.tracer import Finished, record, record_call
 from .autograd_nodes import Jit
-from .lenient_call import LenientCall
+from .lenient_call import LenientCall, why_patch_is_plain
 from .lessons import Lessons, reason_of
 from .options import Options
 from .plan_cache import Found, Mismatch, PlanCache, broken_guard, variants_for
 from .plan_index import PlanIndex
-from .stage_tree import Branch, Group, Place, Sequel
-from .staged_call import Given, StagedCall
+from .stage_tree import Branch, Group, Place, Sequel, gate_for, outline_of
+from .staged_call import Given, StagedCall, why_plain
 
 if TYPE_CHECKING:
     from ..shim import extension
@@ -158,21 +155,15 @@ class JitPlans(PlanCache):
         positional = len(values) - len(keywords)
         given = Given(values[:positional], dict(zip(keywords, values[positional:], strict=True)))
         is_lenient, can_stage = self._options.is_lenient, is_torch and not has_own_stream
-        reason = (
-            _why_plain(given) if is_lenient or (can_stage and not self._options.strict) else None
-        )
-        reason = reason or (_why_patch_is_plain(can_stage, anchor, owners) if is_lenient else None)
-        if reason and not taken:
+        reason = why_patch_is_plain(can_stage, anchor, owners) if is_lenient else None
+        can_stage &= not self._options.strict
+        if not taken and (reason := reason or (why_plain(given) if can_stage else None)):
             self._note_plain(reason)
             return (self.wrapper(*given.args, **given.kwargs),)
-        staged = None
-        if can_stage and not self._options.strict:
-            kind = LenientCall if is_lenient else StagedCall
-            staged = kind(self, entry, given, anchor, Passage(record[0], taken))
-        if staged and self._keeps_retracing:
-            staged.stay_plain(f"it keeps being traced: {self._keeps_retracing}")
-        elif staged and is_lenient and len(self.recordings) >= limits.MAX_PATCHED_PLANS:
-            staged.stay_plain(f"it has {len(self.recordings):,} plans, and needs more")
+        kind = LenientCall if is_lenient else StagedCall
+        staged = kind(self, entry, given, anchor, Passage(record[0], taken)) if can_stage else None
+        if staged and is_lenient and (reason := self._why_tracing_does_not_pay()):
+            staged.stay_plain(reason)
 
         served: _Served | Traced | Finished | None
         request: Any = None  # A call that cannot be described has run no stage, and needs none.
@@ -195,6 +186,14 @@ class JitPlans(PlanCache):
         if served is None and staged.passage.taken:
             served = staged.trace(request, call)
         return (served.result if isinstance(served, Finished) else staged.call_plain(),)
+
+    def _why_tracing_does_not_pay(self) -> str | None:
+        if self._keeps_retracing:
+            return f"it keeps being traced: {self._keeps_retracing}"
+        count = len(self.recordings)
+        return (
+            f"it has {count:,} plans, and needs more" if count >= limits.MAX_PATCHED_PLANS else None
+        )
 
     def _answer(self, position: int, group: Group, findings: Findings) -> tuple[object, ...]:
         with self._lock:
@@ -268,7 +267,7 @@ class JitPlans(PlanCache):
         check: _Check | None = None,
     ) -> _Served | None:
         """Adds to `mismatches` why the closest plans, gate and checklist do not serve the call."""
-        outline, values = _outline(request.arguments), Values(request.read)
+        outline, values = outline_of(request.arguments), Values(request.read)
         closed: Plan | None = None
         failed: tuple[Checklist, int, object] | None = None
         for group in groups:
@@ -356,7 +355,7 @@ class JitPlans(PlanCache):
     ) -> tuple[int, Group]:
         checklist = traced.recording.checklist
         assert checklist is not None
-        gate = _gate_of(traced, own_count)
+        gate = gate_for(traced, own_count)
         group = Group(checklist, gate)
         key = checklist.key, gate and (gate.inputs, *gate.guards)
         if gate is not None:
@@ -399,48 +398,9 @@ class JitPlans(PlanCache):
         return self._with_variants(position, request)
 
 
-def _why_plain(given: Given) -> str | None:
-    if native().is_torch_observed():
-        return "a dispatch mode, torch.func or torch.jit.trace is to see its operators"
-    is_nodes = any(is_a(first, torch_autograd.Context) for first in given.args[:1])
-    return "autograd is to record a backward" if is_nodes and torch.is_grad_enabled() else None
-
-
-def _why_patch_is_plain(can_stage: bool, anchor: object, owners: Sequence[object]) -> str | None:
-    """Returns why a patched function is not even to trace this call."""
-    if torch.compiler.is_compiling():
-        return "torch is compiling"
-    if anchor is None and any(isinstance(owner, torch.Tensor) for owner in owners):
-        return "none of its tensors is a dense one on a GPU"
-    return None if can_stage else "its arrays or its stream are not torch's"
-
-
 def _is_usable(argument: FlatArgument, request: Request) -> bool:
     try:
         check_usable(request.function, [argument], [""])
     except (TypeError, ValueError):
         return False
     return argument.kind != "tensor" or argument.tensor.ordinal == request.device.ordinal
-
-
-def _outline(arguments: Sequence[FlatArgument]) -> tuple[Input, ...]:
-    """Returns what a gate needs to know before it reads sizes and numbers."""
-    return tuple(
-        Input(each.kind, rank=len(each.tensor.shape) if each.kind == "tensor" else 0)
-        for each in arguments
-    )
-
-
-def _gate_of(traced: Traced, own_count: int) -> Plan | None:
-    plan = traced.recording.plan
-    guards = {
-        guard: line
-        for guard, line in plan.guards.items()
-        if guard in traced.gate
-        and all(
-            leaf.op in ("size", "stride", "scalar") and leaf.literals[0] < own_count
-            for leaf in (*leaves_of(guard.left), *leaves_of(guard.right))
-        )
-    }
-    inputs = _outline(traced.request.arguments[:own_count])
-    return Plan(plan.name, plan.capability, inputs, plan.labels, {}, guards, []) if guards else None

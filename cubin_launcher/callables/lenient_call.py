@@ -1,7 +1,9 @@
 """The call of a patched function, which must not fail where the plain function works."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from ..errors import TraceError
 from ..outside.checklist import Findings
@@ -72,3 +74,12 @@ class LenientCall(StagedCall):
     def _learn_from_success(self) -> None:
         if self._failure is not None:
             self.stay_plain(self._failure)
+
+
+def why_patch_is_plain(can_stage: bool, anchor: object, owners: Sequence[object]) -> str | None:
+    """Returns why a patched function is not even to trace this call."""
+    if torch.compiler.is_compiling():
+        return "torch is compiling"
+    if anchor is None and any(isinstance(owner, torch.Tensor) for owner in owners):
+        return "none of its tensors is a dense one on a GPU"
+    return None if can_stage else "its arrays or its stream are not torch's"

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..outside.checklist import Checklist
-from ..plan.plan import Plan
+from ..plan.plan import Input, Plan
+from ..shim.arguments import FlatArgument
+from ..symbolic.expr import leaves_of
 from ..tracing.passage import Stage
+from ..tracing.planning import Traced
 from .plan_index import PlanIndex
 
 if TYPE_CHECKING:
@@ -51,3 +54,26 @@ class Sequel(NamedTuple):
     stage: Stage
     is_idle: bool
     spent: tuple[tuple[int, int], ...]
+
+
+def outline_of(arguments: Sequence[FlatArgument]) -> tuple[Input, ...]:
+    """Returns what a gate needs to know before it reads sizes and numbers."""
+    return tuple(
+        Input(each.kind, rank=len(each.tensor.shape) if each.kind == "tensor" else 0)
+        for each in arguments
+    )
+
+
+def gate_for(traced: Traced, own_count: int) -> Plan | None:
+    plan = traced.recording.plan
+    guards = {
+        guard: line
+        for guard, line in plan.guards.items()
+        if guard in traced.gate
+        and all(
+            leaf.op in ("size", "stride", "scalar") and leaf.literals[0] < own_count
+            for leaf in (*leaves_of(guard.left), *leaves_of(guard.right))
+        )
+    }
+    inputs = outline_of(traced.request.arguments[:own_count])
+    return Plan(plan.name, plan.capability, inputs, plan.labels, {}, guards, []) if guards else None

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 
 from .. import limits
+from ..compat import torch_autograd
 from ..compat.torch_autograd import Methods
 from ..errors import TraceError
 from ..lowering.sites import Site
 from ..outside.checklist import Findings
+from ..outside.kinds import is_a
+from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic.expr import Values
 from ..tracing.inputs import PythonCall
@@ -183,6 +186,14 @@ class StagedCall:
             return functools.partial(self._entry.run_later_stage, answer, self.anchor)
         args, kwargs = self._given
         return functools.partial(self._entry.run_first_stage, answer, self.anchor, *args, **kwargs)
+
+
+def why_plain(given: Given) -> str | None:
+    """Returns why no plan may serve this call, nor be traced for it."""
+    if native().is_torch_observed():
+        return "a dispatch mode, torch.func or torch.jit.trace is to see its operators"
+    is_nodes = any(is_a(first, torch_autograd.Context) for first in given.args[:1])
+    return "autograd is to record a backward" if is_nodes and torch.is_grad_enabled() else None
 
 
 def _set_best_configs(stage: Stage, request: Request) -> None:

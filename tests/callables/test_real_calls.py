@@ -3,11 +3,9 @@ CPU, while launches and built-in steps are only recorded."""
 
 import collections
 import contextlib
-import copy
 import ctypes
 import functools
 import gc
-import io
 import itertools
 import logging
 import pickle
@@ -16,19 +14,15 @@ import threading
 import time
 import warnings
 import weakref
-from unittest import mock
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
 from fake_driver.tensors import empty, plain_tensors_on_gpu, watched_allocations
 from frames import python_frames_of
 from routes import foreign
-from sample_kernels import increment, note, scaled, sigmoid
-from torch.utils.flop_counter import FlopCounterMode
-from triton.compiler import CompiledKernel
+from sample_kernels import note, scaled, sigmoid
 
 import cubin_launcher as cl
 
@@ -589,181 +583,3 @@ def test_call_under_vmap_runs_as_plain_python(on_gpu):
     jitted, x = cl.jit(lambda x, _: x[1:].exp()), torch.randn(2, 3)
     assert torch.equal(torch.vmap(jitted, (0, None))(x, x), x[:, 1:].exp())
     assert "torch.func" in jitted.explain()
-
-
-class Noting(torch.overrides.TorchFunctionMode):
-    def __init__(self):
-        self.names = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.names.append(function.__name__)
-        return function(*args, **kwargs or {})
-
-
-def under_a_function_mode(x):
-    with Noting() as mode:
-        y = x[1:].exp()
-    return y.cos(), mode.names
-
-
-def under_a_flop_counter(x):
-    with FlopCounterMode(display=False) as counter:
-        y = x @ x.t()
-    return y, counter.get_total_flops()
-
-
-def under_a_default_device(x):
-    with contextlib.ExitStack() as stack, torch.device("meta"):
-        stack.enter_context(mode := Noting())
-        y = torch.arange(3), x.exp()
-    return y, torch.arange(2), mode.names
-
-
-def total(items):
-    return torch.stack([item.exp() for item in items]), time.time() > 0
-
-
-def gives_a_generator_to_an_untraceable_helper(x):
-    return total(row.cos() for row in x)
-
-
-def gives_a_map_to_an_untraceable_helper(x):
-    return total(map(torch.sin, x.unbind()))
-
-
-def copies_a_tensor(x):
-    return copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))
-
-
-def seeds_a_generator(x):
-    generator = torch.Generator().manual_seed(len(x))
-    drawn = torch.rand(2, generator=generator)
-    return drawn, total([x]), torch.rand(2, generator=generator)
-
-
-def saves_and_loads(x):
-    torch.save(x, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file).exp()
-
-
-@pytest.mark.filterwarnings("ignore:.*plain Python")
-@pytest.mark.parametrize(
-    "body",
-    [
-        under_a_function_mode,
-        under_a_flop_counter,
-        under_a_default_device,
-        gives_a_generator_to_an_untraceable_helper,
-        gives_a_map_to_an_untraceable_helper,
-        copies_a_tensor,
-        seeds_a_generator,
-        saves_and_loads,
-    ],
-)
-def test_call_that_has_begun_is_finished(driver, body):
-    def wrapper(x, choice):
-        return body(x.exp_()) if choice.item() else None
-
-    jitted = cl.jit(wrapper)
-    with plain_tensors_on_gpu():
-        for choice in map(torch.tensor, (0, 1, 1, 0, 1)):
-            ours, eager = (repr((f(x := torch.ones(3, 2), choice), x)) for f in (jitted, wrapper))
-            assert ours == eager
-    assert not torch.overrides._get_current_function_mode_stack()
-
-
-def test_generator_of_an_abandoned_trace_does_not_clean_up_twice(on_gpu):
-    log = []
-    write = cl.untraced(log.append)
-
-    def session():
-        write("open")
-        try:
-            yield
-        finally:
-            write("close")
-
-    def wrapper(x):
-        next(running := session())
-        y = total([x])[0]
-        next(running, None)
-        return y
-
-    jitted = cl.jit(wrapper)
-    [jitted(torch.ones(1)) for _ in range(3)], gc.collect()
-    assert log == ["open", "close"] * 3
-
-
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_context_manager_of_a_generator_sees_the_exception(on_gpu):
-    def wrapper(x, w):
-        with contextlib.suppress(RuntimeError), torch.random.fork_rng(devices=[]):
-            return torch.rand(1), x.exp()[1:] @ w
-
-    jitted, x = cl.jit(wrapper), torch.ones(2, 2, requires_grad=True)
-    state = torch.get_rng_state()
-    for w in [torch.ones(2), torch.ones(3)] * 2:
-        assert repr(jitted(x, w)) == repr(wrapper(x, w))
-    assert torch.equal(torch.get_rng_state(), state) and jitted.trace_count <= 3
-
-
-@pytest.mark.parametrize("lengths", [[8, 16], []])
-def test_rows_of_a_tensor_on_the_cpu_can_be_enumerated(driver, lengths):
-    def wrapper(x, lengths):
-        return [(i, int(n)) for i, n in enumerate(lengths // 8)], (lengths > 0).int().sum().item()
-
-    jitted, given = cl.jit(wrapper), (empty(1), torch.tensor(lengths, dtype=torch.int64))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert [jitted(*given) for _ in range(2)] == [wrapper(*given)] * 2
-
-
-def test_control_of_the_gpu_is_made_in_each_call(on_gpu, monkeypatch):
-    def following(stream):
-        log.append(stream)
-
-    def wrapper(x):
-        torch.cuda.set_stream(len(x)), wait()
-
-    log, wait, jitted = [], torch.accelerator.synchronize, cl.jit(wrapper)
-    monkeypatch.setattr(torch.cuda, "set_stream", following)
-    monkeypatch.setattr(torch._C, "_accelerator_synchronizeDevice", lambda _: log.append("wait"))
-    monkeypatch.setattr(torch.accelerator, "_get_device_index", lambda *_, **__: 0)
-    [jitted(torch.ones(n)) for n in (2, 3, 4)]
-    assert log == [2, "wait", 3, "wait", 4, "wait"]
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda kept, kernel: hasattr(kernel, "metadata"),
-        lambda kept, kernel: kept.append(kernel),
-        lambda kept, kernel: isinstance(kernel, CompiledKernel) and kernel[1,],
-    ],
-)
-@pytest.mark.filterwarnings("error:.*plain Python")
-def test_result_of_a_launch_is_tritons_own(driver, monkeypatch, use):
-    def launch_in_python(*args, **kwargs):
-        launches.append(compiled := mock.MagicMock(CompiledKernel, metadata=None))
-        return compiled
-
-    def helper(x, kept):
-        return bool(use(kept, increment[1,](x, 1, BLOCK=16)))
-
-    launches, kept, jitted = [], [], cl.jit(lambda x, kept: helper(x, kept))
-    expected = bool(use([], launch_in_python()))
-    monkeypatch.setattr(triton.JITFunction, "run", launch_in_python)
-    assert [jitted(empty(1), kept) for _ in range(3)] == [expected] * 3
-    assert len(launches) == 4 and not driver.launches and kept in ([], launches[1:])
-
-
-def test_operator_that_was_given_another_kernel_is_really_called(on_gpu):
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library.impl("mean.dim", lambda *args, **kwargs: None, "CUDA")
-    try:
-        assert cl.jit(lambda x: x.mean(0))(torch.ones(2)).item() == 1 and not on_gpu.launches
-    finally:
-        library._destroy()

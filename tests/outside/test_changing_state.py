@@ -20,6 +20,8 @@ from fake_driver.tensors import plain_tensors_on_gpu
 from stateful_topics import NEW_ARGUMENTS, NEW_DATA, REAL_CALLS, SHOWN, TOPICS
 
 import cubin_launcher as cl
+from cubin_launcher.callables.function import Function
+from cubin_launcher.callables.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced", "ignore:.*plain Python")
 
@@ -145,12 +147,12 @@ def settings_restored(monkeypatch):
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
 
 
-def compare_one_wrapper(driver, draw):
+def compare_one_wrapper(driver, draw, jit):
     """Returns how many calls were compared, and how many of them were checked not to trace."""
     topics = draw.sample([*TOPICS], draw.randint(1, 2))
     has_real_calls = draw.random() < 0.5
     source = make_wrapper(draw, topics, has_real_calls)
-    eager, jitted = World(source, lambda f: f), World(source, cl.jit)
+    eager, jitted = World(source, lambda f: f), World(source, jit)
     changes = [change for topic in topics for change in TOPICS[topic][2]] + NEW_ARGUMENTS
     changes += NEW_DATA * has_real_calls * (len(changes) // 6)
     history, last, quiet = [source], None, 0
@@ -173,10 +175,14 @@ def compare_one_wrapper(driver, draw):
     return history.count("call"), quiet
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_each_call_gives_eagers_result_and_state(driver, settings_restored, request, seed):
+def as_patched(wrapper):
+    return Function(wrapper, Options(is_lenient=True))
+
+
+@pytest.mark.parametrize(("seed", "jit"), [*enumerate([cl.jit] * SEEDS + [as_patched] * 2)])
+def test_each_call_gives_eagers_result_and_state(driver, settings_restored, request, seed, jit):
     calls = quiet = 0
     while calls < request.config.getoption("--state-calls") / SEEDS:
-        made = compare_one_wrapper(driver, random.Random(f"{seed} {calls}"))
+        made = compare_one_wrapper(driver, random.Random(f"{seed} {calls}"), jit)
         calls, quiet = calls + made[0], quiet + made[1]
     assert quiet > calls / 50
