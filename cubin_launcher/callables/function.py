@@ -138,7 +138,14 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
 
     def explain(self) -> str:
         """Describes each plan's inputs, guards, stores, buffers, launches and written inputs."""
-        return self._plan_cache.explain()
+        return "\n".join(each._plan_cache.explain() for each in self._with_nodes())
+
+    def _with_nodes(self) -> list[Function[..., Any]]:
+        """Returns this function, and those of the autograd nodes that it has led to."""
+        found: list[Function[..., Any]] = [self]
+        for function in found:
+            found += (f for f in [*function._plan_cache.lessons.node_functions] if f not in found)
+        return found
 
 
 class _BoundMethod(functools.partial[Any]):

@@ -91,8 +91,7 @@ class JitPlans(PlanCache):
 
     def explain(self) -> str:
         notes = [f"{self.name}: {note}" for note in self.lessons.notes]
-        own = [*notes, super().explain()] if self.recordings or not notes else notes
-        return "\n".join([*own, *(each.explain() for each in [*self.lessons.node_functions])])
+        return "\n".join([*notes, super().explain()] if self.recordings or not notes else notes)
 
     def _note_refusal(self, error: Exception) -> None:
         self._note_plain(reason_of(error).removeprefix(f"{self.name}(): "))
@@ -103,11 +102,11 @@ class JitPlans(PlanCache):
 
     def _count_cause(self, cause: Mismatch) -> None:
         if not self._options.is_lenient:
-            return super()._count_cause(cause)
+            super()._count_cause(cause)
+            return
         self._causes[cause.value] += 1
         if self._causes[cause.value] >= limits.MAX_RETRACES:
             self._keeps_retracing = cause.text
-        return None
 
     def _heading(self, position: int) -> str:
         before = self._follows.get(position)

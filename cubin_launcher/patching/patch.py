@@ -66,7 +66,11 @@ class Patch:
             return self._final_report
         with _lock:
             targets = sorted(self._targets, key=lambda target: target.patched.name)
-        rows = {function: self._row(function) for t in targets for function in _functions_of(t)}
+        rows = {
+            function: self._row(function)
+            for t in targets
+            for function in t.patched.function._with_nodes()
+        }
         uncalled = sum(not rows[target.patched.function].counts.calls for target in targets)
         return describe([row for row in rows.values() if row.counts.calls], uncalled)
 
@@ -83,23 +87,14 @@ class Patch:
             if target is not None and target not in self._targets:
                 target.cover()
                 self._targets[target] = None
-                self._earlier |= {each: each._counts() for each in _functions_of(target)}
+                functions = target.patched.function._with_nodes()
+                self._earlier |= {each: each._counts() for each in functions}
 
     def _take_import(self, module: types.ModuleType) -> None:
         with _lock:
             if self._final_report is None:
                 self._take(module)
                 bind_applies_again(module)
-
-
-def _functions_of(target: Target) -> list[Function[..., Any]]:
-    """Returns a target's jit function, and those of the autograd nodes that it has led to."""
-    functions = [target.patched.function]
-    for function in functions:
-        functions += (
-            f for f in [*function._plan_cache.lessons.node_functions] if f not in functions
-        )
-    return functions
 
 
 def _modules() -> Iterator[tuple[str, types.ModuleType]]:
