@@ -524,6 +524,8 @@ def _is_kept(access: Access) -> bool:
 
 
 def _is_bound(builtin: Any) -> bool:
+    if torch_autograd.is_native_apply(builtin):
+        return True
     owner = builtin.__self__
     return not (owner is None or builtin.__module__ or is_a(owner, (types.ModuleType, type)))
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..compat import torch_autograd
+from ..pickling import Reduced
 from .patched import Patched
 
 _serials = itertools.count()
@@ -120,14 +121,30 @@ def _forwarding_to(name: str, code: types.CodeType) -> types.CodeType:
     )
 
 
+class _PatchedApply(classmethod):  # type: ignore[type-arg]
+    """It serves one class alone. A subclass may inherit another `apply` from a later base."""
+
+    def __init__(self, patched: Patched, kind: type) -> None:
+        super().__init__(patched)
+        self.own, self._bound = vars(kind).get("apply"), types.MethodType(patched, kind)
+
+    def __get__(self, instance: object, owner: Any = None) -> Any:
+        if owner is (kind := self._bound.__self__):
+            return self._bound
+        return self.own.__get__(instance, owner) if self.own else super(kind, owner).apply  # type: ignore[arg-type]
+
+    def __reduce__(self) -> Reduced:
+        """A class that is pickled by value gets the plain method."""
+        return classmethod, (self.__func__,)
+
+
 def _plain_apply(kind: type) -> Any:
     """Returns a function that takes the class and the arguments of its `apply`."""
-    apply = inspect.getattr_static(kind, "apply")
+    found = (vars(base).get("apply") for base in kind.__mro__)
+    apply = next(filter(None, (x.own if isinstance(x, _PatchedApply) else x for x in found)))
     if isinstance(apply, types.ClassMethodDescriptorType):
         return torch_autograd.apply_for_real
-    if not isinstance(apply, classmethod):
-        return None
-    return apply.__func__._wrapper if isinstance(apply.__func__, Patched) else apply.__func__
+    return apply.__func__ if isinstance(apply, classmethod) else None
 
 
 class _ApplyTarget(Target):
@@ -135,7 +152,7 @@ class _ApplyTarget(Target):
         self._kind, self._own = kind, vars(kind).get("apply")
         self.patched = Patched(apply, f"{_name_of(kind)}.apply")
         self.patched.__name__ = "apply"  # A bound method is pickled by this name.
-        self._method: Any = classmethod(self.patched)
+        self._method = _PatchedApply(self.patched, kind)
 
     def is_current(self) -> bool:
         return any(vars(self._kind).get("apply") is each for each in (self._own, self._method))
@@ -157,7 +174,7 @@ class _ApplyTarget(Target):
         is_native = plain is torch_autograd.apply_for_real
         is_same_native = is_native and torch_autograd.is_native_apply(method)
         function = plain if is_same_native else getattr(method, "__func__", None)
-        if (function._wrapper if isinstance(function, Patched) else function) is not plain:
+        if function is not plain and function is not self.patched:
             return method
         if is_native and not self._patches:
             return super(torch.autograd.Function, self._kind).apply  # type: ignore[misc]

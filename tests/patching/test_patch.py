@@ -94,6 +94,17 @@ def test_global_that_holds_another_apply_keeps_it(package, monkeypatch):
     assert ops.original is original and ops.wrapped(x).item() == -1
 
 
+def test_subclass_still_inherits_the_apply_of_a_later_base(package):
+    class Negating(torch.autograd.Function):
+        @classmethod
+        def apply(cls, x):
+            return super().apply(x).neg_()
+
+    with cl.patch(package.__name__):
+        mixed = type(Negating)("Mixed", (package.Exp, Negating), {})
+        assert mixed.apply(torch.zeros(1)).item() == -1
+
+
 def test_failed_self_test_leads_to_plain_python(package, monkeypatch):
     def fail():
         raise cl.Error("a hook does not fire")
