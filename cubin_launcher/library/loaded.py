@@ -12,7 +12,6 @@ from ..compat.tvm_ffi_api import tvm_ffi
 from ..pickling import Reduced, public
 from ..shim.loader import native
 from ..symbolic.scope import refuse
-from ..tracing.trace import current_trace
 from .format.archive import Archive, read_archive, reading, unpack
 from .format.interfaces import keywords
 from .format.names import FORMS
@@ -48,6 +47,8 @@ class Export(NativeCallable):
         return f"<export {self.__name__} of {self._archive.path}>"
 
     def _call_in_trace(self, *args: object, **kwargs: object) -> object:
+        from ..tracing.trace import current_trace  # A library is to load without Triton.
+
         if (trace := current_trace()).real:
             trace.outside.adopt(self)
             return trace.real.call(self, args, kwargs, name=self.__name__)

@@ -80,7 +80,9 @@ class World:
             numbers[id(value)] = len(numbers)
             kept.append(value)
             if isinstance(value, torch.Tensor):
-                storage = storages.setdefault(value.untyped_storage().data_ptr(), len(storages))
+                # It holds the memory, so that a new tensor cannot get the address meanwhile.
+                memory = value.untyped_storage()
+                storage, _ = storages.setdefault(memory.data_ptr(), (len(storages), memory))
                 layout = value.shape, value.stride(), value.storage_offset()
                 parts = [storage, *layout] if value.numel() else [value.shape]
             elif isinstance(value, (dict, weakref.WeakKeyDictionary)):
@@ -133,7 +135,7 @@ class World:
         launches = [sent.unpack("Qqd") for sent in driver.launches]
         return (
             self.describe(result)[:2],
-            [(before.get(p), *rest) for p, *rest in launches],
+            [(before.get(p, [None])[0], *rest) for p, *rest in launches],
             torch.rand(1).item(),
         )
 
