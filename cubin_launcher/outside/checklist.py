@@ -78,6 +78,7 @@ class Access:
     test: Test = Test.NONE
     expected: object = None
     is_store: bool = False
+    is_recorded: bool = False  # Whether its value is the one that a replay was handed back.
     stage: int = 0  # The latest stage that makes it.
     items: list[Access] | None = None  # If the wrapper gets a tuple of what these have found.
     same_as: Access | None = None  # The access that first found the same object.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..shim.objects import ABSENT, LRU_CACHE
+from ..symbolic.scope import refuse
 from . import contents, stores, unseen
 from .checklist import Phase, Read
 from .kinds import is_a, is_plain, type_of
@@ -66,7 +67,7 @@ def ask(
         access.keywords = tuple(kwargs)
         access.phase = max(access.phase, Phase.EARLY if after_stores else Phase.CHECKS)
         try:
-            if access.value is ABSENT:  # Otherwise it is the answer that a record has.
+            if not access.is_recorded:
                 with context or state.tracer.suspended():
                     named = dict(zip(kwargs, real[len(args) :], strict=True))
                     access.value = function(*real[: len(args)], **named)
@@ -76,7 +77,13 @@ def ask(
         if len(given) == 2 and is_a(given[1], str) and "getattribute" in repr(function):
             raise AttributeError(given[1])
         with state.tracer.suspended():
-            return function(*(stores.real(state, value) for value in args), **kwargs)
+            answer = function(*(stores.real(state, value) for value in args), **kwargs)
+        if state.record is not None:
+            raise refuse(
+                f"{label or label_of(state, function, given)} raised earlier in this call, and "
+                "does not now that the wrapper is run again to trace the rest",
+                "mark the helper that asks it with cl.untraced",
+            )
     return answer
 
 

@@ -151,6 +151,7 @@ class Record:
         operands = (each.value if isinstance(each, Access) else each for each in access.operands)
         if found := self._found.get((access.read, *map(key_of, operands))):
             access.value = found.popleft() if len(found) > 1 else found[0]
+            access.is_recorded = True
 
     def next_store(self) -> object:
         return self._stores.popleft() if self._stores else None

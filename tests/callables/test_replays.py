@@ -1,6 +1,7 @@
 """Wrappers whose state a real call or a store has changed by the time that they are replayed."""
 
 import json
+import threading
 import types
 
 import numpy
@@ -117,3 +118,17 @@ def test_wrapper_does_as_eager_although_its_last_stage_misses(on_gpu, name):
                 result = function(s, torch.randn(3), torch.tensor(choice))
                 outcomes[-1] += [repr(result), torch.is_grad_enabled(), torch.get_default_dtype()]
     assert outcomes[0] == outcomes[1]
+
+
+def test_attribute_that_was_absent_is_absent_in_a_replay(on_gpu):
+    def wrapper(x):
+        before = getattr(local, "depth", 0)
+        x.exp()
+        local.depth = before + 1
+        return before, "abc"[x.cos().argmax().item()], helper(x)
+
+    def helper(x):
+        return x.sin().numel() + id(x) % 1
+
+    local, jitted = threading.local(), cl.jit(wrapper)
+    assert [jitted(torch.zeros(1))[0] for _ in range(3)] == [0, 1, 2]
