@@ -360,14 +360,14 @@ class JitPlans(PlanCache):
         if gate is not None:
             checklist.native.set_gate(encoding.encode(gate)[0])
         with self._lock, locks.between_forks:
-            is_new = traced.is_reusable and key not in branch.groups
             group = branch.groups.setdefault(key, group) if traced.is_reusable else group
+            # Ctrl-C may come between any two of these, so a plan has its place before it is found.
+            place = group.places.setdefault(len(self.recordings), len(group.places))
+            if group.checklist.sequels is not None:
+                group.checklist.sequels[place : place + 1] = [sequel]
             position = self._add(traced.recording, group.index, *indices)
-            group.places[position] = len(group.places)
-            if group.checklist.sequels is not None:  # The shim may use the group from here on.
-                group.checklist.sequels.append(sequel)
-            if is_new:
-                branch.native.append(checklist.native)
+            if traced.is_reusable and group.checklist.native not in branch.native:
+                branch.native.append(group.checklist.native)  # The shim may use it from here on.
         if not traced.is_reusable:
             self._has_spent_plans |= not indices
             traced.recording.checklist = checklist.without_objects()
