@@ -80,7 +80,7 @@ class JitPlans(PlanCache):
 
     @property
     def trace_count(self) -> int:
-        return len(self.recordings) - self._further_stages
+        return len(self.recordings) - self._further_stages + self.lessons.unkept_traces
 
     def attach(self, entry: "extension.Entry") -> None:
         serve = functools.partial(self._serve_python, entry)

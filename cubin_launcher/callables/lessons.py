@@ -21,6 +21,7 @@ class Lessons:
     tuners: frozenset[Autotuner] = frozenset()  # Those whose best_config is read.
     records_gradients: bool = False
     path_count: int = 0
+    unkept_traces: int = 0  # Those of several stages, of which none could be kept.
     is_plain: bool = False
     notes: dict[str, None] = field(default_factory=dict)  # For explain() and a patch's report.
     # The jit functions of each autograd node that it calls.

@@ -94,6 +94,7 @@ class StagedCall:
                 abandoned.error.__traceback__ = abandoned.error.__context__ = None
                 continue
             if isinstance(outcome, Finished):
+                self._lessons.unkept_traces += not (self._has_filed or self._is_finishing)
                 self._count_path()
             return outcome
 
@@ -174,9 +175,14 @@ class StagedCall:
 
     def file(self, stage: Stage, after: Stage | None) -> Stage:
         kept = self._plans.file_stage(stage, after, not self._has_filed)
-        if kept is stage and stage.traced.is_reusable:
+        if kept is stage and stage.place.position is not None:
             self._has_filed = True
             self._count_path()
+        elif not (stage.traced.is_reusable or self._is_finishing) and stage.real_call:
+            cause = "passed on or stored an object that a plan cannot make"
+            self._lessons.notes[f"a trace was not kept: up to {stage.real_call}() it {cause}"] = (
+                None
+            )
         return kept
 
     def prepare(self, stage: Stage, traced: Traced, found: Findings) -> Callable[[], Any]:

@@ -32,6 +32,15 @@ def is_python_operator(function: object) -> bool:
 
 
 @uses_private_names
+def home_of_body(function: Any) -> str:
+    """Returns the module in which the function was written that such an operator was made from."""
+    is_packet = isinstance(function, torch._ops.OpOverloadPacket)
+    overloads = [getattr(function, n) for n in function.overloads()] if is_packet else [function]
+    definition = next(filter(None, map(torch._library.custom_ops._maybe_get_opdef, overloads)))
+    return str(getattr(definition._init_fn, "__module__", None))
+
+
+@uses_private_names
 def python_operator(overload: torch._ops.OpOverload) -> PythonOperator:
     definition, schema = torch._library.custom_ops._maybe_get_opdef(overload), overload._schema
     assert definition is not None  # The caller has asked is_python_operator.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import torch_api, triton_api
-from . import attributes, contents, handover, kinds, logged, natives, trust
+from . import attributes, contents, handover, kinds, logged, natives, stores, trust
 from .kinds import is_a, type_of
 from .state import Forwarding, RealCalls, State
 from .trust import Trust
@@ -60,7 +60,8 @@ class CallingState(State):
             return function if trust.of(function) not in _RUN_NATIVELY else self._native(function)
         if is_a(method, (Forwarding, staticmethod, classmethod, functools.partialmethod)):
             return self.resolve(attributes.load(self, function, "__call__"), is_discarded)
-        if issubclass(kind, staticmethod):
+        # Python does not export the second class, in which pybind11 wraps its methods.
+        if issubclass(kind, staticmethod) or kind.__name__ == "instancemethod":
             return self.resolve(attributes.load(self, function, "__func__"), is_discarded)
         if issubclass(kind, type) and trust.of(function) is Trust.USERS:
             attributes.class_attribute(self, function, "__new__")
@@ -88,11 +89,19 @@ class CallingState(State):
             return self.resolve(attributes.load(self, function, torch_api.UNCOMPILED), is_discarded)
         if function is triton_api.SET_ALLOCATOR:  # A plan has its own scratch memory.
             return lambda allocator: function(allocator)
+        if self.real and trust.of(function) is Trust.LIBRARY:
+            self._adopt_defaults(function)
         is_generator = function.__code__.co_flags & inspect.CO_GENERATOR
         if self.real and is_generator and trust.of(function) in trust.OBSERVED:
             return functools.partial(self._make_generator, function)
         is_native, self.calling = trust.of(function) in _RUN_NATIVELY, function
         return self._native(function, is_discarded) if is_native else function
+
+    def _adopt_defaults(self, function: types.FunctionType) -> None:
+        """A default such as a collective's `op` comes by no read, and would look newly made."""
+        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if not stores.is_early(self, value) and stores.is_opaque(self, value):
+                self.adopt(value)
 
     def _make_generator(self, function: Any, /, *args: Any, **kwargs: Any) -> object:
         self.generators.add(made := function(*args, **kwargs))

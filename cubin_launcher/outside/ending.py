@@ -79,7 +79,7 @@ def build_stores(state: State) -> stores.Builder:
     """Makes the accesses of the late stores, and returns the builder for what is to follow them."""
     _check_handed_out(state)
 
-    def on_opaque(value: object) -> Access:
+    def on_opaque(builder: stores.Builder, value: object) -> Access:
         """As an access it is handed on, so that a replay goes on with this very object."""
         return builder.add(Read.VALUE, [stores.keep_for_this_call(state, value)])
 
@@ -93,7 +93,8 @@ def build_stores(state: State) -> stores.Builder:
 
 def build_result(state: State, builder: stores.Builder, returned: object) -> Access:
     if not (state.serves_one_call or (state.real and state.real.is_finishing)):
-        builder.on_opaque = builder.from_plan  # The plan keeps a constant, and refuses all else.
+        # The plan keeps a constant, and refuses all else.
+        builder.on_opaque = stores.Builder.from_plan
     return builder.add(Read.VALUE, [builder.operand(returned)])
 
 

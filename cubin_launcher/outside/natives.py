@@ -214,7 +214,11 @@ def _is_native_class(function: Any) -> bool:
 
 
 def _is_pythons_own(function: Any) -> bool:
-    """An extension's class says that it is from `builtins` if it names no module."""
+    """An extension's class says that it is from `builtins` if it names no module, and so do its
+    static methods and the functions behind its properties."""
+    is_homeless = is_a(function, types.BuiltinFunctionType) and not function.__module__
+    if is_homeless and not is_a(function.__self__, type):
+        return function.__name__ == "maketrans"  # The only such function of Python's.
     kind = function if is_a(function, type) else type_of(function)
     kind = getattr(function, "__objclass__", kind)
     return function not in (input, breakpoint, print) and kinds.is_fixed(kinds.native_base(kind))

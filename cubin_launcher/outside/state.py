@@ -162,11 +162,16 @@ class State(abc.ABC):
         self.stage = 0
         self.record: Record | None = None  # If this stage has run already, what it found.
         self.calling: object = None  # The Python function that is about to be called.
+        self.accesses: list[Access] = []
         self.clear_accesses()
         self.clear_reads()
 
     def clear_accesses(self) -> None:
-        self.accesses: list[Access] = []
+        # A tuple's access and its items' refer to each other, and what they have found must not
+        # wait for a collection.
+        for item in (item for access in self.accesses for item in access.items or ()):
+            item.operands = () if item.read is Read.ITEM else item.operands
+        self.accesses = []
         self.inputs: list[Access] = []
         self.clocks: list[Access] = []
         self.outcome: list[Access] = []  # The result and the exception of the last real call.

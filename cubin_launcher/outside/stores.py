@@ -226,7 +226,7 @@ class Builder:
         state: State,
         phase: Phase,
         computed: list[object],
-        on_opaque: Callable[[object], object] = lambda value: value,
+        on_opaque: Callable[["Builder", object], object] = lambda _, value: value,
     ) -> None:
         """`on_opaque` gives the operand for an object that cannot be built."""
         self._state, self._phase, self.computed = state, phase, computed
@@ -330,7 +330,7 @@ class Builder:
             return self._function(value)
         if kind is types.CellType:
             return self._cell(value)
-        return self._instance(value) if can_be_built(value) else self.on_opaque(value)
+        return self._instance(value) if can_be_built(value) else self.on_opaque(self, value)
 
     def _function(self, function: types.FunctionType) -> Access:
         namespace = self._state.globals_of(function.__globals__).access

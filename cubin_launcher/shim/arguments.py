@@ -162,32 +162,35 @@ def label_arguments(
 ) -> tuple[str, ...]:
     """Returns how the user would write each flat argument. A dict's keys get empty labels."""
     labels: list[str] = []
-
-    def visit(label: str) -> None:
-        argument = arguments[len(labels)]
-        is_keywords = argument.kind == "group" and argument.tag == objects.KEYWORDS
-        labels.append("" if is_keywords else label)
-        if argument.kind != "group":
-            return
-        kind = objects.constant(argument.tag)
-        if issubclass(kind, dict):
-            for _ in range(argument.value // 2):
-                key = arguments[len(labels)]
-                text = key.payload.decode() if key.kind == "text" else key.number()
-                visit("")
-                visit(str(text) if is_keywords else f"{label}[{text!r}]")
-        else:
-            fields = objects.field_names(kind) and (*objects.field_names(kind), "__dict__")
-            for index in range(argument.value):
-                visit(f"{label}.{fields[index]}" if fields else f"{label}[{index}]")
-
     if has_config:
-        visit("[...]")
+        _label_next("[...]", arguments, labels)
     position = 0
     while len(labels) < len(arguments):
-        visit((names[position] if position < len(names) else None) or f"argument {position}")
+        name = names[position] if position < len(names) else None
+        _label_next(name or f"argument {position}", arguments, labels)
         position += 1
     return tuple(labels)
+
+
+def _label_next(label: str, arguments: Sequence[FlatArgument], labels: list[str]) -> None:
+    """Adds the labels of the first argument that has none, and of all that it holds."""
+    argument = arguments[len(labels)]
+    is_keywords = argument.kind == "group" and argument.tag == objects.KEYWORDS
+    labels.append("" if is_keywords else label)
+    if argument.kind != "group":
+        return
+    kind = objects.constant(argument.tag)
+    if issubclass(kind, dict):
+        for _ in range(argument.value // 2):
+            key = arguments[len(labels)]
+            text = key.payload.decode() if key.kind == "text" else key.number()
+            _label_next("", arguments, labels)
+            _label_next(str(text) if is_keywords else f"{label}[{text!r}]", arguments, labels)
+    else:
+        fields = objects.field_names(kind) and (*objects.field_names(kind), "__dict__")
+        for index in range(argument.value):
+            part = f".{fields[index]}" if fields else f"[{index}]"
+            _label_next(label + part, arguments, labels)
 
 
 def quoted(label: str) -> str:

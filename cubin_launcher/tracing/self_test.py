@@ -174,5 +174,6 @@ _tuned = triton.autotune(_CONFIGS, key=[], do_bench=_never_timed)(_kernel)
 def _is_recorded(kernel: triton.KernelInterface, x: torch.Tensor) -> bool:
     sites = current_trace().sites
     sites.clear()
+    _tuned.configs = [*_CONFIGS]  # A program may have shortened those of every autotuner.
     kernel[(1,)](x)
     return [site.tuner for site in sites] == [_tuned if kernel is _tuned else None]

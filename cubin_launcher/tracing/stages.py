@@ -175,6 +175,7 @@ class Cutter:
     ) -> Any:
         """Ends the stage with a real call, begins the next, and returns the call's result."""
         trace, state, replayed = self._trace, self._state, self.replayed
+        name = name or "<unnamed>"  # A stage without one counts as the last.
         builder = ending.build_stores(state)
         twins = boundary.twins_built_by(state, builder)
         call = builder.real_call(name, function, (*args, *kwargs.values()))

@@ -119,6 +119,7 @@ def _trace(
             trace.scope.stages.lift = None
             trace.real.cutter.actual_modes.set_changes_from(Modes.now(None))
             vars(trace.real.cutter).clear()
+        trace.outside.clear_accesses()
         vars(trace.outside).clear()
         vars(inputs).clear()
 

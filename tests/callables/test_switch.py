@@ -134,7 +134,7 @@ def test_only_unwritten_elements_may_hold_anything(ours, is_wrong):
 
 @pytest.mark.parametrize("case", gradient_cases.CASES, ids=lambda case: case.__name__)
 def test_training_is_as_in_eager(case):
-    if case is gradient_cases.saved_tensors_are_freed:
+    if case in gradient_cases.FREEING:
         pytest.skip("verifying may hold a tensor until a collection")
     if case is gradient_cases.checkpoints:
         pytest.skip("torch's checkpoint saves the device, which here is a GPU only to a trace")

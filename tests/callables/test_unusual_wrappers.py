@@ -5,12 +5,15 @@ import copy
 import gc
 import io
 import pickle
+import re
 import time
 import warnings
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import triton
 from fake_driver.tensors import empty, plain_tensors_on_gpu
 from sample_kernels import increment
@@ -203,3 +206,51 @@ def test_operator_that_was_given_another_kernel_is_really_called(on_gpu):
         assert cl.jit(lambda x: x.mean(0))(torch.ones(2)).item() == 1 and not on_gpu.launches
     finally:
         library._destroy()
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.new_group([0])
+    dist.destroy_process_group()
+
+
+def test_collectives_are_traced_once(on_gpu, group):
+    def wrapper(x):
+        dist.all_reduce(y := x.exp())
+        dist.all_reduce(y, dist.ReduceOp.MAX, group, async_op=True).wait()
+        dist.barrier()
+        return functional.wait_tensor(functional.all_reduce(y.cos(), "sum", group)).sin()
+
+    jitted = cl.jit(wrapper)
+    for x in torch.randn(3, 4):
+        assert torch.equal(jitted(x), wrapper(x))
+    assert jitted.trace_count == 1
+
+
+def test_property_of_an_extensions_object_is_set_by_each_call(on_gpu):
+    def wrapper(x):
+        options.rootRank = len(x)
+
+    options, jitted = dist.BroadcastOptions(), cl.jit(wrapper)
+    for rows in (2, 2, 3):
+        options.rootRank = 0
+        jitted(torch.ones(rows))
+        assert options.rootRank == rows
+
+
+def test_static_method_of_an_extension_is_really_called(on_gpu):
+    jitted = cl.jit(lambda x: torch.Tensor._make_subclass(torch.nn.Parameter, x.exp()))
+    for x in torch.randn(3, 4):
+        assert type(y := jitted(x)) is torch.nn.Parameter and torch.equal(y, x.exp())
+
+
+def test_trace_that_is_not_kept_is_counted_and_explained(on_gpu):
+    def wrapper(x):
+        kept[0] = re.match("a", "a")
+        return x.exp()
+
+    kept, jitted = [None], cl.jit(wrapper)
+    for _ in range(3):
+        jitted(torch.ones(2))
+    assert jitted.trace_count == 3 and "a trace was not kept: up to exp()" in jitted.explain()

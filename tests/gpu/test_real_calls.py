@@ -173,4 +173,5 @@ def test_gradients_of_ligers_layer_between_operators():
         ours, eager = (
             torch.autograd.grad(f(x).sum(), [*model.parameters()]) for f in (jitted, model)
         )
-        corpus.assert_matches(ours, eager, exact=True)
+        corpus.assert_matches(ours[:2], eager[:2], exact=True)
+        torch.testing.assert_close(ours[2], eager[2])  # A built-in sum adds in its own order.

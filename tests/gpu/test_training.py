@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*plain Python")
 @pytest.mark.parametrize("route", ["jit", "patch", "verify"])
 @pytest.mark.parametrize("case", gradient_cases.CASES, ids=lambda case: case.__name__)
 def test_program_sees_what_it_does_in_eager(case, route, monkeypatch):
-    if route == "verify" and case is gradient_cases.saved_tensors_are_freed:
+    if route == "verify" and case in gradient_cases.FREEING:
         pytest.skip("verifying may hold a tensor until a collection")
     expected = gradient_cases.outcomes_of(case, lambda plain: plain, "cuda")
     monkeypatch.setenv("CUBIN_LAUNCHER_JIT", "verify" if route == "verify" else "on")

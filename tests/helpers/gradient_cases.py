@@ -169,7 +169,7 @@ def hooks(jit, device):
     for _ in range(3):
         seen, (x,) = [], leaves(device, 3, 1)
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: seen.append(t.shape) or t.detach().tanh(),  # noqa: B023
+            lambda t: seen.append(t.shape) or t.detach().flip(0),  # noqa: B023
             lambda t: seen.append("unpacked") or t,  # noqa: B023
         ):
             y = layer(x)
@@ -230,6 +230,22 @@ def transforms(jit, device):
         yield torch.autograd.grad(function(x), x), torch.func.grad(function)(x)
         yield torch.vmap(function)(x[None])
         yield torch.vmap(lambda y: y * function(x))(x)  # noqa: B023
+
+
+def nothing_waits_for_a_collection(jit, device):
+    gc.disable()
+    try:
+        layer = Layer(device)
+        reference = weakref.ref(layer.linear.weight.untyped_storage())
+        for rows in (2, 3):
+            Product.apply(layer.linear.weight, layer.linear.weight, device).sum().backward()
+            jit(Product.apply)(
+                layer.linear(leaves(device, rows)[0]), *leaves(device, rows, 1), device
+            ).sum().backward()
+        del layer
+        yield reference() is None
+    finally:
+        gc.enable()
 
 
 def saved_tensors_are_freed(jit, device):
@@ -323,8 +339,9 @@ CASES = [
     graphs_of_torchs_tracers,
     *(needs_input_grad, setup_context_and_defaults, marks, version_checks_and_second_backward),
     *(hooks, checkpoints, autocast, double_backward, forward_mode, transforms),
-    *(saved_tensors_are_freed, training_loop, replaced_backward),
+    *(saved_tensors_are_freed, nothing_waits_for_a_collection, training_loop, replaced_backward),
 ]
+FREEING = saved_tensors_are_freed, nothing_waits_for_a_collection
 
 
 def outcomes_of(case, jit, device):

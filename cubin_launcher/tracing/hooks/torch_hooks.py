@@ -17,6 +17,7 @@ from ...outside.stores import Constant
 from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
+from ...user_code import is_library
 from ..ops import computations, creation, queries, views  # noqa: F401 (they register the operations)
 from ..ops.custom_ops import call_operator
 from ..ops.gradients import imitating_autograd
@@ -81,7 +82,9 @@ class TracingMode(TorchFunctionMode):
 def _call_python_operator(function: object, args: tuple[object, ...], kwargs: Any) -> object:
     if (real := current_trace().real) is None:
         return call_operator(function, args, kwargs)
-    if real.is_for_autograd(given := (*args, *kwargs.values())):
+    # The body of one of torch's own would run unobserved, and launches nothing that a plan could.
+    is_torchs = is_library(torch_operators.home_of_body(function))
+    if real.is_for_autograd(given := (*args, *kwargs.values())) or is_torchs:
         return real.call(function, args, kwargs)
 
     def by_rule() -> object:

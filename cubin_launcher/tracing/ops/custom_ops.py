@@ -17,8 +17,8 @@ from ...compat.torch_operators import PythonOperator
 from ...containers import sequences
 from ...symbolic.numbers import Symbolic, peek, pin, to_float
 from ...symbolic.scope import refuse
-from ..tensor import TracedTensor, mark_changed, refuse_operation, view_of
-from ..trace import suspended
+from ..tensor import TracedTensor, is_dormant, mark_changed, refuse_operation, view_of
+from ..trace import current_trace, suspended
 from .gradients import through_autograd, without_grad
 from .queries import check_on_gpu, is_on_host
 
@@ -225,6 +225,12 @@ def _choose_body(
     return operator.bodies[None]
 
 
+def _storage_of(tensor: Tensor) -> object:
+    """A real call in the body may give a tensor that no plan can take. That stands for itself."""
+    is_planned = isinstance(tensor, TracedTensor) and not is_dormant(tensor)
+    return view_of(tensor).storage if is_planned or not current_trace().real else id(tensor)
+
+
 def _check_aliases(
     operator: PythonOperator, inputs: list[Tensor], written: list[Tensor], result: object
 ) -> None:
@@ -236,8 +242,8 @@ def _check_aliases(
                 "that it writes, got others"
             )
     elif not operator.is_view:
-        taken = {view_of(x).storage for x in inputs if isinstance(x, TracedTensor)}
-        storages = [view_of(output).storage for output in outputs]
+        taken = {_storage_of(x) for x in inputs if isinstance(x, TracedTensor)}
+        storages = [*map(_storage_of, outputs)]
         if len(set(storages) - taken) < len(storages):
             raise RuntimeError(
                 f"the outputs of {operator.name} may not alias any inputs or each other, got one "
