@@ -178,6 +178,8 @@ PyObject* CallThroughEntry(PyObject*, PyObject* type) {
 // frame.
 PyObject* AsMethod(PyObject*, PyObject* callable) { return PyInstanceMethod_New(callable); }
 
+PyObject* AskIsCpuAutocastOn(PyObject*, PyObject*) { return PyBool_FromLong(IsCpuAutocastOn()); }
+
 PyObject* AskIsTorchObserved(PyObject*, PyObject*) { return PyBool_FromLong(IsTorchObserved()); }
 
 template <void (*kAction)()>
@@ -191,6 +193,7 @@ PyMethodDef module_methods[] = {
     {"call_through_entry", CallThroughEntry, METH_O, nullptr},
     {"as_method", AsMethod, METH_O, nullptr},
     {"is_torch_observed", AskIsTorchObserved, METH_NOARGS, nullptr},
+    {"is_cpu_autocast_on", AskIsCpuAutocastOn, METH_NOARGS, nullptr},
     {"swap_tracing", SwapTracing, METH_O, nullptr},
     {"swap_stream", SwapStream, METH_O, nullptr},
     {"describe_device", DescribeDevice, METH_O, nullptr},

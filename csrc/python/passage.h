@@ -32,17 +32,22 @@ struct Sequel {
 class Passage {
  public:
   explicit Passage(bool& has_begun) : has_begun(has_begun) {}
+  Passage(const Passage&) = delete;
+  ~Passage() {
+    if (record_ != nullptr) GiveBackRecord();
+  }
 
   // Returns a register's value, or null if it has been released.
   PyObject* At(size_t index) const {
-    return index < values_.size() ? values_[index].get() : nullptr;
+    const bool exists = record_ != nullptr && index < record_->values.size();
+    return exists ? record_->values[index].get() : nullptr;
   }
-  void Append(Ref value) { values_.push_back(std::move(value)); }
+  void Append(Ref value) { record_->values.push_back(std::move(value)); }
   void Release(PyObject* registers);
 
   // Notes that a stage has run. `sequel` lives as long as the jit function.
   void Took(PyObject* sequel, std::span<const Argument> inputs);
-  Sequel last() const { return Sequel(taken_.back().sequel); }
+  Sequel last() const { return Sequel(record_->taken.back().sequel); }
 
   // Returns a number from the inputs of an earlier stage: a size, a stride, or for the part -1 the
   // input itself. The parts of a tensor are its sizes and then its strides.
@@ -71,10 +76,20 @@ class Passage {
     size_t first_extent;
   };
 
-  std::vector<Ref> values_;
-  std::vector<Taken> taken_;
-  std::vector<Input> inputs_;
-  std::vector<int64_t> extents_;
+  // Allocating these would cost a short call more than its stages, so calls hand them on.
+  struct Record {
+    std::vector<Ref> values;
+    std::vector<Taken> taken;
+    std::vector<Input> inputs;
+    std::vector<int64_t> extents;
+    Record* next_idle = nullptr;
+  };
+
+  void TakeRecord();
+  void GiveBackRecord();
+
+  static inline Record* idle_records_ = nullptr;  // The GIL guards them.
+  Record* record_ = nullptr;
 };
 
 }  // namespace cubin_launcher::python

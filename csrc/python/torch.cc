@@ -135,6 +135,10 @@ bool IsTorchObserved() {
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kObservers);
 }
 
+bool IsCpuAutocastOn() {
+  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+}
+
 void BumpTorchVersion(PyObject* tensor) {
   if (!ImplOf(tensor).is_inference()) ImplOf(tensor).bump_version();
 }

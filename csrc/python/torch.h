@@ -24,6 +24,9 @@ std::optional<int64_t> TorchFact(Fact fact);
 // operators.
 bool IsTorchObserved();
 
+// Torch's own function for this takes ten times as long, and each call of several stages asks.
+bool IsCpuAutocastOn();
+
 void BumpTorchVersion(PyObject* tensor);
 
 // A function for Python. It takes a grad mode, a GPU's ordinal or None, a callable and arguments,

@@ -119,7 +119,7 @@ class RealCalls:
         for fact in ("grad_enabled", "inference_mode", "autocast"):
             self._trace.observe(fact)
         is_on, dtype = modes_now.autocast[1]  # That of the CPU, which is no fact of a plan.
-        self._state.read(Read.CALL, [torch.is_autocast_enabled, "cpu"], "CPU autocast", is_on)
+        self._state.read(Read.CALL, [native().is_cpu_autocast_on], "CPU autocast", is_on)
         if is_on:
             self._state.read(Read.CALL, [torch.get_autocast_dtype, "cpu"], "its dtype", dtype)
 
