@@ -15,6 +15,9 @@ import cubin_launcher as cl
 
 LAYERS, HEADS, HEAD_SIZE, HIDDEN, VOCABULARY, TOKENS = 8, 8, 64, 1408, 8192, 1000
 WIDTH = HEADS * HEAD_SIZE
+# Liger's softmax has another block size at each power of two. torch.compile would compile the step
+# again for each, and soon give up, so only the positions of the last size are timed.
+FIRST_TIMED = 512
 TURN = 4  # Tokens that one candidate decodes before the next does.
 
 
@@ -39,7 +42,7 @@ class Transformer:
         self, norm: Callable, rope: Callable, softmax: Callable, swiglu: Callable
     ) -> Callable[..., torch.Tensor]:
         """Returns a function that decodes one position, with a cache of its own."""
-        caches = torch.empty(LAYERS, 2, HEADS, TOKENS, HEAD_SIZE, device="cuda").bfloat16()
+        caches = torch.zeros(LAYERS, 2, HEADS, TOKENS, HEAD_SIZE, device="cuda").bfloat16()
         caches = [tuple(cache) for cache in caches]
 
         def step(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, at: int) -> torch.Tensor:
@@ -56,15 +59,16 @@ class Transformer:
 
         return step
 
-    def decode(self, step: Callable[..., torch.Tensor]) -> Iterator[int]:
+    def decode(self, step: Callable[..., torch.Tensor], first: int) -> Iterator[int]:
         token = 0
-        for at, (cos, sin) in enumerate(self.rotations):
+        for at, (cos, sin) in enumerate(self.rotations[first:], first):
             yield (token := step(self.embedding[token : token + 1], cos, sin, at).item())
 
 
 def replaying(step: Callable[..., torch.Tensor], model: Transformer) -> Callable[..., object]:
-    """Returns one CUDA graph of the middle position. It is the limit, and can decode no other."""
-    given = model.embedding[:1], *model.rotations[TOKENS // 2], TOKENS // 2
+    """Returns one CUDA graph of a middle position. It is the limit, and can decode no other."""
+    middle = (FIRST_TIMED + TOKENS) // 2
+    given = model.embedding[:1], *model.rotations[middle], middle
     step(*given)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         token = step(*given)
@@ -84,21 +88,28 @@ def main() -> None:
         "`cl.jit` of the step, graphs": cl.jit(model.stepper(*wrappers), graphs=True),
     }
     exact = [*candidates]  # The compiler rounds otherwise, so its tokens may come to differ.
+    expected, *others = ([*model.decode(step, 0)] for step in candidates.values())
+    assert all(own == expected for own in others)
+    assert len(set(expected)) > 8, "the model repeats itself, so equal tokens prove little"
     if not QUICK:
-        candidates["`torch.compile` of the step"] = torch.compile(model.stepper(*wrappers))
+        compiled = candidates["`torch.compile` of the step"] = torch.compile(
+            model.stepper(*wrappers)
+        )
+        start = time.perf_counter()
+        sum(model.decode(compiled, FIRST_TIMED))
+        print(f"torch.compile's first pass took {time.perf_counter() - start:.0f} s.")
     candidates["a static CUDA graph"] = replaying(model.stepper(*wrappers), model)
-    for _ in range(2):  # The first pass compiles.
-        seconds = dict.fromkeys(candidates, 0.0)
-        tokens: dict[str, list[int]] = {name: [] for name in candidates}
-        decoders = {name: model.decode(step) for name, step in candidates.items()}
-        for _ in range(TOKENS // TURN):
-            for name, decoder in decoders.items():
-                start = time.perf_counter()
-                tokens[name] += itertools.islice(decoder, TURN)
-                seconds[name] += time.perf_counter() - start
-        assert all(tokens[name] == tokens["eager"] for name in exact)
-    assert len(set(tokens["eager"])) > 8, "the model repeats itself, so equal tokens prove little"
-    rows = [[name, round(TOKENS / own), seconds["eager"] / own] for name, own in seconds.items()]
+
+    seconds, count = dict.fromkeys(candidates, 0.0), TOKENS - FIRST_TIMED
+    tokens: dict[str, list[int]] = {name: [] for name in candidates}
+    decoders = {name: model.decode(step, FIRST_TIMED) for name, step in candidates.items()}
+    for _ in range(count // TURN):
+        for name, decoder in decoders.items():
+            start = time.perf_counter()
+            tokens[name] += itertools.islice(decoder, TURN)
+            seconds[name] += time.perf_counter() - start
+    assert all(tokens[name] == tokens["eager"] for name in exact)
+    rows = [[name, round(count / own), seconds["eager"] / own] for name, own in seconds.items()]
     print_table(["Decoding", "Tokens per second", "÷ eager"], rows)
     print(f"The step was traced {whole.trace_count} times for {TOKENS:,} positions.")
 

@@ -21,7 +21,8 @@ from measure import QUICK, print_table, timed
 
 import cubin_launcher as cl
 
-STEPS, ROUNDS = 8, 1 if QUICK else 7
+STEPS, ROUNDS = 3, 1 if QUICK else 15
+LENGTHS = {"fixed": [0], "changing": [24, 0, 7]}  # By how much each batch is shorter.
 Loss = Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
 
 
@@ -43,9 +44,8 @@ def compare(
         try:
             with setting():
                 start = time.perf_counter()
-                for batch in [
-                    *batches
-                ] * 3:  # A compiler tries static sizes first, and graphs last.
+                # A compiler tries static sizes first, and graphs last.
+                for batch in 3 * [*batches]:
                     results[name] = step(batch).detach().clone()
                 torch.cuda.synchronize()
                 first_seconds[name] = time.perf_counter() - start
@@ -115,7 +115,8 @@ def replaying(
 
 def train(title: str, model: torch.nn.Module, loss_of: Loss, length: int) -> None:
     corpus.shorten_autotuning()
-    for kind, lengths in {"fixed": [length], "changing": [length - 24, length, length - 7]}.items():
+    for kind, shorter_by in LENGTHS.items():
+        lengths = [length - tokens for tokens in shorter_by]
         batches = [*itertools.islice(models.batches(lengths), len(lengths))]
         step = stepper(model, loss_of)
         candidates = {"eager": Candidate(step), "`cl.patch`": Candidate(step, patched)}
