@@ -105,6 +105,8 @@ struct alignas(128) TensorMap {
   X(cuLibraryLoadData, "", cu::Library*, const void*, void*, void**, unsigned, void*, void**,      \
     unsigned)                                                                                      \
   X(cuLibraryGetKernel, "", cu::Kernel*, cu::Library, const char*)                                 \
+  X(cuLibraryGetGlobal, "", uint64_t*, size_t*, cu::Library, const char*) \
+  X(cuLibraryGetManaged, "", uint64_t*, size_t*, cu::Library, const char*) \
   X(cuKernelGetFunction, "", cu::Function*, cu::Kernel)                                            \
   X(cuKernelGetAttribute, "", int*, cu::KernelAttribute, cu::Kernel, int)                          \
   X(cuKernelSetAttribute, "", cu::KernelAttribute, int, cu::Kernel, int)                           \

@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "error.h"
@@ -267,6 +268,10 @@ class Runner {
     switch (parameter.source) {
       case Parameter::Source::kScratch:
         return &(word = scratch_);
+      case Parameter::Source::kScratchPart:
+        return &(word = scratch_ + parameter.index);
+      case Parameter::Source::kStruct:
+        return Build(launch, launch.structs[parameter.index]);
       case Parameter::Source::kTensorMap:
         Encode(launch, launch.tensor_maps[parameter.index], frame_.tensor_maps[parameter.index]);
         return &frame_.tensor_maps[parameter.index];
@@ -275,6 +280,17 @@ class Runner {
       default:
         return launch.literals[parameter.index].data();
     }
+  }
+
+  [[gnu::noinline]] const void* Build(const Launch& launch, const Struct& layout) {
+    GrowTo(frame_.struct_bytes, plan_.max_struct_bytes);
+    char* bytes = frame_.struct_bytes.data() + layout.start;
+    std::memset(bytes, 0, layout.size);
+    for (const Struct::Piece& piece : layout.pieces) {
+      uint64_t word;
+      std::memcpy(bytes + piece.offset, Locate(launch, piece.value, word), piece.size);
+    }
+    return bytes;
   }
 
   [[gnu::noinline]] void Encode(const Launch& launch, const TensorMap& map,

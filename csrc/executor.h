@@ -27,6 +27,7 @@ struct Frame {
   std::vector<uint64_t> words;      // The value of each parameter that has at most 8 bytes.
   std::vector<void*> parameters;
   std::vector<cu::TensorMap> tensor_maps;
+  std::vector<char> struct_bytes;
   std::vector<GraphNode> nodes;
   std::vector<void*> owned;  // The host's own objects for buffers and result tensors.
 

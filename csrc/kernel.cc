@@ -12,19 +12,50 @@ namespace {
 constexpr int kDefaultSharedBytes = 48 * 1024;
 constexpr int kPortableClusterSize = 8;
 
-}  // namespace
-
-Kernel* Kernel::Intern(std::string_view digest, std::string_view name, std::string_view symbol,
-                       std::string_view image) {
+// Returns the one object under this key. `make` runs if there is none yet.
+template <typename Object, typename Make>
+Object* Interned(const std::string& key, Make make) {
   static std::mutex mutex;
   // A fork takes the lock first, since a child would wait forever for one that another thread held.
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
-  static auto& kernels = *new std::unordered_map<std::string, Kernel*>;
+  static auto& objects = *new std::unordered_map<std::string, Object*>;
   std::lock_guard lock(mutex);
-  Kernel*& kernel = kernels[std::string(digest).append(symbol).append(":").append(name)];
-  if (kernel == nullptr) kernel = new Kernel(name, symbol, image);
-  return kernel;
+  Object*& object = objects[key];
+  return object != nullptr ? object : object = make();
+}
+
+}  // namespace
+
+Module* Module::Intern(std::string_view digest, std::string_view image) {
+  return Interned<Module>(std::string(digest), [&] { return new Module(image); });
+}
+
+cu::Library Module::Load(std::string_view subject) {
+  std::lock_guard lock(mutex_);
+  if (library_ == nullptr) {
+    cu::Library library;
+    CUBIN_LAUNCHER_CALL(subject, cuLibraryLoadData, &library, image_.data(), nullptr, nullptr, 0,
+                        nullptr, nullptr, 0);
+    library_ = library;
+  }
+  return library_;
+}
+
+uint64_t Module::AddressOf(const std::string& symbol) {
+  uint64_t address;
+  if (GetDriver().cuLibraryGetManaged(&address, nullptr, Load(symbol), symbol.c_str()) != 0) {
+    CUBIN_LAUNCHER_CALL(symbol, cuLibraryGetGlobal, &address, nullptr, Load(symbol),
+                        symbol.c_str());
+  }
+  return address;
+}
+
+Kernel* Kernel::Intern(std::string_view digest, std::string_view name, std::string_view symbol,
+                       std::string_view image) {
+  Module* module = Module::Intern(digest, image);
+  return Interned<Kernel>(std::string(digest).append(symbol).append(":").append(name),
+                          [&] { return new Kernel(name, symbol, module); });
 }
 
 void Kernel::Prepare(const Device& device, int64_t threads, int64_t shared_bytes,
@@ -58,15 +89,9 @@ cu::Function Kernel::FunctionInCurrentContext() const {
 }
 
 void Kernel::Load(const Device& device, OnDevice& here) {
-  if (library_ == nullptr) {
-    cu::Library library;
-    CUBIN_LAUNCHER_CALL(name_, cuLibraryLoadData, &library, image_.data(), nullptr, nullptr, 0,
-                        nullptr, nullptr, 0);
-    library_ = library;
-  }
   if (handle_ == nullptr) {
     cu::Kernel handle;
-    CUBIN_LAUNCHER_CALL(name_, cuLibraryGetKernel, &handle, library_, symbol_.c_str());
+    CUBIN_LAUNCHER_CALL(name_, cuLibraryGetKernel, &handle, module_->Load(name_), symbol_.c_str());
     handle_ = handle;
   }
   // Forces the lazy load, so that a bad image fails before the first launch of a plan.

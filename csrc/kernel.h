@@ -1,4 +1,4 @@
-// Declares Kernel, one kernel of one CUBIN, which is loaded at most once per process.
+// Declares Module, a CUBIN that is loaded at most once per process, and Kernel, one of its kernels.
 #ifndef CUBIN_LAUNCHER_KERNEL_H_
 #define CUBIN_LAUNCHER_KERNEL_H_
 
@@ -10,6 +10,25 @@
 #include "device.h"
 
 namespace cubin_launcher {
+
+// All kernels of one CUBIN share its module, and so its variables.
+class Module {
+ public:
+  // `digest` identifies `image`. Like a kernel, a module lives as long as the process.
+  static Module* Intern(std::string_view digest, std::string_view image);
+
+  cu::Library Load(std::string_view subject);
+
+  // Returns the address of a variable in the current context.
+  uint64_t AddressOf(const std::string& symbol);
+
+ private:
+  explicit Module(std::string_view image) : image_(image) {}
+
+  std::string image_;  // This is a copy, since the driver's lazy loading may read it at any time.
+  std::mutex mutex_;
+  cu::Library library_ = nullptr;
+};
 
 class Kernel {
  public:
@@ -47,17 +66,16 @@ class Kernel {
     cu::Function function;
   };
 
-  Kernel(std::string_view name, std::string_view symbol, std::string_view image)
-      : name_(name), symbol_(symbol), image_(image) {}
+  Kernel(std::string_view name, std::string_view symbol, Module* module)
+      : name_(name), symbol_(symbol), module_(module) {}
 
   void Load(const Device& device, OnDevice& here);
   void GetReady(const Device& device, Readiness step);
 
   std::string name_;
   std::string symbol_;
-  std::string image_;  // This is a copy, since the driver's lazy loading may read it at any time.
+  Module* module_;
   std::mutex mutex_;
-  cu::Library library_ = nullptr;
   cu::Kernel handle_ = nullptr;
   OnDevice devices_[kMaxDevices];
 };

@@ -23,8 +23,9 @@ constexpr OpInfo kOps[] = {
 constexpr std::string_view kFactNames[] = {"grad_enabled",   "inference_mode", "autocast",
                                            "settings",       "capturing",      "device",
                                            "multiprocessors"};
-constexpr std::string_view kSourceNames[] = {"slot",       "pointer",  "scratch",
-                                             "tensor_map", "argument", "literal"};
+constexpr std::string_view kSourceNames[] = {"slot",       "pointer",  "scratch", "scratch_part",
+                                             "tensor_map", "argument", "literal", "struct"};
+constexpr int kMaxParameterBytes = 1 << 15;
 
 class PlanReader {
  public:
@@ -243,7 +244,8 @@ class PlanReader {
     const std::vector<Json> parameters = json["parameters"].Items();
     if (parameters.size() != info.parameter_sizes.size()) ThrowDamaged("a launch is misshapen");
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (ReadParameter(parameters[i], launch) < info.parameter_sizes[i]) {
+      Parameter& parameter = launch.parameters.emplace_back();
+      if (ReadParameter(parameters[i], launch, parameter) < info.parameter_sizes[i]) {
         ThrowDamaged("a parameter is smaller than the kernel's");
       }
     }
@@ -279,11 +281,10 @@ class PlanReader {
   }
 
   // Returns how many bytes the driver may read from the parameter.
-  size_t ReadParameter(const Json& json, Launch& launch) const {
+  size_t ReadParameter(const Json& json, Launch& launch, Parameter& parameter) const {
     using Source = Parameter::Source;
-    Parameter& parameter = launch.parameters.emplace_back();
     parameter.source = static_cast<Source>(json["source"].Among(kSourceNames));
-    launch.has_long_parameters |= parameter.source > Source::kScratch;
+    launch.has_long_parameters |= parameter.source > Source::kScratchPart;
     switch (parameter.source) {
       case Source::kSlot:
         parameter.index = ReadSlot(json["slot"]);
@@ -293,6 +294,13 @@ class PlanReader {
         break;
       case Source::kScratch:
         break;
+      case Source::kScratchPart:
+        parameter.index = json["offset"].Below(INT32_MAX);
+        break;
+      case Source::kStruct:
+        launch.structs.push_back(ReadStruct(json, launch));
+        parameter.index = static_cast<int32_t>(launch.structs.size() - 1);
+        return launch.structs.back().size;
       case Source::kTensorMap:
         parameter.index = static_cast<int32_t>(launch.tensor_maps.size());
         launch.tensor_maps.push_back(ReadTensorMap(json));
@@ -305,6 +313,23 @@ class PlanReader {
         return launch.literals.emplace_back(json["data"].Hex()).size();
     }
     return sizeof(Slot);
+  }
+
+  Struct ReadStruct(const Json& json, Launch& launch) const {
+    const size_t start =
+        launch.structs.empty() ? 0 : launch.structs.back().start + launch.structs.back().size;
+    Struct made{start, json["size"].Below(kMaxParameterBytes), {}};
+    for (const Json& item : json["pieces"].Items()) {
+      Struct::Piece piece{item.At(0).Below(made.size), 0, {}};
+      piece.size = item.At(1).Below(made.size - piece.offset + 1);
+      if (item.At(2)["source"].Text() == "struct" ||
+          ReadParameter(item.At(2), launch, piece.value) < static_cast<size_t>(piece.size)) {
+        ThrowDamaged("a struct is misshapen");
+      }
+      made.pieces.push_back(piece);
+    }
+    plan_.max_struct_bytes = std::max(plan_.max_struct_bytes, start + made.size);
+    return made;
   }
 
   TensorMap ReadTensorMap(const Json& json) const {

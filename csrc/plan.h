@@ -48,10 +48,31 @@ struct TensorMap {
 };
 
 struct Parameter {
-  enum class Source : uint8_t { kSlot, kPointer, kScratch, kTensorMap, kArgument, kLiteral };
+  enum class Source : uint8_t {
+    kSlot,
+    kPointer,
+    kScratch,
+    kScratchPart,
+    kTensorMap,
+    kArgument,
+    kLiteral,
+    kStruct
+  };
   Source source;
-  int32_t index = 0;  // Selects the slot, tensor map, argument or literal.
+  int32_t index = 0;  // Selects the slot, tensor map, argument, literal or struct, or is an offset.
   Pointer pointer = {};
+};
+
+// Zeros, over which each piece is written in turn.
+struct Struct {
+  struct Piece {
+    int32_t offset;
+    int32_t size;
+    Parameter value;
+  };
+  size_t start;  // Where it is built, among all the structs of its launch.
+  int32_t size;
+  std::vector<Piece> pieces;
 };
 
 // The bytes that a built-in step fills with zeros, where they are contiguous.
@@ -75,6 +96,7 @@ struct Launch {
   std::vector<Parameter> parameters;
   std::vector<TensorMap> tensor_maps;
   std::vector<std::string> literals;
+  std::vector<Struct> structs;
 };
 
 struct Variant {
@@ -136,6 +158,7 @@ struct Plan {
   int32_t slot_count;
   size_t max_parameters = 0;
   size_t max_tensor_maps = 0;
+  size_t max_struct_bytes = 0;
 };
 
 // Returns the CUBIN with this SHA-256, or throws.

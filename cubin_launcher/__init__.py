@@ -11,6 +11,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .callables.cuda_kernel import cuda_kernel, load_kernel
+    from .callables.cuda_module import cuda_module
     from .callables.function import jit
     from .callables.triton_kernel import triton_kernel
     from .callables.untraced import untraced
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .integrations.torch.custom_operator import to_torch
     from .library.build.library import Library
     from .library.loaded import load
+    from .lowering.cuda_values import TensorMap
     from .patching.patch import patch
     from .shim.streams import stream
 
@@ -30,9 +32,11 @@ __all__ = [
     "DriverError",
     "Error",
     "Library",
+    "TensorMap",
     "TensorSpec",
     "TraceError",
     "cuda_kernel",
+    "cuda_module",
     "export_onnx",
     "jit",
     "load",
@@ -51,7 +55,9 @@ __all__ = [
 # These names are imported on first use, because their modules bring in torch and Triton.
 _MODULES = {
     "Library": ".library.build.library",
+    "TensorMap": ".lowering.cuda_values",
     "cuda_kernel": ".callables.cuda_kernel",
+    "cuda_module": ".callables.cuda_module",
     "export_onnx": ".integrations.onnx.export",
     "jit": ".callables.function",
     "load": ".library.loaded",

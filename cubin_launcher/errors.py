@@ -13,6 +13,10 @@ class CompileError(Error):
     """A compiler refused its input. The message ends with the compiler's log."""
 
 
+class UnfitKernel(CompileError):
+    """A static assertion or a resource's limit rules the kernel out. Tuning skips such a config."""
+
+
 @public
 class TraceError(Error):
     """A wrapper did something that cannot become a native call. Names the file and line."""

@@ -30,11 +30,13 @@ struct TypeInfo {
   int32_t tag;
   PyObject* handler;
   const DLPackExchangeAPI* api;
+  int32_t struct_tag;  // These two are from reader_for in shim/structs.py. The second may be null.
+  PyObject* struct_reader;
 };
 
 struct KnownType {
   TypeInfo info;
-  Ref handler;
+  Ref handler, struct_reader;
   Ref watcher;  // A weak reference, so that a class can be freed with whatever it holds.
 };
 
@@ -58,8 +60,14 @@ PyObject* ForgetType(PyObject* address, PyObject*) {
   auto* object = reinterpret_cast<PyObject*>(type);
   const Ref answer = Invoke(CUBIN_LAUNCHER_CALLBACK("classify"), object);
   const auto fields = ItemsOf(answer);
-  TypeInfo info{static_cast<Category>(AsInt(fields[0])), static_cast<int32_t>(AsInt(fields[1])),
-                fields[2], nullptr};
+  const Ref as_struct = Invoke(CUBIN_LAUNCHER_CALLBACK("reader_for"), object);
+  PyObject* reader = ItemsOf(as_struct)[1];
+  TypeInfo info{static_cast<Category>(AsInt(fields[0])),
+                static_cast<int32_t>(AsInt(fields[1])),
+                fields[2],
+                nullptr,
+                static_cast<int32_t>(AsInt(ItemsOf(as_struct)[0])),
+                reader == Py_None ? nullptr : reader};
   if (info.category == Category::kTorchTensor) {
     info.api = static_cast<const DLPackExchangeAPI*>(
         PyCapsule_GetPointer(info.handler, "dlpack_exchange_api"));
@@ -67,7 +75,8 @@ PyObject* ForgetType(PyObject* address, PyObject*) {
   }
   static PyMethodDef forget = {"forget_type", ForgetType, METH_O, nullptr};
   const Ref callback(PyCFunction_New(&forget, Ref(PyLong_FromVoidPtr(type))));
-  KnownType known{info, Ref::Borrow(info.handler), Ref(PyWeakref_NewRef(object, callback))};
+  KnownType known{info, Ref::Borrow(info.handler), Ref::Borrow(reader),
+                  Ref(PyWeakref_NewRef(object, callback))};
   return known_types.try_emplace(type, std::move(known)).first->second.info;
 }
 
@@ -223,8 +232,24 @@ void ArgumentReader::AddGroup(int32_t tag, PyObject* tuple) {
   for (PyObject* item : ItemsOf(tuple)) Add(item);
 }
 
+// Adds the object as a struct or a number if it is one, and says whether it did.
+[[gnu::noinline]] bool ArgumentReader::AddAsStruct(PyObject* object, int32_t tag,
+                                                   PyObject* reader) {
+  auto field = [&](size_t i) { return Ref(PyObject_GetAttr(object, ItemsOf(reader)[i])); };
+  Ref read = PyTuple_CheckExact(reader) ? MakeTuple(PyTuple_GET_SIZE(reader), field)
+                                        : Invoke(reader, object);
+  if (read == Py_None) return false;
+  PyObject* kept = Keep(std::move(read));
+  PyTuple_CheckExact(kept) ? AddGroup(tag, kept) : Add(kept);
+  return true;
+}
+
 void ArgumentReader::AddByCategory(PyObject* object) {
   const TypeInfo& info = Classify(Py_TYPE(object));
+  if (info.struct_reader != nullptr && spelling_.takes_structs &&
+      AddAsStruct(object, info.struct_tag, info.struct_reader)) [[unlikely]] {
+    return;
+  }
   switch (info.category) {
     case Category::kTorchTensor:
       return AddTorchTensor(object, info.api, info.tag != 0);
@@ -244,6 +269,8 @@ void ArgumentReader::AddByCategory(PyObject* object) {
       return void(call_.Add(Kind::kConstant, number));
     }
     case Category::kConverted: {
+      const bool may_be_struct = spelling_.takes_objects && info.struct_reader != nullptr;
+      if (may_be_struct && Invoke(info.struct_reader, object) != Py_None) return AddOpaque(object);
       PyObject* converted = Keep(Invoke(info.handler, object));
       // A NumPy array is left as it is, unless it stands for a struct.
       return converted == object ? AddForeignTensor(object, kOther) : Add(converted);

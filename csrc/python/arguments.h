@@ -19,6 +19,8 @@ struct Spelling {
   bool takes_objects = false;
   // This is set where a real call can take a tensor that no plan can, such as one on the CPU.
   bool takes_any_tensor = false;
+  // This is set for a CUDA kernel's launch, which takes structs from ctypes, NumPy and dataclasses.
+  bool takes_structs = false;
 };
 
 // Appends to a Call's arguments, and keeps alive whatever it had to make for them.
@@ -57,6 +59,7 @@ class ArgumentReader {
   void AddInteger(PyObject* object);
   bool AddAsNumber(PyObject* object);
   void AddGroup(int32_t tag, PyObject* tuple);
+  bool AddAsStruct(PyObject* object, int32_t tag, PyObject* reader);
   void AddByCategory(PyObject* object);
   void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api, bool has_own_rules);
   void AddCupyArray(PyObject* object);

@@ -148,6 +148,11 @@ PyObject* RunStage(PyObject* entry, PyObject* const* arguments, Py_ssize_t count
   });
 }
 
+PyObject* TakeStructs(PyObject* entry, PyObject*) {
+  StateOf(entry).spelling.takes_structs = true;
+  Py_RETURN_NONE;
+}
+
 PyObject* StayPlain(PyObject* entry, PyObject*) {
   StateOf(entry).jit->StayPlain();
   Py_RETURN_NONE;
@@ -313,6 +318,8 @@ Ref MakeEntryType() {
       {"use_checklists", UseChecklists, METH_VARARGS,
        "Takes a wrapper, its list of checklists, what serves misses from Python, and whether it is "
        "strict."},
+      {"take_structs", TakeStructs, METH_NOARGS,
+       "Has each call read structs, as a CUDA kernel takes them."},
       {"stay_plain", StayPlain, METH_NOARGS, "Has each later miss call the wrapper itself."},
       {"call_plain_after_errors", CallPlainAfterErrors, METH_O,
        "Has an error about the arguments go to this callable, and the wrapper itself be called."},

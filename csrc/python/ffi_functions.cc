@@ -46,6 +46,14 @@ ffi::Any DescribeAllocation(int64_t address, int ordinal) {
   return ffi::Array<ffi::Any>{found->start, found->bytes, found->ordinal, found->is_host_memory};
 }
 
+int64_t VariableAddress(ffi::String digest, ffi::Bytes image, std::string symbol, int ordinal) {
+  ContextScope context(GetDevice(ordinal, symbol), symbol);
+  Module* module = Module::Intern({digest.data(), digest.size()}, {image.data(), image.size()});
+  const uint64_t address = module->AddressOf(symbol);
+  context.Leave();
+  return static_cast<int64_t>(address);
+}
+
 // Returns a view of the tensor that claims to be on this GPU.
 ffi::Tensor OnGpu(ffi::Tensor tensor, int ordinal) {
   DLTensor view = *tensor.GetDLTensorPtr();
@@ -100,6 +108,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_preload, LibraryPreload)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, AllocateTensor)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(view, ViewTensor)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_allocation, DescribeAllocation)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(variable_address, VariableAddress)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(on_gpu, OnGpu)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(wait_for_stream, WaitFor)
 

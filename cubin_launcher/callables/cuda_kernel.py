@@ -5,30 +5,36 @@ from __future__ import annotations
 import functools
 import math
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any
 
 from .. import locks
+from ..kernels import elf
 from ..kernels.cubin import Cubin
+from ..kernels.cuda_program import LoneProgram, Program
+from ..kernels.cuda_source import Source
 from ..kernels.prebuilt import Prebuilt
 from ..limits import read_file
 from ..lowering.checks import read_dimensions
-from ..lowering.cuda_call import CudaCall, CudaDefinition
+from ..lowering.cuda_call import CudaCall, CudaDefinition, LaunchOptions
+from ..lowering.cuda_structs import normalized
 from ..pickling import Reduced, public
-from ..shim.devices import capability_of
-from ..tracing.hooks.kernel_hooks import record_cuda_call
+from ..shim import devices, occupancy
+from ..shim.devices import Device, capability_of
+from ..symbolic.numbers import pin
+from ..tracing.hooks.kernel_hooks import as_launched, record_cuda_call
+from ..tracing.trace import active_trace, suspended
+from . import cuda_options, cuda_tuning
+from .cuda_tuning import Candidates, Macros
 from .direct_launch import Launchable, make_entry
 
-if TYPE_CHECKING:
-    from ..kernels.nvrtc_compiler import Source
 
-_T = TypeVar("_T")
-# This matches names such as "ns::scale<unsigned int, -4>", but no statement, string or comment.
-_KERNEL_NAME = re.compile(r"(::)?[^\W\d][\w$]*(::[\w$]+)*(<[\w\s:<>,*&+\-()]*>)?")
-_MAX_CLUSTER_SIZE = 16
+def present_device() -> Device:
+    """Returns the GPU that the running trace is for, or else the current one."""
+    trace = active_trace()
+    return trace.request.device if trace else devices.current()
 
 
 class CudaKernel(Launchable):
@@ -38,66 +44,135 @@ class CudaKernel(Launchable):
     bad one raises TypeError or ValueError, and nothing is launched.
     """
 
-    def __init__(
-        self,
-        name: str,
-        code: Source | Prebuilt,
-        constructor: functools.partial[CudaKernel],
-        strided: Sequence[str | int],
-        cluster: int | Sequence[int] | None,
-        cooperative: bool,
-    ) -> None:
-        """`constructor` is the call of cuda_kernel or load_kernel that makes `code` again."""
-        function = constructor.func.__name__
-        sizes = None if cluster is None else read_dimensions(function, "cluster", cluster)
-        if sizes and not (min(sizes) > 0 and math.prod(sizes) <= _MAX_CLUSTER_SIZE):
-            raise ValueError(
-                f"{function}(): a cluster must have 1 to {_MAX_CLUSTER_SIZE} blocks, got {cluster}"
-            )
-        positions = tuple(_as_list(function, "strided", strided, str, int))
-        self._definition = CudaDefinition(name, self._cubin, positions, sizes, bool(cooperative))
-        self._code, self._constructor = code, constructor
-        self._cubins: dict[int, Cubin] = {}
-        self._compiling = locks.new_lock()
+    def __init__(self, name: str, code: Program | Prebuilt, options: LaunchOptions) -> None:
+        self._code, self._definition = code, CudaDefinition(name, code, options)
 
     def compile(self, arch: str | None = None) -> Cubin:
         """Returns the CUBIN for `arch`, such as "sm_90", with no GPU. None is the current GPU."""
-        return self._cubin(capability_of(arch, self._definition.name))
+        return self._definition.compile(capability_of(arch, self._definition.name))
 
-    def _cubin(self, capability: int) -> Cubin:
-        with locks.delaying_forks(), self._compiling:
-            if capability not in self._cubins:
-                self._cubins[capability] = self._code.compile(capability)
-            return self._cubins[capability]
+    @property
+    def num_regs(self) -> int:
+        """The registers that each thread uses."""
+        return self._resources().registers
+
+    @property
+    def shared_size_bytes(self) -> int:
+        """The static shared memory of each block."""
+        return self._resources().static_shared_bytes
+
+    @property
+    def local_size_bytes(self) -> int:
+        """The local memory of each thread, which holds its stack and spilled registers."""
+        return self._resources().local_bytes
+
+    @property
+    def max_threads_per_block(self) -> int:
+        return occupancy.most_threads(self._resources())
+
+    def occupancy(self, block: int | Sequence[int], shared_bytes: int = 0) -> int:
+        """Returns how many such blocks one multiprocessor runs at once, or 0 if none fits."""
+        sizes, shared_bytes = (
+            [*map(pin, read_dimensions("occupancy", "block", block))],
+            pin(shared_bytes),
+        )
+        if min(sizes) < 1 or not isinstance(shared_bytes, int) or shared_bytes < 0:
+            raise ValueError(
+                "occupancy(): takes a block of at least one thread and 0 or more bytes, got "
+                f"{tuple(sizes)} and {shared_bytes!r}"
+            )
+        return occupancy.resident_blocks(
+            self._resources(), present_device(), math.prod(sizes), shared_bytes
+        )
+
+    def _resources(self) -> elf.Resources:
+        capability = present_device().capability
+        with suspended():
+            return self._definition.compile(capability).resources
 
     def __reduce__(self) -> Reduced:
         """The pickle holds a file's text. Its path is kept as the state, only to find includes."""
-        fields = vars(self._definition)
-        options = {key: fields[key] for key in ("strided", "cluster", "cooperative")}
-        path = getattr(self._code, "path", None)
-        return functools.partial(self._constructor, **options), (), path and str(path)
+        code, name, options = self._code, self._definition.name, self._definition.options
+        if isinstance(code, Prebuilt):
+            return functools.partial(
+                load_kernel, code.image, name, signature=code.signature, **vars(options)
+            ), ()
+        return _reduced(code.source, options)
 
     def __setstate__(self, path: str) -> None:
-        assert not isinstance(self._code, Prebuilt)
-        self._code = replace(self._code, path=Path(path))
+        assert isinstance(self._code, Program)
+        self._code.source = replace(self._code.source, path=Path(path))
 
     def __repr__(self) -> str:
         return f"<CUDA kernel {self._definition.name}>"
+
+    def _before_recording(self) -> None:
+        """Is called for each launch that a trace records."""
 
     @locks.cached_property
     def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
         definition, name = self._definition, self._definition.name
 
-        def make_call(config: object, args: Sequence[object], named: dict[str, object]) -> CudaCall:
+        def check_positional(named: Mapping[str, object]) -> None:
             if named:
                 raise TypeError(f"{name}(): takes its arguments by position, got {list(named)}")
-            return CudaCall(definition, config, args)
+
+        def make_call(config: object, args: Sequence[object], named: dict[str, object]) -> CudaCall:
+            check_positional(named)
+            return CudaCall(definition, config, [*map(normalized, args)])
 
         def on_trace(config: object, /, *args: object, **kwargs: object) -> None:
-            record_cuda_call(make_call(config, args, kwargs))
+            check_positional(kwargs)
+            self._before_recording()
+            record_cuda_call(CudaCall(definition, config, [*map(as_launched, args)]))
 
-        entry = make_entry(name, self._code.parameter_names, make_call, on_trace)
+        names = self._code.parameter_names(name)
+        entry = make_entry(name, names, make_call, on_trace, takes_structs=True)
         return entry, entry
+
+
+class TunedCudaKernel(Launchable):
+    """`kernel[lambda meta: (grid, block)](*args)` launches the config that is fastest for the key.
+
+    `meta` has the config's macros, and the arguments by name.
+    """
+
+    def __init__(
+        self, source: Source, options: LaunchOptions, configs: Sequence[Macros], key: Sequence[str]
+    ) -> None:
+        self._source, self._options = source, options
+        sources = [
+            replace(source, options=source.options + cuda_tuning.as_options(c)) for c in configs
+        ]
+        definitions = [
+            CudaDefinition(source.label, Program(s), options, is_candidate=True) for s in sources
+        ]
+        self._candidates = Candidates(source, definitions, configs, key)
+
+    def compile(self, arch: str | None = None) -> Cubin:
+        """Returns the CUBIN of the first config."""
+        return self._candidates.compile(capability_of(arch, self._source.label))
+
+    def __reduce__(self) -> Reduced:
+        tuning = {"configs": self._candidates.configs, "key": self._candidates.key}
+        return _reduced(self._source, self._options, **tuning)
+
+    def __setstate__(self, path: str) -> None:
+        source, own = replace(self._source, path=Path(path)), self._candidates
+        TunedCudaKernel.__init__(self, source, self._options, own.configs, own.key)
+
+    def __repr__(self) -> str:
+        return f"<CUDA kernel {self._source.label} with {len(self._candidates.configs)} configs>"
+
+    @locks.cached_property
+    def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
+        return self._candidates.launch, self._candidates.launch
+
+
+def _reduced(source: Source, launch: LaunchOptions, **more: Any) -> Reduced:
+    options = cuda_options.spelled(source, launch) | more
+    again = functools.partial(cuda_kernel, source.text, source.label, **options)
+    return again, (), source.path and str(source.path)
 
 
 @public
@@ -108,33 +183,31 @@ def cuda_kernel(
     options: Sequence[str] = (),
     headers: Mapping[str, str] | None = None,
     include_dirs: Sequence[str | os.PathLike[str]] = (),
+    compiler: str = "nvrtc",
     strided: Sequence[str | int] = (),
     cluster: int | Sequence[int] | None = None,
     cooperative: bool = False,
-) -> CudaKernel:
+    dependent: bool = False,
+    configs: Sequence[Macros] = (),
+    key: Sequence[str] = (),
+) -> Any:
     """Returns the kernel `name`, such as "scale<float, 4>", of CUDA C++ text or a file's Path.
 
-    `options` are NVRTC's, and `headers` maps include names to their text. Pointers take contiguous
-    tensors, except those that `strided` lists by name or position.
+    `options` are the compiler's, and `headers` maps include names to their text. Pointers take
+    contiguous tensors, except those that `strided` lists by name or position. With `configs`, each
+    a dict of macros, it is tuned for each value of the parameters that `key` names.
     """
-    from ..kernels import nvrtc_compiler
-
-    _check_name("cuda_kernel", name)
-    text, path = _read_source(source)
-    flags = _as_list("cuda_kernel", "options", options, str)
-    if arch := [flag for flag in flags if flag.startswith(("-arch", "--gpu-architecture"))]:
-        raise ValueError(
-            f"cuda_kernel(): 'options' must not name an architecture, got {arch[0]!r}; it is the "
-            "GPU's, or the one given to .compile()"
-        )
-    folders = _as_list("cuda_kernel", "include_dirs", include_dirs, str, os.PathLike)
-    flags += [f"-I{os.fspath(folder)}" for folder in folders]
-    texts = _as_list("cuda_kernel", "headers", (headers or {}).values(), str)
-    named_texts = tuple(sorted(zip(headers or {}, map(_normalize_text, texts), strict=True)))
-    options = nvrtc_compiler.normalize_options(flags)
-    code = nvrtc_compiler.Source(text, path, name, options, named_texts)
-    again = functools.partial(cuda_kernel, text, name, options=options, headers=dict(named_texts))
-    return CudaKernel(name, code, again, strided, cluster, cooperative)
+    function = "cuda_kernel"
+    code = cuda_options.read_source(
+        function, source, (name,), options, headers, include_dirs, compiler
+    )
+    launch = cuda_options.read_launch(function, strided, cluster, cooperative, dependent)
+    names = cuda_options.as_list(function, "key", key, str)
+    if macros := cuda_tuning.read_configs(configs):
+        return TunedCudaKernel(code, launch, macros, names)
+    if names:
+        raise ValueError(f"cuda_kernel(): 'key' needs 'configs', got only key={names}; give both")
+    return CudaKernel(name, LoneProgram(code), launch)
 
 
 @public
@@ -146,13 +219,14 @@ def load_kernel(
     strided: Sequence[str | int] = (),
     cluster: int | Sequence[int] | None = None,
     cooperative: bool = False,
+    dependent: bool = False,
 ) -> CudaKernel:
     """Returns the kernel `name` of a CUBIN or PTX, given as a path or as bytes.
 
     `signature` is its C++ parameter list, such as "const float* x, float* y, int n". A ValueError
     says where that differs from the CUBIN's parameter table.
     """
-    _check_name("load_kernel", name)
+    cuda_options.check_name("load_kernel", name)
     if not isinstance(image, (str, os.PathLike, bytes, bytearray, memoryview)):
         raise TypeError(
             f"load_kernel(): 'image' must be a path or bytes, got {type(image).__name__}"
@@ -164,46 +238,5 @@ def load_kernel(
             f"load_kernel(): 'signature' must be text, such as 'float*, int', got {signature!r}"
         )
     data = read_file(Path(image)) if isinstance(image, (str, os.PathLike)) else bytes(image)
-    again = functools.partial(load_kernel, data, name, signature=signature)
-    return CudaKernel(name, Prebuilt(data, name, signature), again, strided, cluster, cooperative)
-
-
-def _check_name(function: str, name: object) -> None:
-    if not isinstance(name, str) or "\n" in name or not _KERNEL_NAME.fullmatch(name):
-        raise (ValueError if isinstance(name, str) else TypeError)(
-            f"{function}(): 'name' must be a kernel's C++ name, such as 'saxpy' or "
-            f"'scale<float, 4>', got {name!r}"
-        )
-
-
-def _as_list(function: str, name: str, items: Iterable[_T], *kinds: type) -> list[_T]:
-    is_list = isinstance(items, Iterable) and not isinstance(items, (str, bytes))
-    listed = list(items) if is_list else []
-    if not is_list or not all(isinstance(item, kinds) for item in listed):
-        raise TypeError(f"{function}(): '{name}' must be a list of strings, got {items!r}")
-    return listed
-
-
-def _normalize_text(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
-
-
-def _read_source(source: object) -> tuple[str, Path | None]:
-    if isinstance(source, os.PathLike):
-        path = Path(source).absolute()
-        try:
-            return _normalize_text(read_file(path).decode()), path
-        except UnicodeDecodeError as error:
-            raise ValueError(
-                f"cuda_kernel(): {path} must be UTF-8, got another encoding ({error}); save it as "
-                "UTF-8"
-            ) from None
-    if not isinstance(source, str):
-        raise TypeError(
-            f"cuda_kernel(): 'source' must be text or a Path, got {type(source).__name__}"
-        )
-    if re.fullmatch(r"[^\n;{#]*\.cuh?", source):
-        raise ValueError(
-            f"cuda_kernel(): a str is source text, got {source!r}; pass Path({source!r})"
-        )
-    return _normalize_text(source), None
+    launch = cuda_options.read_launch("load_kernel", strided, cluster, cooperative, dependent)
+    return CudaKernel(name, Prebuilt(data, name, signature), launch)

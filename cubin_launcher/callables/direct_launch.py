@@ -47,6 +47,7 @@ def make_entry(
     parameter_names: Sequence[str | None],
     make_call: Callable[[object, list[object], dict[str, object]], KernelCall],
     on_trace: Callable[..., object],
+    takes_structs: bool = False,
 ) -> Entry:
     """Returns an entry that takes what was between the brackets, then the kernel's arguments."""
 
@@ -56,4 +57,7 @@ def make_entry(
             call = make_call(binding.args[0], binding.args[1:], binding.kwargs)
         return Recording(binding.plan(1), scope, [Site([Candidate([call])])])
 
-    return PlanCache(name, parameter_names, record, traces=False).make_entry(on_trace)
+    entry = PlanCache(name, parameter_names, record, traces=False).make_entry(on_trace)
+    if takes_structs:
+        entry.take_structs()
+    return entry

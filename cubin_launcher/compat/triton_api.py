@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import operator
+import re
 import shutil
 import sys
 import tempfile
@@ -123,6 +124,24 @@ class Specialization:
     def describe(self) -> Description:
         source = self.source
         return Description(source.fn, source.signature, source.constants, source.attrs)
+
+    def parameter_names(self, *, has_maps: bool) -> Iterator[str]:
+        """Names the CUBIN's parameters. `has_maps` says that descriptors are tensor maps."""
+
+        def names_of(name: str, kind: Any) -> Iterator[str]:
+            if isinstance(kind, tuple):
+                for index, item in enumerate(kind):
+                    yield from names_of(f"{name}[{index}]", item)
+            elif kind != "constexpr":
+                yield name
+                if has_maps and (block := re.match(r"tensordesc<\w+\[(.*?)\]", kind)):
+                    dims = range(block[1].count(",") + 1)
+                    yield from (
+                        f"{name}.{part}[{d}]" for part in ("shape", "strides") for d in dims
+                    )
+
+        for name, (kind, _) in zip(self.source.fn.arg_names, self.types, strict=False):
+            yield from names_of(name, kind)
 
     def cache_key(self) -> Hashable:
         """Tells the kernels of one build apart, to count them. Nothing is stored under it."""
@@ -277,6 +296,8 @@ def source_key(kernel: Autotuner | Heuristics | JITFunction) -> str:
     """The kernel's part of the key of a stored tuning result. Triton's own key misses what is
     reached through a module's attribute or a tuple."""
     function = innermost(kernel)
+    if not isinstance(function, JITFunction):  # A CUDA kernel with configs.
+        return str(function.source_key)
     reached = disk_cache.digest(repr(Description(function).values).encode())
     return f"{triton.__version__}-{function.cache_key}-{reached}"
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypedDict
@@ -13,7 +13,20 @@ from . import elf
 
 _log = logging.getLogger("cubin_launcher")
 
-_LAYOUT_FIELDS = [*elf.KernelLayout.__annotations__]  # They are in the key, as items store them.
+# Triton appends two parameters to every kernel.
+TRITONS_HIDDEN = ("global_scratch", "profile_scratch")
+
+_PUBLIC = (
+    "name",
+    "arch",
+    "data",
+    "path",
+    "symbol",
+    "block",
+    "cluster",
+    "shared_bytes",
+    "scratch_bytes",
+)
 
 
 class TritonMetadata(TypedDict, total=False):
@@ -31,21 +44,39 @@ class TritonMetadata(TypedDict, total=False):
     tensordesc_meta: list[dict[str, Any]] | None
 
 
+class KernelDetails(TypedDict):
+    name: str
+    symbol: str
+    types: list[dict[str, Any]]
+    names: list[str | None]
+
+
 class Details(TritonMetadata, total=False):
     """What a kernel's compiler reported. Only a Triton kernel has the inherited fields."""
 
     written: list[bool]  # This and the next are a Triton kernel's compat.triton_writes.Writes.
     writes_by_address: bool | None
-    types: list[dict[str, Any]]  # Every other kernel has each parameter's CType, as a dict.
-    names: list[str | None]  # It also has each parameter's name, where that is known.
-    log: str  # The rest are NVRTC's alone. This holds its warnings.
+    names: list[str | None]  # Each parameter's name, where that is known.
+    types: list[dict[str, Any]]  # A kernel that is not Triton's has each one's CType, as a dict.
+    others: list[KernelDetails]  # The rest are a source's. These are its further kernels.
+    log: str  # The compiler's warnings.
     build_dir: str  # The build directory in which the CUBIN cites copies of its source texts.
     cited: list[int]  # The positions in Source.texts of those texts.
 
 
+class Parameter(NamedTuple):
+    """One parameter of a kernel, as the driver takes it."""
+
+    name: str | None
+    offset: int
+    size: int
+    is_hidden: bool  # Triton has added it. It is a pointer to scratch memory, or null.
+
+
 @dataclass(frozen=True, eq=False)
 class Cubin(NeverCopied):
-    """A compiled kernel: `data` is the CUBIN, and `path` its file in the build directory."""
+    """A compiled kernel: `data` is the CUBIN, and `path` its file in the build directory. The
+    properties say what launching it takes."""
 
     name: str
     arch: str
@@ -59,9 +90,60 @@ class Cubin(NeverCopied):
     def digest(self) -> str:
         return disk_cache.digest(self.data)
 
+    @locks.cached_property
+    def resources(self) -> elf.Resources:
+        return elf.resources(self.data, self.symbol)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        sizes, hidden = self.layout.parameter_sizes, TRITONS_HIDDEN * ("num_warps" in self.details)
+        names = self.details.get("names") or [None] * (len(sizes) - len(hidden))
+        parts = zip([*names, *hidden], self.resources.parameter_offsets, sizes, strict=True)
+        return tuple(Parameter(*part, at >= len(names)) for at, part in enumerate(parts))
+
+    @property
+    def block(self) -> tuple[int, ...] | None:
+        """The block that it must be launched with, or None if that is the caller's choice."""
+        return self.layout.required_block
+
+    @property
+    def cluster(self) -> tuple[int, ...] | None:
+        """The cluster that it was compiled for. Triton's grid counts clusters, not blocks."""
+        count = self.details.get("num_ctas", 1)
+        return (count, 1, 1) if count > 1 else self.layout.cluster
+
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory that it needs. Only Triton knows that of a kernel."""
+        return self.details.get("shared", 0)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each block, the memory to which `global_scratch` must point."""
+        return self.details.get("global_scratch_size", 0)
+
+    def with_others(self) -> "list[Cubin]":
+        """Returns this kernel, and the others that were compiled with it."""
+        others = self.details.get("others", [])
+        layouts = elf.read(self.data).kernels if others else {}
+        return [
+            self,
+            *(
+                replace(
+                    self,
+                    name=other["name"],
+                    symbol=other["symbol"],
+                    layout=layouts[other["symbol"]],
+                    details={"types": other["types"], "names": other["names"]},
+                )
+                for other in others
+            ),
+        ]
+
     def __reduce__(self) -> Reduced:
         """No public name makes a Cubin, so a pickle holds just its public attributes."""
-        state = {key: vars(self)[key] for key in ("name", "arch", "data", "path")}
+        state = {key: getattr(self, key) for key in _PUBLIC}
+        state["parameters"] = tuple(SimpleNamespace(**p._asdict()) for p in self.parameters)
         return SimpleNamespace, (), state
 
 
@@ -105,7 +187,8 @@ def keep(name: str, capability: int, key_fields: object, compiled: Compiled) -> 
 
 def _item(name: str, capability: int, key_fields: object) -> disk_cache.Item:
     arch = f"sm_{capability}"
-    return disk_cache.Item("kernels", f"{name}_{arch}", [name, arch, _LAYOUT_FIELDS, key_fields])
+    stored = [*elf.KernelLayout.__annotations__, *Details.__annotations__]
+    return disk_cache.Item("kernels", f"{name}_{arch}", [name, arch, stored, key_fields])
 
 
 def _cubin_of(item: disk_cache.Item, stored: disk_cache.Stored) -> Cubin:

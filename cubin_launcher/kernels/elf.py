@@ -2,6 +2,8 @@
 observed in the output of CUDA 12.8 to 13.5."""
 
 import io
+import math
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +14,15 @@ from elftools.elf.sections import Symbol
 MAGIC = b"\x7fELF"
 
 _SIZED_RECORD = 4
+_LARGEST_BLOCK = 0x05
 _REQUIRED_BLOCK = 0x10
+_STACK = 0x12
 _PARAMETER = 0x17
 _REGISTERS = 0x2F
 _TOOLKIT = 0x37
 _CLUSTER = 0x3D
 _LARGE_PARAMETER = 0x45
+_BARRIERS = 0x4C
 _ENTRY_POINT = 0x10  # This bit of a symbol's st_other marks a kernel.
 _SECTIONS_IN_FILE = ("SHT_PROGBITS", "SHT_SYMTAB", "SHT_STRTAB")
 _RESERVED_SHARED_BYTES = 1024  # From sm_90 on, a kernel's section also counts the system's share.
@@ -42,6 +47,18 @@ class Resources:
     registers: int
     static_shared_bytes: int
     toolkit: int  # 128 for CUDA 12.8.
+    local_bytes: int
+    barriers: int
+    most_threads: int | None  # What __launch_bounds__ or a required block allows.
+    parameter_offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Variable:
+    symbol: str
+    size: int
+    is_constant: bool
+    is_zero: bool  # All of its bytes start as zeros.
 
 
 def read(data: bytes) -> Contents:
@@ -76,19 +93,43 @@ def resources(data: bytes, symbol: str) -> Resources:
     """What the kernel `symbol` uses, in a CUBIN that `read` has accepted."""
     elf = ELFFile(io.BytesIO(data))
     index = next(i for i, (found, _) in enumerate(_symbols(elf)) if found.name == symbol)
-    counts = dict(
-        struct.unpack("<II", payload)
-        for attribute, payload in _sized_records(elf.get_section_by_name(".nv.info").data())
-        if attribute == _REGISTERS
-    )
-    own = dict(_sized_records(elf.get_section_by_name(f".nv.info.{symbol}").data()))
+    counts = {
+        attribute: int.from_bytes(payload[4:], "little")
+        for attribute, payload in _records(elf.get_section_by_name(".nv.info").data())
+        if payload[:4] == index.to_bytes(4, "little")
+    }
+    section = elf.get_section_by_name(f".nv.info.{symbol}").data()
+    own = dict(_records(section))
+    bound = own.get(_REQUIRED_BLOCK) or own.get(_LARGEST_BLOCK)
     shared = elf.get_section_by_name(f".nv.shared.{symbol}")
     reserved = _RESERVED_SHARED_BYTES if _capability(elf) >= 90 else 0
     return Resources(
-        registers=counts[index],
+        registers=counts[_REGISTERS],
         static_shared_bytes=max(shared["sh_size"] - reserved, 0) if shared else 0,
         toolkit=int.from_bytes(own[_TOOLKIT], "little"),
+        local_bytes=counts.get(_STACK, 0) % 0xFFFFFFFF,  # All ones says that it is unbounded.
+        barriers=own.get(_BARRIERS, b"\0")[0],
+        most_threads=math.prod(struct.unpack("<III", bound)) if bound else None,
+        parameter_offsets=tuple(offset for offset, _ in _parameters(section)),
     )
+
+
+def variables(data: bytes) -> list[Variable]:
+    """Returns those in global or constant memory, of a CUBIN that `read` has accepted."""
+    elf, found = ELFFile(io.BytesIO(data)), []
+    for symbol, _ in _symbols(elf):
+        place, start, size = symbol["st_shndx"], symbol["st_value"], symbol["st_size"]
+        if not (isinstance(place, int) and size and symbol["st_info"]["type"] != "STT_FUNC"):
+            continue
+        section = elf.get_section(place)
+        if re.fullmatch(r"\.nv\.(global(\.init)?|constant3)", section.name):
+            is_zero = section.name == ".nv.global" or not any(section.data()[start : start + size])
+            found.append(Variable(symbol.name, size, "constant" in section.name, is_zero))
+    return found
+
+
+def is_relocatable(data: bytes) -> bool:
+    return bool(ELFFile(io.BytesIO(data))["e_type"] == "ET_REL")
 
 
 def _capability(elf: ELFFile) -> int:
@@ -110,25 +151,30 @@ def _symbols(elf: ELFFile) -> Iterator[tuple[Symbol, int]]:
     return zip(table.iter_symbols(), table.data()[5 :: table["sh_entsize"]], strict=True)
 
 
-def _sized_records(section: bytes) -> Iterator[tuple[int, bytes]]:
+def _records(section: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yields each record's attribute, with its payload or else its own two bytes of value."""
     position = 0
     while position < len(section):
-        form, attribute, value = struct.unpack_from("<BBH", section, position)
-        position += 4
-        if form == _SIZED_RECORD:
-            yield attribute, section[position : position + value]
-            position += value
+        form, attribute, length = struct.unpack_from("<BBH", section, position)
+        start = position + (4 if form == _SIZED_RECORD else 2)
+        position += 4 + length * (form == _SIZED_RECORD)
+        yield attribute, section[start:position]
+
+
+def _parameters(section: bytes) -> list[tuple[int, int]]:
+    """Returns the offset and the size of each."""
+    found = {}
+    for attribute, payload in _records(section):
+        if attribute in (_PARAMETER, _LARGE_PARAMETER):
+            _, ordinal, offset, word = struct.unpack("<IHHI", payload)
+            found[ordinal] = offset, word >> 18 if attribute == _PARAMETER else word & 0xFFFF
+    return [found[ordinal] for ordinal in sorted(found)]
 
 
 def _layout(section: bytes) -> KernelLayout:
-    parameters = []
-    triples = {}
-    for attribute, payload in _sized_records(section):
-        if attribute in (_PARAMETER, _LARGE_PARAMETER):
-            _, ordinal, _, word = struct.unpack("<IHHI", payload)
-            size = word >> 18 if attribute == _PARAMETER else word & 0xFFFF
-            parameters.append((ordinal, size))
-        elif attribute in (_REQUIRED_BLOCK, _CLUSTER):
-            triples[attribute] = struct.unpack("<III", payload)
-    sizes = tuple(size for _, size in sorted(parameters))
-    return KernelLayout(sizes, triples.get(_REQUIRED_BLOCK), triples.get(_CLUSTER))
+    own = dict(_records(section))
+    block, cluster = (
+        struct.unpack("<III", own[key]) if key in own else None
+        for key in (_REQUIRED_BLOCK, _CLUSTER)
+    )
+    return KernelLayout(tuple(size for _, size in _parameters(section)), block, cluster)

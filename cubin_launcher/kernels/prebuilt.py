@@ -1,13 +1,10 @@
 """A CUBIN or PTX made elsewhere, with a signature that its parameter table must bear out."""
 
 import functools
-import importlib.metadata
 from dataclasses import asdict, replace
-from pathlib import Path
 
-from .. import disk_cache
-from ..errors import CompileError
-from . import c_types, elf, source_scan
+from .. import disk_cache, locks
+from . import c_types, elf, linking, source_scan
 from .arch import compiler_target
 from .cubin import Compiled, Cubin, obtain
 
@@ -15,9 +12,9 @@ from .cubin import Compiled, Cubin, obtain
 class Prebuilt:
     def __init__(self, image: bytes, name: str, signature: str) -> None:
         """Checks as much as can be checked before the architecture is known."""
-        self._image, self._name = image, name
-        self._declarations = [_parse(name, item) for item in source_scan.split_list(signature)[0]]
-        self.parameter_names = [name for _, name in self._declarations]
+        self._image, self._name, self.signature = image, name, signature
+        self._cubins: dict[int, Cubin] = {}
+        self._declarations = [_parse(name, item) for item in source_scan.parameters_in(signature)]
         self._contents = None
         if image.startswith(elf.MAGIC):
             try:
@@ -31,17 +28,34 @@ class Prebuilt:
                 f"{image[:16]!r}; make one with nvcc -cubin or nvcc -ptx"
             )
 
-    def compile(self, capability: int) -> Cubin:
+    @property
+    def image(self) -> bytes:
+        return self._image
+
+    def parameter_names(self, kernel: str) -> list[str | None]:
+        return [name for _, name in self._declarations]
+
+    def parameter_types(self, kernel: str, capability: int) -> None:
+        """A signature does not say what is in a struct."""
+
+    def compile(self, kernel: str, capability: int) -> Cubin:
+        if capability not in self._cubins:
+            with locks.delaying_forks():
+                self._cubins.setdefault(capability, self._obtain(capability))
+        return self._cubins[capability]
+
+    def _obtain(self, capability: int) -> Cubin:
         key_fields: list[object] = [disk_cache.digest(self._image)]
         if self._contents is None:
-            key_fields += [compiler_target(capability), _linker_version()]
+            key_fields += [compiler_target(capability), linking.key()]
             build = functools.partial(self._assemble, capability)
         else:
             self._check_runs_on(self._contents, capability)
-            build = functools.partial(self._package, self._image, None)
+            key_fields += linking.key_for(["-rdc"] * elf.is_relocatable(self._image))
+            build = functools.partial(self._link, capability)
         types = [asdict(ctype) for ctype, _ in self._declarations]
         cubin = obtain(self._name, capability, [key_fields, types], build)
-        return replace(cubin, details={**cubin.details, "names": self.parameter_names})
+        return replace(cubin, details={**cubin.details, "names": self.parameter_names(self._name)})
 
     def _check_runs_on(self, contents: elf.Contents, capability: int) -> None:
         built_for, suffix = contents.capability, "a" * contents.is_arch_specific
@@ -58,17 +72,11 @@ class Prebuilt:
 
     def _assemble(self, capability: int) -> Compiled:
         """Assembles the PTX here, because the driver refuses PTX from a newer toolkit."""
-        from cuda.core import Linker, LinkerOptions, ObjectCode
-
         ptx = self._image.decode("utf-8-sig", errors="replace").rstrip("\0").encode()
-        # The linker's own cache would initialise the driver.
-        options = LinkerOptions(arch=compiler_target(capability), no_cache=True)
-        try:
-            code = ObjectCode.from_ptx(ptx, name=self._name)
-            linked = Linker(code, options=options).link("cubin")
-        except Exception as error:  # cuda.core's errors have no common base.
-            raise CompileError(f"cannot assemble the PTX of {self._name}:\n{error}") from error
-        return self._package(bytes(linked.code), ptx)
+        return self._package(linking.assembled(ptx, self._name, capability), ptx)
+
+    def _link(self, capability: int) -> Compiled:
+        return self._package(linking.linked(self._image, self._name, capability), None)
 
     def _check(self, contents: elf.Contents) -> str:
         """Returns the kernel's symbol. Raises ValueError if the name or signature does not fit."""
@@ -109,23 +117,3 @@ def _parse(kernel: str, declaration: str) -> tuple[c_types.CType, str | None]:
             f"types, got {declaration!r}; write a type of your own as 'struct Name'"
         )
     return parsed
-
-
-@functools.cache
-def _linker_version() -> list[object]:
-    from cuda import pathfinder
-    from cuda.bindings import nvjitlink
-
-    try:
-        version = nvjitlink.version()
-    except RuntimeError as error:
-        raise CompileError(
-            "assembling PTX needs nvJitLink; pip install 'cuda-toolkit[nvjitlink]', or this "
-            f"package's cu12 or cu13 extra:\n{error}"
-        ) from error
-    library = Path(pathfinder.load_nvidia_dynamic_lib("nvJitLink").abs_path)
-    return [
-        version,
-        disk_cache.library_fingerprint(library),
-        importlib.metadata.version("cuda-core"),
-    ]

@@ -25,6 +25,12 @@ def kernel_declarations(text: str) -> list[tuple[str, list[str]]]:
     return declarations
 
 
+def parameters_in(signature: str) -> list[str]:
+    """The declarations of a parameter list, which may have comments, defaults and parentheses."""
+    code = _without_comments(signature).strip()
+    return [item.partition("=")[0].strip() for item in split_list(code, code.startswith("("))[0]]
+
+
 def split_list(code: str, start: int = 0) -> tuple[list[str], int]:
     """The comma-separated items up to an unmatched ")" or the end, and the position after it."""
     items, depth, item_start, end = [], 0, start, len(code)

@@ -17,11 +17,18 @@ from ..compat import triton_api
 from ..compat.triton_writes import Writes, find_writes
 from ..errors import CompileError
 from . import elf
-from .cubin import Compiled, Cubin, Details, TritonMetadata, find, keep, log_compile, obtain
+from .cubin import (
+    TRITONS_HIDDEN,
+    Compiled,
+    Cubin,
+    Details,
+    TritonMetadata,
+    find,
+    keep,
+    log_compile,
+    obtain,
+)
 from .triton_settings import Settings, current_settings
-
-# Triton appends two parameters to every kernel: its global scratch and its profiling scratch.
-_HIDDEN_PARAMETERS = 2
 
 _T = TypeVar("_T")
 _ir_digests: dict[Hashable, str] = {}
@@ -92,13 +99,15 @@ def _build(front_end: _FrontEnd, settings: Settings, key: str) -> Compiled:
             f"Triton gave no whole CUBIN for {name}: {error}; delete Triton's cache, which is "
             "$TRITON_CACHE_DIR or ~/.triton/cache"
         ) from error
-    count = len(layout.parameter_sizes) - _HIDDEN_PARAMETERS
+    count = len(layout.parameter_sizes) - len(TRITONS_HIDDEN)
     writes = Writes([True] * count, writes_by_address=True)
     if not settings.replaces_code:
         text = kernel.asm.get("ttir") or kernel.asm["ttgir"]
         with triton_api.parsed_ir(text, specialization.capability) as parsed:
             writes = find_writes(parsed, kernel.name, count)
-    details = cast(Details, metadata | writes._asdict())
+    names = [*specialization.parameter_names(has_maps=bool(metadata["tensordesc_meta"]))]
+    known = {"names": names if len(names) == count else [None] * count}
+    details = cast(Details, metadata | writes._asdict() | known)
     return Compiled(kernel.kernel, kernel.asm.get("ptx", "").encode(), kernel.name, details)
 
 

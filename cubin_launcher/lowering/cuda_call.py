@@ -1,16 +1,26 @@
 """One launch of a CUDA kernel, with every argument checked against the parameter's C++ type."""
 
+import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..errors import CompileError
 from ..kernels.c_types import CType
 from ..kernels.cubin import Cubin
-from ..plan.plan import BytesArgument, Launch, Parameter, value_expr, value_exprs
-from ..plan.views import View
+from ..kernels.cuda_program import Program
+from ..kernels.declarations import Type
+from ..kernels.prebuilt import Prebuilt
+from ..plan.plan import Launch, Parameter, Pointer, Scratch, value_expr, value_exprs
+from ..shim import occupancy
 from ..shim.devices import Device
+from ..shim.structs import Packed
 from ..symbolic.expr import const
-from ..symbolic.numbers import Int, apply, peek, to_float
-from .checks import check_range, pointer_to, read_dimensions, type_name
+from ..symbolic.numbers import Int, peek
+from . import address_tables, cuda_structs, cuda_values
+from .address_tables import WORDS_PER_LAUNCH
+from .checks import read_dimensions, type_name
+from .cuda_values import Place, TensorMap
 from .sites import Loose
 from .triton_containers import kernel_arguments
 
@@ -18,19 +28,29 @@ _MAX_BLOCK = (1024, 1024, 64)
 
 
 @dataclass(frozen=True)
-class CudaDefinition:
-    name: str
-    compile: Callable[[int], Cubin]
+class LaunchOptions:
     strided: tuple[str | int, ...]
     cluster: tuple[int, ...] | None
     cooperative: bool
+    dependent: bool
+
+
+@dataclass(frozen=True)
+class CudaDefinition:
+    name: str
+    code: Program | Prebuilt
+    options: LaunchOptions
+    is_candidate: bool = False  # It is one of several configs, and is skipped if it does not fit.
+
+    def compile(self, capability: int) -> Cubin:
+        return self.code.compile(self.name, capability)
 
 
 @dataclass(frozen=True)
 class CudaCall:
     kernel: CudaDefinition
     config: object  # What was written between the brackets.
-    args: Sequence[object]
+    args: Sequence[object]  # They have passed through cuda_structs.normalized.
 
     is_built_in = False
 
@@ -45,44 +65,100 @@ class CudaCall:
         return {}
 
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
-        return self.kernel, lambda: self.kernel.compile(device.capability)
+        return self.kernel.code, lambda: self.kernel.compile(device.capability)
 
     def lower(self, device: Device, loose: Loose) -> Launch:
-        name, cubin = self.kernel.name, self.kernel.compile(device.capability)
+        name, options = self.kernel.name, self.kernel.options
+        cubin = self.kernel.compile(device.capability)
         grid, block, shared_bytes = _read_config(name, self.config)
         _check_block(block, cubin)
         self._check_cluster(grid, cubin, device)
+        if self.kernel.is_candidate:
+            _check_fit(block, shared_bytes, cubin, device)
+        has_map = any(isinstance(value, TensorMap) for value in self.args)
+        if (options.dependent or has_map) and device.capability < 90:
+            what = "tensor maps" if has_map else "dependent launches"
+            raise ValueError(f"{name}(): {what} need sm_90, got sm_{device.capability}")
 
-        types = [CType(**fields) for fields in cubin.details["types"]]
-        names = cubin.details["names"]
-        if len(self.args) != len(types):
-            listed = ", ".join(f"{t} {n or ''}".strip() for t, n in zip(types, names, strict=True))
-            raise TypeError(
-                f"{name}(): takes {len(types)} arguments, got {len(self.args)}; pass ({listed})"
-            )
-        strided = self._strided_positions(types, names)
-        parameters = []
-        for position, (ctype, value) in enumerate(zip(types, self.args, strict=True)):
-            label = names[position] or position
-            subject = f"{name}(): " + (f"'{label}'" if names[position] else f"argument {label}")
-            if ctype.is_pointer:
-                remedy = None if position in strided else f"strided=[{label!r}]"
-                parameters.append(_pointer(subject, ctype, value, remedy))
-            else:
-                size = cubin.layout.parameter_sizes[position]
-                parameters.append(_by_value(subject, ctype, size, value))
+        tables: list[Parameter] = []
+        parameters = [
+            self._parameter(position, *each, cubin, device, tables)
+            for position, each in enumerate(self._places(cubin))
+        ]
         return Launch(
             cubin,
             value_exprs(grid),
             value_exprs(block),
             value_expr(shared_bytes),
             tuple(parameters),
-            cluster=self.kernel.cluster,
-            cooperative=self.kernel.cooperative,
+            cluster=options.cluster,
+            cooperative=options.cooperative,
+            dependent=options.dependent and not tables,  # It must not start before they are filled.
+            setup=_fills(device, tables),
+            reaches=tuple(word for word in tables if isinstance(word, Pointer)),
         )
 
+    def _places(self, cubin: Cubin) -> list[tuple[Place, CType]]:
+        name, strided = self.kernel.name, self.kernel.options.strided
+        types, names = (
+            [CType(**fields) for fields in cubin.details["types"]],
+            cubin.details["names"],
+        )
+        if len(self.args) != len(types):
+            listed = ", ".join(f"{t} {n or ''}".strip() for t, n in zip(types, names, strict=True))
+            raise TypeError(
+                f"{name}(): takes {len(types)} arguments, got {len(self.args)}; pass ({listed})"
+            )
+        roots = [own or position for position, own in enumerate(names)]
+        positions = [at for at, ctype in enumerate(types) if not cuda_values.is_number(ctype)]
+        choices = {key: roots[at] for at in positions for key in (names[at], at) if key is not None}
+        fields = {key for key in strided if "." in str(key) and str(key).split(".")[0] in choices}
+        if unknown := [key for key in strided if key not in choices and key not in fields]:
+            raise ValueError(
+                f"{name}(): 'strided' must list pointer parameters, by name or position, got "
+                f"{unknown}; choose from {list(choices)}"
+            )
+        keys = frozenset(choices.get(key, key) for key in strided)
+        return [(Place(name, root, keys), t) for root, t in zip(roots, types, strict=True)]
+
+    def _parameter(
+        self,
+        position: int,
+        place: Place,
+        ctype: CType,
+        cubin: Cubin,
+        device: Device,
+        tables: list[Parameter],
+    ) -> Parameter:
+        """Adds to `tables` the words of a list of tensors. They go into scratch memory."""
+        value = self.args[position]
+        if ctype.entry and type(value) is tuple:
+            start = Scratch(8 * len(tables)) if value else const(0)
+            tables += (
+                cuda_values.pointer(place.part(i), ctype.entry, x) for i, x in enumerate(value)
+            )
+            return start
+        if ctype.is_pointer:
+            return cuda_values.pointer(place, ctype, value)
+        if cuda_values.is_number(ctype):
+            return cuda_values.number(place, ctype, value)
+        kind = Type(ctype, cubin.layout.parameter_sizes[position])
+        if isinstance(value, tuple) and not isinstance(value, TensorMap):
+            kind = self._layout(position, device) or kind
+        return cuda_structs.lower(place, kind, value)
+
+    def _layout(self, position: int, device: Device) -> Type | None:
+        try:
+            types = self.kernel.code.parameter_types(self.kernel.name, device.capability)
+        except CompileError as error:
+            if not isinstance(self.args[position], Packed):
+                raise
+            warnings.warn(f"only a struct's size is checked, because {error}", stacklevel=1)
+            return None
+        return types[position] if types else None
+
     def _check_cluster(self, grid: tuple[Int, ...], cubin: Cubin, device: Device) -> None:
-        chosen, built_in = self.kernel.cluster, cubin.layout.cluster
+        chosen, built_in = self.kernel.options.cluster, cubin.layout.cluster
         if chosen and built_in and chosen != built_in:
             raise ValueError(
                 f"{cubin.name}(): 'cluster' must be {built_in}, as in the kernel's source, got "
@@ -97,15 +173,26 @@ class CudaCall:
                     f"got {peek(size)}; round it up"
                 )
 
-    def _strided_positions(self, types: list[CType], names: list[str | None]) -> set[int]:
-        positions = [position for position, ctype in enumerate(types) if ctype.is_pointer]
-        pointers = {key: at for at in positions for key in (names[at], at) if key is not None}
-        if unknown := [key for key in self.kernel.strided if key not in pointers]:
-            raise ValueError(
-                f"{self.kernel.name}(): 'strided' must list pointer parameters, by name or "
-                f"position, got {unknown}; choose from {list(pointers)}"
-            )
-        return {pointers[key] for key in self.kernel.strided}
+
+def _fills(device: Device, words: Sequence[Parameter]) -> tuple[Launch, ...]:
+    starts = range(0, len(words), WORDS_PER_LAUNCH)
+    fills = (
+        address_tables.fill(device, Scratch(8 * at), words[at : at + WORDS_PER_LAUNCH])
+        for at in starts
+    )
+    return tuple(replace(fill, scratch_bytes_per_block=8 * len(words)) for fill in fills)
+
+
+def _check_fit(block: tuple[Int, ...], shared_bytes: Int, cubin: Cubin, device: Device) -> None:
+    """Makes the runtime's checks now, so that a config is skipped even where nothing is run."""
+    threads, room = occupancy.most_threads(cubin.resources), device.max_shared_bytes
+    room -= cubin.resources.static_shared_bytes
+    if math.prod(block) > threads or shared_bytes > room:
+        raise ValueError(
+            f"{cubin.name}(): a block may have at most {threads} threads and {room} bytes of "
+            f"dynamic shared memory, got {peek(math.prod(block))} and {peek(shared_bytes)}; add a "
+            "smaller config"
+        )
 
 
 def _read_config(name: str, config: object) -> tuple[tuple[Int, ...], tuple[Int, ...], Int]:
@@ -136,63 +223,3 @@ def _check_block(block: tuple[Int, ...], cubin: Cubin) -> None:
             f"{cubin.name}(): the block must be {required}, which the kernel was compiled for, "
             f"got {tuple(map(peek, block))}"
         )
-
-
-def _pointer(subject: str, ctype: CType, value: object, strided_remedy: str | None) -> Parameter:
-    if value is None:
-        return const(0)
-    if not isinstance(value, View):
-        raise TypeError(
-            f"{subject} must be a tensor or None for {ctype}, got {type_name(value)}; check the "
-            "order of the arguments"
-        )
-    accepted = ctype.tensor_dtypes
-    if accepted is not None and value.dtype.name not in accepted:
-        raise TypeError(
-            f"{subject} must be {' or '.join(accepted)}, got {value.dtype}; cast it or compile a "
-            f"{value.dtype} variant"
-        )
-    if strided_remedy and not value.is_contiguous():
-        raise ValueError(
-            f"{subject} must be contiguous, got shape {tuple(map(peek, value.shape))} with strides "
-            f"{tuple(map(peek, value.strides))}; make it contiguous, or give {strided_remedy} if "
-            "the kernel handles strides"
-        )
-    if value.address() % ctype.alignment != 0:
-        raise ValueError(
-            f"{subject} must be aligned to {ctype.alignment} bytes for {ctype}, got an address "
-            f"{peek(value.address() % ctype.alignment)} bytes past that; pass a fresh copy"
-        )
-    return pointer_to(value, subject, written=not ctype.is_const)
-
-
-def _by_value(subject: str, ctype: CType, size: int, value: object) -> Parameter:
-    dtype = ctype.scalar
-    if dtype is None or dtype.name.startswith("float8"):
-        return _bytes(subject, ctype, size, value)
-    is_float = "float" in dtype.name
-    if is_float and isinstance(value, (int, float)):
-        wide = to_float(value)
-        return value_expr(wide if dtype.bits == 64 else apply(f"{dtype.name}_bits", wide))
-    if not isinstance(value, int):
-        wanted = "a number" if is_float else "an integer"
-        remedy = "convert it with int()" if isinstance(value, float) else "check the order"
-        raise TypeError(f"{subject} must be {wanted} for {ctype}, got {type_name(value)}; {remedy}")
-    bits = 1 if dtype.name == "bool" else dtype.bits
-    check_range(subject, value, str(ctype), bits, signed=dtype.name.startswith("int"))
-    return value_expr(value)
-
-
-def _bytes(subject: str, ctype: CType, size: int, value: object) -> Parameter:
-    if not isinstance(value, (bytes, BytesArgument)):
-        raise TypeError(
-            f"{subject} must be {size} bytes for {ctype}, got {type_name(value)}; pass bytes, or a "
-            "NumPy scalar of a structured dtype"
-        )
-    length = len(value) if isinstance(value, bytes) else value.size
-    if length != size:
-        raise ValueError(
-            f"{subject} must be {size} bytes for {ctype}, got {length}; match its fields and "
-            "padding, as numpy.dtype(..., align=True) does"
-        )
-    return value

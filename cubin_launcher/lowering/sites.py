@@ -1,7 +1,7 @@
 """A place where kernels are launched, as recorded: one step of a plan, before it is compiled."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from triton import Config
@@ -51,7 +51,8 @@ class Candidate:
     config: Config | None = None
 
     def lower(self, device: Device, loose: Loose = nothing_is_loose) -> tuple[Launch, ...]:
-        return tuple(call.lower(device, loose) for call in self.calls)
+        launches = (call.lower(device, loose) for call in self.calls)
+        return tuple(each for own in launches for each in (*own.setup, replace(own, setup=())))
 
 
 @dataclass(frozen=True)

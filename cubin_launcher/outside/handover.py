@@ -12,12 +12,13 @@ import torch
 from ..shim import objects
 from ..shim.loader import native
 from ..shim.objects import ABSENT
+from ..shim.structs import is_struct
 from ..symbolic.numbers import Symbolic, pin
 from ..symbolic.scope import refuse
 from . import attributes, contents, kinds, logged, stores, trust, unseen
 from .checklist import Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, items_of, type_of
-from .logged import Reading, Text, fixed, with_fixed_text
+from .logged import Deferred, Reading, Text, fixed, with_fixed_text
 from .state import Known, State
 from .trust import Trust
 
@@ -63,6 +64,7 @@ def check_unchanged(state: State, known: Known, reader: str) -> None:
     """Refuses an object in which `reader` would miss one of the wrapper's own stores."""
     own = state.answers.get((known, "__dict__"))
     is_stale = bool(known.late_keys or (own and own.late_keys))
+    is_stale |= bool(known.changed_keys) and kinds.has_buffer(known.value)
     if type_of(known.value) in _VIEWS:  # A check reads it before any store is made.
         viewed = (state.known.get(id(each)) for each in gc.get_referents(known.value))
         is_stale = any(each and each.changed_keys for each in viewed)
@@ -122,6 +124,8 @@ def for_unobserved(state: State, function: object, value: Any) -> Any:
     decorator that only hands its arguments on, so there containers are left as they are."""
     if trust.home_of(function) == logged.__name__:
         return value
+    if type_of(function).__name__ == "Launcher" and trust.is_ours(function) and is_struct(value):
+        return value  # The launch reads its fields, which can then be inputs.
     return opened(state, value) if trust.is_ours(function) else with_fixed_text(value)
 
 
@@ -146,6 +150,8 @@ class _Handover:
             return value
         if is_a(value, (Symbolic, Text, Reading)):
             return pin(fixed(value))
+        if is_a(value, Deferred):
+            return value.fixed()
         state = self._state
         known = state.find(value)
         if objects.is_array(value):

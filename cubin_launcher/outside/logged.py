@@ -13,6 +13,16 @@ from ..symbolic.scope import Scope, active_scope, refuse, refuse_if_returning
 from .kinds import are_same, container_base, is_a, items_of, like, type_of
 
 
+class Deferred:
+    """The base of a stand-in for an object into which symbolic numbers are yet to be written."""
+
+    __slots__ = ()
+
+    def fixed(self) -> Any:
+        """Pins those numbers, and returns the real object."""
+        raise NotImplementedError
+
+
 class Text(str):
     """A string that is `function(*operands)`. Any use but logging it pins those operands."""
 

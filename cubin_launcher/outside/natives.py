@@ -30,6 +30,7 @@ from . import (
     logged,
     methods,
     stores,
+    structs,
     text,
     trust,
     unseen,
@@ -37,7 +38,7 @@ from . import (
 from .checklist import Phase, Test
 from .handover import hand_over, opened
 from .kinds import container_base, is_a, type_of
-from .logged import Reading
+from .logged import Deferred, Reading
 from .state import State
 from .trust import Trust
 
@@ -115,6 +116,8 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
             return answer
         if function in _ONLY_KEEPING:
             return state.run(function, *args, **kwargs)
+    if (made := structs.make(state, function, args, kwargs)) is not NotImplemented:
+        return made
     if torch_autograd.is_native_apply(function):
         return function(*args, **kwargs)  # It is redirected.
     if state.find(function) and trust.of(function) is Trust.PURE:
@@ -283,6 +286,7 @@ def _call_generic(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> 
     callback = _CALLBACKS.get(getattr(function, "__name__", ""))
 
     def prepare(place: int | str, value: Any) -> object:
+        value = value.fixed() if is_a(value, Deferred) else value
         known = state.find(value)
         if place in (callback, "key") and callable(value):
             return state.resolve(value)
@@ -372,7 +376,7 @@ def _call_dependency(
 ) -> Any:
     """Calls a native function of torch or Triton."""
     name = getattr(function, "__name__", "")
-    if state.real and torch_api.is_operator(function) and not state.real.has_rule(name):
+    if state.real and torch_api.is_operator(function) and not state.real.has_rule(name, args):
         return state.real.call(function, args, kwargs, is_operator=True)
     if torch_api.is_answered_by_tracer(function, args) or triton_api.is_device_query(function):
         return function(*args, **kwargs)

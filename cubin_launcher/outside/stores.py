@@ -25,7 +25,7 @@ from ..user_code import user_line
 from . import kinds, trust, unseen
 from .checklist import Access, Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, items_of, type_of
-from .logged import Reading, Text, for_logging
+from .logged import Deferred, Reading, Text, for_logging
 from .state import Known, LateStore, State
 from .trust import Trust
 
@@ -250,6 +250,7 @@ class Builder:
             return value.value
         if type_of(value) is Raising:
             return self._call(_raise, self.operand(value.error))
+        value = value.fixed() if is_a(value, Deferred) else value
         value = settle(value) if is_a(value, Symbolic) else value
         if is_plain(value):
             return value

@@ -37,7 +37,7 @@ class Memo:
     """What stays the same when a plan is encoded again because it has gained a variant."""
 
     def __init__(self) -> None:
-        self.kernels: dict[Path, tuple[int, Cubin]] = {}  # Each CUBIN, with its index.
+        self.kernels: dict[tuple[Path, str], tuple[int, Cubin]] = {}  # Each, with its index.
         self.variants: dict[int, _EncodedVariant] = {}  # The key is the variant's id.
 
 
@@ -165,9 +165,9 @@ class _Encoder:
         return encoded
 
     def _launch(self, launch: Launch, program: _Program) -> dict[str, object]:
-        kernels = self._memo.kernels
+        kernels, cubin = self._memo.kernels, launch.cubin
         return {
-            "kernel": kernels.setdefault(launch.cubin.path, (len(kernels), launch.cubin))[0],
+            "kernel": kernels.setdefault((cubin.path, cubin.symbol), (len(kernels), cubin))[0],
             "grid": program.slots(launch.grid),
             "block": program.slots(launch.block),
             "shared_bytes": program.slot(launch.shared_bytes),
@@ -204,7 +204,17 @@ class _Encoder:
                     "fill_nan": parameter.fill_nan,
                 }
             case parts.Scratch():
-                return {"source": "scratch"}
+                offset = parameter.byte_offset
+                return (
+                    {"source": "scratch_part", "offset": offset}
+                    if offset
+                    else {"source": "scratch"}
+                )
+            case parts.Struct():
+                pieces = [
+                    [at, size, self._parameter(own, program)] for at, size, own in parameter.pieces
+                ]
+                return {"source": "struct", "size": parameter.size, "pieces": pieces}
             case parts.BytesArgument():
                 return {"source": "argument", "argument": parameter.argument}
             case bytes():

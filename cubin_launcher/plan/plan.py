@@ -71,7 +71,9 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Scratch:
-    """The address of the launch's scratch memory."""
+    """An address in the launch's scratch memory."""
+
+    byte_offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,21 @@ class BytesArgument:
     size: int
 
 
-Parameter = Expr | Pointer | TensorMap | Scratch | BytesArgument | bytes
+class Piece(NamedTuple):
+    offset: int
+    size: int
+    value: Parameter
+
+
+@dataclass(frozen=True)
+class Struct:
+    """Zeros, over which each piece is written in turn."""
+
+    size: int
+    pieces: tuple[Piece, ...]
+
+
+Parameter = Expr | Pointer | TensorMap | Scratch | BytesArgument | bytes | Struct
 
 
 @dataclass(frozen=True)
@@ -106,9 +122,19 @@ class Launch:
     cooperative: bool = False
     dependent: bool = False
     clears: Clearing | None = None
+    reaches: tuple[Pointer, ...] = ()  # The memory whose addresses it finds in a table.
+    setup: tuple[Launch, ...] = ()  # These must come just before it. A variant lists them itself.
+
+    def values(self) -> list[Parameter]:
+        """Returns the parameters, with each struct's pieces in its place."""
+        nested = (
+            [piece.value for piece in p.pieces] if isinstance(p, Struct) else [p]
+            for p in self.parameters
+        )
+        return [value for values in nested for value in values]
 
     def pointers(self) -> list[Pointer]:
-        bases = [p.base if isinstance(p, TensorMap) else p for p in self.parameters]
+        bases = [p.base if isinstance(p, TensorMap) else p for p in (*self.values(), *self.reaches)]
         return [base for base in bases if isinstance(base, Pointer)]
 
 

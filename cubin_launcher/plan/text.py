@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..symbolic.expr import Expr, float_from_bits
 from ..symbolic.scope import Guard
-from .plan import BytesArgument, Input, Launch, Layout, Parameter, Plan, Pointer, Scratch, TensorMap
+from .plan import (
+    BytesArgument,
+    Input,
+    Launch,
+    Layout,
+    Parameter,
+    Plan,
+    Pointer,
+    Scratch,
+    Struct,
+    TensorMap,
+)
 
 _BY_PRECEDENCE = {
     1: {"or": "|"},
@@ -74,7 +85,9 @@ class Printer:
             case TensorMap():
                 return f"tensor_map({self.parameter(parameter.base)})"
             case Scratch():
-                return "scratch"
+                return "scratch" + f" + {parameter.byte_offset} bytes" * bool(parameter.byte_offset)
+            case Struct():
+                return f"{{{', '.join(self.parameter(p.value) for p in parameter.pieces)}}}"
             case BytesArgument():
                 return self._labels[parameter.argument]
             case bytes():

@@ -64,6 +64,10 @@ class View:
         return True
 
 
+class Address(View):
+    """A place that a wrapper has computed from data_ptr(). It has no dtype to check."""
+
+
 def dense_strides(shape: Sequence[Int], order: Sequence[int] | None = None) -> tuple[Int, ...]:
     strides, step = [1] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):

@@ -27,6 +27,7 @@ from .objects import (
     is_array,
     make_group,
 )
+from .structs import reader_for
 
 __all__ = [
     "ABSENT",
@@ -37,6 +38,7 @@ __all__ = [
     "cupy_framework",
     "held",
     "make_group",
+    "reader_for",
 ]
 
 _MAX_OBJECTS_TO_SEARCH = 1000

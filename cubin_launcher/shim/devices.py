@@ -47,10 +47,10 @@ def real_device(ordinal: int) -> Device:
 
 def capability_of(arch: object, function: str) -> int:
     """Returns the compute capability that `arch` names, or the current GPU's if it is None."""
-    return _current().capability if arch is None else parse_arch(arch, f"{function}.compile")
+    return current().capability if arch is None else parse_arch(arch, f"{function}.compile")
 
 
-def _current() -> Device:
+def current() -> Device:
     ordinal = torch.cuda.current_device() if torch_api.has_cuda() else native().current_device()
     return real_device(ordinal)
 
@@ -58,7 +58,7 @@ def _current() -> Device:
 def device_for_example(ordinal: int | None) -> Device:
     """Returns that GPU, or else a stand-in, since a compiler asks for shapes even with no GPU."""
     try:
-        return _current() if ordinal is None else real_device(ordinal)
+        return current() if ordinal is None else real_device(ordinal)
     except DriverError:
         return stand_in(90)
 

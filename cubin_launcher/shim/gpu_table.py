@@ -44,7 +44,7 @@ MODELS = {
 }
 
 
-def _reserved_shared_bytes(capability: int) -> int:
+def reserved_shared_bytes(capability: int) -> int:
     """Returns how much shared memory the driver keeps for itself in each block."""
     return 1024 if capability >= 80 else 0
 
@@ -54,13 +54,22 @@ def max_shared_bytes(capability: int) -> int | None:
     if (kib := _SHARED_KIB_PER_MULTIPROCESSOR.get(capability)) is None:
         return None
     can_opt_in = capability >= 70
-    return kib * 1024 - _reserved_shared_bytes(capability) if can_opt_in else DEFAULT_SHARED_BYTES
+    return kib * 1024 - reserved_shared_bytes(capability) if can_opt_in else DEFAULT_SHARED_BYTES
 
 
 def shared_bytes_per_multiprocessor(capability: int, per_block: int) -> int:
     """Returns the table's figure, or else derives one from the driver's limit `per_block`."""
     kib = _SHARED_KIB_PER_MULTIPROCESSOR.get(capability)
-    return kib * 1024 if kib else per_block + _reserved_shared_bytes(capability)
+    return kib * 1024 if kib else per_block + reserved_shared_bytes(capability)
+
+
+def residents_per_multiprocessor(capability: int) -> tuple[int, int]:
+    """Returns how many threads and how many blocks one multiprocessor can run at once."""
+    if capability in (75, 107):
+        return 1024, 16
+    if capability in (86, 87, 88):
+        return 1536, 16
+    return (1536, 24) if capability == 89 or capability >= 110 else (2048, 32)
 
 
 def registers_per_block(capability: int) -> int:

@@ -22,6 +22,7 @@ from ..symbolic.scope import refuse
 from ..user_code import refusal
 from . import modes
 from .modes import Modes
+from .ops import tables
 from .stages import Cutter, NeedsEntering, Restart
 from .tensor import HARMLESS, LAUNCH_DIRECTLY, OPERATIONS
 from .trace import Trace, suspended
@@ -264,8 +265,9 @@ class RealCalls:
         tensors = [leaf for leaf in logged.leaves(tuple(given)) if is_a(leaf, torch.Tensor)]
         return any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
 
-    def has_rule(self, name: str) -> bool:
-        return name in OPERATIONS or name in HARMLESS or name == "is_inference"
+    def has_rule(self, name: str, args: Sequence[object]) -> bool:
+        is_listed = name in OPERATIONS or name in HARMLESS or name == "is_inference"
+        return is_listed or tables.rule_for(name, args) is not None
 
     def takes_whole(self, function: types.FunctionType) -> bool:
         """Whether to really call a Python function, in place of tracing through it."""

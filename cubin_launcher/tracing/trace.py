@@ -13,6 +13,7 @@ from triton import Config
 from .. import limits, locks, overrides
 from ..compat.triton_api import Autotuner
 from ..dtypes import DType
+from ..lowering.address_tables import ReachingCall
 from ..lowering.sites import Candidate, KernelCall, Site
 from ..outside import observer
 from ..outside.state import State
@@ -68,6 +69,7 @@ class Trace:
         self.tuned: dict[Autotuner, Site | Config] = {}
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
+        self.tables: dict[Storage, list[View]] = {}  # The tensors whose addresses each may hold.
         self.observed: set[str] = set()
         self._buffer_bytes: dict[Storage, int] = {}  # In the order of allocation.
         self._ended: list[Storage] = []  # The buffers that eager would have freed, in order.
@@ -106,7 +108,20 @@ class Trace:
             )
         self.sites.append(site)
 
+    def storages(self) -> list[Storage]:
+        return [*self.inputs, *self._buffer_bytes]
+
+    def _with_tables(self, call: KernelCall) -> KernelCall:
+        """A launch that is given a table may follow its addresses, or copy them to another."""
+        given = [leaf for leaf in call.leaves() if isinstance(leaf, View)]
+        reached = {x.storage: x for view in given for x in self.tables.get(view.storage, ())}
+        for view in given if reached else ():
+            if view.dtype.name in ("int64", "uint64"):
+                self.tables[view.storage] = [*reached.values()]
+        return ReachingCall(call, [*reached.values()]) if reached and not call.is_built_in else call
+
     def add_call(self, call: KernelCall) -> None:
+        call = self._with_tables(call) if self.tables else call
         if self._candidate_calls is None:
             self.add_site(Site([Candidate([call])]))
         else:

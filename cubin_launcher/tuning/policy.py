@@ -16,7 +16,7 @@ from triton import Config
 from .. import disk_cache
 from ..compat import triton_api
 from ..compat.triton_api import Autotuner
-from ..errors import CompileError
+from ..errors import CompileError, UnfitKernel
 from ..lowering.triton_containers import kernel_arguments
 from ..shim.devices import Device
 from .reach import Untunable
@@ -133,7 +133,7 @@ def attempt(action: Callable[[], _T]) -> _T | Exception:
     try:
         return action()
     except CompileError as error:
-        if not triton_api.means_unfit_config(error.__cause__):
+        if not (isinstance(error, UnfitKernel) or triton_api.means_unfit_config(error.__cause__)):
             raise
         return error
     except ValueError as error:

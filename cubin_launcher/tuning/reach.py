@@ -5,6 +5,7 @@ by other means, such as a table of addresses, would not find the copies, so it i
 """
 
 import bisect
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 
 from .. import dtypes
 from ..compat import torch_api
+from ..kernels.cubin import Cubin
+from ..kernels.cuda_program import users_variables
 from ..plan.plan import Launch
 from ..shim.arguments import TensorInfo
 from ..shim.loader import native
@@ -76,6 +79,14 @@ def addresses_of(tensor: TensorInfo) -> range:
     return range(start, start + sum(map(abs, reaches)) + itemsize)
 
 
+def _variables_of(cubin: Cubin, ordinal: int) -> set[range]:
+    """Returns the addresses of the __device__ variables, which a CUDA kernel may write."""
+    own = users_variables(cubin).values() if "types" in cubin.details else ()
+    find = functools.partial(native().ffi.variable_address, cubin.digest, cubin.data)
+    starts = {find(each.symbol, ordinal): each.size for each in own if not each.is_constant}
+    return {range(start, start + size) for start, size in starts.items()}
+
+
 def _holds_words(tensor: TensorInfo) -> bool:
     return dtypes.BY_PACKED[tensor.dtype].name in ("int64", "uint64")
 
@@ -88,19 +99,21 @@ class Reach:
         self._given: set[TensorInfo] = set()
         self._written: set[TensorInfo] = set()
         self._numbers: set[int] = set()
+        self._variables: set[range] = set()
         self._writes_by_address = self._may_write_by_address = self._is_in_place = False
 
     def add_launches(self, launches: Iterable[Launch], request: Request, values: Values) -> None:
         for launch in launches:
             # Only Triton's IR is analysed. A CUDA kernel may do anything with what it is given.
             by_address = launch.cubin.details.get("writes_by_address")
-            self._writes_by_address |= by_address is True
+            self._writes_by_address |= by_address is True and not launch.reaches
+            self._variables |= _variables_of(launch.cubin, self._ordinal)
             self._may_write_by_address |= by_address is not False
             for pointer in launch.pointers():
                 if (index := pointer.storage.argument) is not None:
                     is_written = pointer.written and not pointer.storage.read_only
                     self.add_tensor(request.arguments[index].tensor, written=is_written)
-            for parameter in launch.parameters if by_address is not False else ():
+            for parameter in launch.values() if by_address is not False else ():
                 if isinstance(parameter, Expr):
                     self._numbers.add(int(values[parameter]) if not parameter.is_float else 0)
                 elif isinstance(parameter, bytes):
@@ -127,6 +140,7 @@ class Reach:
             elsewhere += self._found_by_address(allocations)
         if self._writes_by_address and not elsewhere:
             raise Untunable("it writes to addresses that cannot be found in its arguments")
+        elsewhere += self._variables
         written = [allocations.covering(addresses_of(tensor)) for tensor in self._written]
         in_place = self._is_in_place or bool(elsewhere)
         return TrialMemory(self._ordinal, [*written, *elsewhere], in_place=in_place)

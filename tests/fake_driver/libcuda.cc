@@ -324,6 +324,28 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* sym
   return CUDA_SUCCESS;
 }
 
+// A variable is host memory, and starts as zeros.
+CUresult cuLibraryGetGlobal(CUdeviceptr* address, size_t*, CUlibrary library, const char* symbol) {
+  ENTER("cuLibraryGetGlobal");
+  REQUIRE(!contexts.empty(), INVALID_CONTEXT);
+  const std::string_view table = Section(library->image, ".symtab");
+  for (size_t at = 0; at < table.size(); at += sizeof(Elf64_Sym)) {
+    const auto entry = Read<Elf64_Sym>(table.data() + at);
+    if (std::strcmp(Section(library->image, ".strtab").data() + entry.st_name, symbol) != 0)
+      continue;
+    std::vector<char>& memory = library->variables[symbol];
+    memory.resize(entry.st_size);
+    *address = reinterpret_cast<CUdeviceptr>(memory.data());
+    return CUDA_SUCCESS;
+  }
+  return CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLibraryGetManaged(CUdeviceptr*, size_t*, CUlibrary, const char*) {
+  ENTER("cuLibraryGetManaged");
+  return CUDA_ERROR_NOT_FOUND;
+}
+
 CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   ENTER("cuKernelGetFunction");
   REQUIRE(!contexts.empty(), INVALID_CONTEXT);

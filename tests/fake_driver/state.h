@@ -16,6 +16,7 @@ struct CUctx_st {
 
 struct CUlib_st {
   const char* image;
+  std::map<std::string, std::vector<char>> variables = {};
 };
 
 struct CUstream_st {};

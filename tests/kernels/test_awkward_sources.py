@@ -84,7 +84,7 @@ def test_cuda_header_is_usable_or_its_wheel_is_named(monkeypatch, header, statem
 
 
 def test_cstdint_needs_no_wheel_and_no_host_compiler(monkeypatch, build_dir):
-    monkeypatch.setattr(nvrtc_compiler, "_system_folders", lambda: (nvrtc_compiler._OWN_HEADERS,))
+    monkeypatch.setattr(nvrtc_compiler, "_system_folders", lambda: (nvrtc_compiler.OWN_HEADERS,))
     source = "#include <cstdint>\n__global__ void k(std::int8_t a, uint64_t b) {}"
     assert cl.cuda_kernel(source, "k").compile("sm_90").layout.parameter_sizes == (1, 8)
 

@@ -15,7 +15,7 @@ from sample_kernels import SAXPY, scale
 
 import cubin_launcher as cl
 from cubin_launcher.compat import triton_api
-from cubin_launcher.kernels import nvrtc_compiler, prebuilt
+from cubin_launcher.kernels import linking, nvrtc_compiler
 from cubin_launcher.shim import build
 
 settings = types.ModuleType("settings")
@@ -170,7 +170,7 @@ def test_versions_of_nvrtc_and_of_the_ptx_linker_change_the_key(monkeypatch):
     monkeypatch.setattr(nvrtc_compiler, "_toolkit_key", nvrtc_compiler._toolkit_key.__wrapped__)
     assert paths() == before
     monkeypatch.setattr(nvrtc_compiler, "version", lambda: (major, minor + 0.5))
-    monkeypatch.setattr(prebuilt, "_linker_version", lambda: ["another version"])
+    monkeypatch.setattr(linking, "key", lambda: ["another version"])
     assert not paths() & before
 
 

@@ -1,5 +1,6 @@
 // NVRTC has no C library. The types are those that CCCL declares under NVRTC, so both can be used.
 #pragma once
+#pragma nv_diag_suppress 47  // CCCL defines some of these again, with the same values.
 
 typedef signed char int8_t;
 typedef short int16_t;
@@ -11,6 +12,8 @@ typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 typedef int64_t intptr_t;
 typedef uint64_t uintptr_t;
+typedef long long intmax_t;
+typedef unsigned long long uintmax_t;
 
 #ifndef INT32_MAX
 #define INT8_MIN (-128)
@@ -25,4 +28,28 @@ typedef uint64_t uintptr_t;
 #define INT64_MIN (-INT64_MAX - 1)
 #define INT64_MAX 9223372036854775807ll
 #define UINT64_MAX 18446744073709551615ull
+#endif
+
+#ifndef SIZE_MAX
+#define SIZE_MAX 18446744073709551615ul
+#endif
+#ifndef PTRDIFF_MAX
+#define PTRDIFF_MAX 9223372036854775807l
+#endif
+#ifndef INTPTR_MAX
+#define INTPTR_MAX INT64_MAX
+#endif
+#ifndef UINTPTR_MAX
+#define UINTPTR_MAX UINT64_MAX
+#endif
+
+#ifndef INT32_C
+#define INT8_C(value) value
+#define UINT8_C(value) value
+#define INT16_C(value) value
+#define UINT16_C(value) value
+#define INT32_C(value) value
+#define UINT32_C(value) value##u
+#define INT64_C(value) value##ll
+#define UINT64_C(value) value##ull
 #endif

@@ -1,5 +1,6 @@
 """Recording the launches of a wrapper instead of making them."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,10 +13,11 @@ from triton import Config
 from ...compat import triton_api
 from ...compat.triton_api import Autotuner, JITFunction, TensorWrapper
 from ...lowering.cuda_call import CudaCall
+from ...lowering.cuda_structs import normalized
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments
 from ...lowering.triton_containers import kernel_arguments
-from ...outside import attributes, contents, handover, stores
+from ...outside import attributes, contents, handover, stores, structs
 from ...outside.kinds import are_same, is_a, like
 from ...outside.state import State
 from ...overrides import Hook
@@ -26,6 +28,7 @@ from ...symbolic.numbers import Symbolic, peek, pin
 from ...symbolic.scope import refuse
 from ...tuning import policy
 from ...user_code import refusal
+from ..addresses import address_of, is_address
 from ..stages import NeedsConfig
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
@@ -74,8 +77,26 @@ def _as_seen(state: State, value: Any) -> Any:
     return copy
 
 
+def as_launched(value: object) -> object:
+    """Opens a CUDA kernel's argument, with a guard or an input for each part from outside."""
+    state = current_trace().outside
+
+    def prepare(part: object) -> object:
+        part = structs.for_launch(state, part)
+        return handover.opened(state, part) if is_a(part, (tuple, list, dict)) else part
+
+    return normalized(value, prepare, functools.partial(attributes.load, state))
+
+
 def record_cuda_call(call: CudaCall) -> None:
-    current_trace().add_call(CudaCall(call.kernel, _recorded(call.config), _recorded(call.args)))
+    """Takes arguments from as_launched."""
+    trace = current_trace()
+
+    def convert(leaf: Any) -> object:
+        return address_of(leaf, trace.storages()) if is_address(leaf) else _recorded(leaf)
+
+    args = kernel_arguments.map(convert, call.args)
+    trace.add_call(CudaCall(call.kernel, _recorded(call.config), args))
 
 
 class _NotCompiledYet(stores.Placeholder):
@@ -118,11 +139,18 @@ def _record_launch(
 
 
 def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> object:
-    """Records every candidate now, while the wrapper's closures hold this launch's values."""
     trace = current_trace()
     if _is_for_triton(tuner):
         trace.tuned_in.pop(tuner, None)
         return trace.real.call(Autotuner.run, (tuner, *args), kwargs)
+    return record_candidates(tuner, args, kwargs)
+
+
+def record_candidates(
+    tuner: Autotuner, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Records every candidate now, while the wrapper's closures hold this launch's values."""
+    trace = current_trace()
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
 
@@ -151,7 +179,9 @@ def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> o
         with trace.collecting_candidate() as calls:
             launch(config)
         candidates.append(Candidate(calls, config))
-    arguments = {k: _recorded(v) for k, v in (named | kwargs).items() if k in tuner.arg_names}
+    is_tritons = isinstance(triton_api.innermost(tuner), JITFunction)  # Only its hooks need them.
+    given = (named | kwargs).items() if is_tritons else ()
+    arguments = {name: _recorded(value) for name, value in given if name in tuner.arg_names}
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
     return _NotCompiledYet()

@@ -18,7 +18,7 @@ from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
 from ...user_code import is_library
-from ..ops import computations, creation, queries, views  # noqa: F401 (they register the operations)
+from ..ops import computations, creation, queries, tables, views  # noqa: F401 (they register the operations)
 from ..ops.custom_ops import call_operator
 from ..ops.gradients import imitating_autograd
 from ..tensor import (
@@ -67,6 +67,8 @@ class TracingMode(TorchFunctionMode):
             owners = (torch, torch.Tensor)
             if name in OPERATIONS and function in [getattr(owner, name, None) for owner in owners]:
                 return or_real(name, OPERATIONS[name], function)(*args, **kwargs)
+            if rule := tables.rule_for(name, args):
+                return or_real(name, rule, function)(*args, **kwargs)
             if torch_operators.is_python_operator(function):
                 return _call_python_operator(function, args, kwargs)
         if not real:
@@ -129,7 +131,17 @@ def _is_capturing(*_: object) -> bool:
     return bool(current_trace().observe("capturing"))
 
 
+_FROM_DLPACK = torch.from_dlpack
+
+
+def _from_dlpack(array: Any, **options: object) -> object:
+    if isinstance(array, TracedTensor) and not (options or array.requires_grad):
+        return array.data  # Like it, this shares the memory but not the version counter.
+    return current_trace().outside.call(_FROM_DLPACK, array, **options)
+
+
 HOOKS: list[Hook] = [
+    (torch, "from_dlpack", _from_dlpack),
     *map(_controlling_streams, ("current_stream", "set_stream", "synchronize")),
     (torch.cuda, "is_current_stream_capturing", _is_capturing),
 ]

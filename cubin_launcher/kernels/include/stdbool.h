@@ -1,0 +1,2 @@
+// C++ has bool already.
+#pragma once

@@ -1,0 +1,4 @@
+// NVRTC declares printf itself.
+#pragma once
+
+#include <stddef.h>

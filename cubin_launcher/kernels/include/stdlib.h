@@ -1,0 +1,4 @@
+// NVRTC declares malloc, free and abs itself.
+#pragma once
+
+#include <stddef.h>

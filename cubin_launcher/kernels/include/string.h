@@ -1,0 +1,4 @@
+// NVRTC declares memcpy and memset itself.
+#pragma once
+
+#include <stddef.h>

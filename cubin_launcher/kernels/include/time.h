@@ -1,0 +1,4 @@
+// NVRTC declares clock itself.
+#pragma once
+
+#include <stddef.h>

@@ -1,0 +1,252 @@
+"""Structs, tables and tensor maps: what is sent, by each route."""
+
+import ctypes
+import dataclasses
+import struct
+
+import cuda_samples as samples
+import numpy as np
+import pytest
+import torch
+from cuda_samples import FORMS, Params, WithAddresses, affine
+from fake_driver.tensors import empty, plain_tensors_on_gpu
+from libraries import library_of, target_in, vector
+
+import cubin_launcher as cl
+
+pytestmark = pytest.mark.filterwarnings("error:.*plain Python")
+SIZE = cl.Dim("n", min=2, max=64)
+
+
+@pytest.fixture
+def on_gpu(driver):
+    with plain_tensors_on_gpu():
+        yield driver
+
+
+def fields_sent(driver):
+    return struct.unpack("<QQif2q?7x", driver.launches[-1].params[0])
+
+
+@pytest.mark.parametrize("route", ["direct", "jit", "library"])
+@pytest.mark.parametrize("form", FORMS)
+def test_struct_arrives_with_each_calls_values(driver, build_here, tmp_path, form, route):
+    function = samples.affine_with(form)
+    if route == "library":
+        function = build_here(library_of(function, vector(SIZE), float)).f
+        assert target_in(tmp_path)["writes"] == []
+    function = cl.jit(function, strict=True) if route == "jit" else function
+    for n, scale in [(5, 2.0), (9, 0.5), (33, -4.0)]:
+        y = function(x := empty(n), scale)
+        assert fields_sent(driver) == (x.data_ptr(), y.data_ptr(), n, scale, 1, n, False)
+    assert route != "jit" or function.trace_count == 1
+
+
+@pytest.mark.parametrize("form", ["dataclass", "dict", "ctypes", "tensors_in_ctypes", "numpy"])
+def test_struct_from_outside_is_read_by_each_call(driver, form):
+    jitted = cl.jit(lambda x, params: affine[1, 64](params), strict=True)
+    for n in (5, 9, 33):
+        x, y = empty(n), empty(n)
+        jitted(x, FORMS[form](x, y, n, n / 2))
+        assert fields_sent(driver) == (x.data_ptr(), y.data_ptr(), n, n / 2, 1, n, False)
+    assert jitted.trace_count == 1
+
+
+@pytest.mark.parametrize("convert", [lambda params: params, bytes])
+def test_struct_from_outside_that_the_wrapper_changes_is_never_stale(on_gpu, convert):
+    def wrapper(x):
+        params.n = len(x)
+        affine[1, 64](convert(params))
+
+    params, jitted = WithAddresses(), cl.jit(wrapper)
+    with pytest.warns(UserWarning, match="plain Python") if convert is not bytes else np.errstate():
+        for n in (5, 5, 9, 5):
+            jitted(torch.ones(n))
+            assert fields_sent(on_gpu)[2] == n
+
+
+def test_other_use_of_a_struct_fixes_its_numbers(on_gpu):
+    def wrapper(x):
+        params = WithAddresses(n=len(x), steps=(1, 2 * len(x)))
+        assert isinstance(params, WithAddresses) and ctypes.sizeof(params) == 48
+        params.scale = params.steps[1] + 0.5
+        affine[1, 64](bytes(params))
+        return np.array((1, len(x)), [("a", "i2"), ("b", "i2")]).tobytes()
+
+    jitted = cl.jit(wrapper, strict=True)
+    for n in (5, 9, 5):
+        assert jitted(torch.ones(n)) == struct.pack("hh", 1, n)
+        assert fields_sent(on_gpu) == (0, 0, n, 2 * n + 0.5, 1, 2 * n, False)
+
+
+def test_nested_structs_unions_bit_fields_and_vectors(driver):
+    source = """
+    #include <cuda/std/array>
+    #include <cuda_fp16.h>
+    enum class Mode : short { kOff, kOn };
+    struct Inner { __half h; Mode mode; };
+    struct All {
+      char c; int low : 3; unsigned high : 10; union { int i; float f; };
+      Inner inner[2]; float2 pair; cuda::std::array<int, 2> sizes;
+    };
+    __global__ void k(All all, dim3 shape, int n, float f) {}
+    """
+    inner = [(1.0, 1), {"h": 2.0, "mode": 0}]
+    fields = {"c": 5, "low": -2, "high": 1000, "f": 1.5, "inner": inner, "pair": (3, 4)}
+    kernel = cl.cuda_kernel(source, "k")
+    kernel[1, 1](fields | {"sizes": [6, 7]}, (8, 9, 10), ctypes.c_int(11), ctypes.c_float(0.5))
+    sent = driver.launches[0].params
+    bits = 6 | 1000 << 3
+    assert struct.unpack("<bHxfehehffii", sent[0]) == (5, bits, 1.5, 1, 1, 2, 0, 3, 4, 6, 7)
+    assert sent[1:] == [struct.pack("3I", 8, 9, 10), struct.pack("i", 11), struct.pack("f", 0.5)]
+    with pytest.raises(ValueError, match="'all.low' must be from -4 to 3 to fit 3 bits, got 4"):
+        kernel[1, 1](fields | {"sizes": [], "low": 4}, (1, 1, 1), 0, 0)
+
+
+def with_fields(**changes):
+    return lambda x: dataclasses.replace(Params(4, x, x, 1.0, [1, 0]), **changes)
+
+
+def laid_out(*fields):
+    return lambda x: np.zeros((), np.dtype([("x", "u8"), ("y", "u8"), *fields], align=True))
+
+
+TAIL = ("steps", "i8", (2,)), ("negates", "?")
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (with_fields(n=2**31), ValueError, "'p.n' must be from -2147483648 to 2147483647"),
+        (with_fields(n=1.5), TypeError, "'p.n' must be an integer for int, got float"),
+        (with_fields(steps=[1, 2, 3]), ValueError, r"'p.steps' must have at most 2 items"),
+        (with_fields(steps=[1, None]), TypeError, r"'p.steps\[1\]' must be an integer"),
+        (with_fields(y="y"), TypeError, r"'p.y' must be a tensor or None for float\*, got str"),
+        (lambda x: with_fields(y=x.double())(x), TypeError, "'p.y' must be float32, got float64"),
+        (lambda x: with_fields(x=x[::2])(x), ValueError, r"contiguous.* strided=\['p.x'\]"),
+        (lambda x: {"x": x, "m": 1}, TypeError, r"none for \['y', .* and unknown \['m'\]"),
+        (lambda x: (x, x), TypeError, r"'p' must have 6 items for Params, got 2; pass \(x, y, n"),
+        (lambda x: x, TypeError, "'p' must be 48 bytes for Params, got a tensor"),
+        (laid_out(("n", "i4")), ValueError, "'p' must be 48 bytes for Params, got 24"),
+        (laid_out(("a", "f4"), ("b", "i4"), *TAIL), TypeError, "int n at byte 16.* float32 a"),
+        (laid_out(("n", "i8"), *TAIL), TypeError, "int n at byte 16.* got int64 n at byte 16"),
+        (laid_out(("n", "i4"), *TAIL), TypeError, "float scale at byte 20.* got padding"),
+        (laid_out(("n", ">i4"), ("scale", "f4"), *TAIL), TypeError, "got big-endian n"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, cl.jit], ids=["direct", "jit"])
+def test_bad_struct_is_refused(on_gpu, wrap, make, error, message):
+    params = make(x := torch.ones(4))
+    with pytest.raises(error, match=rf"affine\(\): .*{message}"):
+        wrap(lambda x, params: affine[1, 1](params))(x, params)
+    assert on_gpu.launches == []
+
+
+def test_fields_of_one_type_that_are_swapped_are_refused(driver):
+    class Swapped(ctypes.Structure):
+        _fields_ = (
+            WithAddresses._fields_[1],
+            WithAddresses._fields_[0],
+            *WithAddresses._fields_[2:],
+        )
+
+    with pytest.raises(TypeError, match=r"const float\* x at byte 0.* got pointer x at byte 8"):
+        affine[1, 1](Swapped())
+
+
+@pytest.mark.parametrize("key", ["p", "p.x", 0])
+def test_strided_names_a_struct_or_a_field(driver, key):
+    x = empty(8)
+    cl.cuda_kernel(samples.STRUCTS, "affine", strided=[key])[1, 1](with_fields(x=x[::2])(x))
+    assert fields_sent(driver)[0] == x.data_ptr()
+
+
+def test_loaded_kernel_takes_a_struct_with_a_layout_of_its_own(driver):
+    loaded = cl.load_kernel(affine.compile("sm_90").data, "affine", signature="struct Params p")
+    x = empty(4)
+    loaded[1, 1](FORMS["tensors_in_ctypes"](x, x, 4, 2.0))
+    assert fields_sent(driver) == (x.data_ptr(), x.data_ptr(), 4, 2.0, 1, 4, False)
+    with pytest.raises(TypeError, match="got a struct; pass bytes, a ctypes struct"):
+        loaded[1, 1](FORMS["dataclass"](x, x, 4, 2.0))
+
+
+def test_list_of_tensors_becomes_a_table_in_scratch_memory(driver):
+    parts, total = [empty(4) for _ in range(70)], empty(4)
+    samples.add_up[1, 4]([*parts, None], 71, total)
+    first, second, kernel = (launch.integers for launch in driver.launches)
+    assert (first[1], second[1], second[0] - first[0], kernel[0]) == (64, 7, 512, first[0])
+    assert first[2:66] + second[2:9] == [*(x.data_ptr() for x in parts), 0]
+    with pytest.raises(TypeError, match=r"'parts\[1\]' must be float32, got int32"):
+        samples.add_up[1, 4]([total, empty(4, dtype=torch.int32)], 2, total)
+
+
+@pytest.mark.parametrize("route", ["jit", "library"])
+def test_table_in_a_wrapper_keeps_its_tensors_alive(driver, build_here, route):
+    function = cl.jit(samples.sum_of_table, strict=True)
+    if route == "library":
+        function = build_here(library_of(samples.sum_of_table, vector(SIZE), vector(SIZE))).f
+    for n in (8, 5):
+        driver.reset()
+        function(x := empty(n), empty(n))
+        doubled, fill, other, *_ = (launch.integers for launch in driver.launches)
+        assert fill[1:5] == [3, x.data_ptr(), doubled[0], x.data_ptr()] and other[0] != doubled[0]
+
+
+@pytest.mark.parametrize("wrapper", [samples.bump_through_table, samples.bump_in_array])
+def test_tensors_in_a_table_or_an_array_count_as_written(build_here, tmp_path, wrapper):
+    build_here(library_of(wrapper, vector(SIZE), vector(SIZE)))
+    assert target_in(tmp_path)["writes"] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (lambda x: ([x.data_ptr() // 4], torch.int64), "not that address plus an offset"),
+        (lambda x: ([x.data_ptr()], torch.float64), "not one of 64-bit integers"),
+    ],
+)
+def test_table_that_hides_its_tensors_is_refused(table, message):
+    def wrapper(x):
+        data, dtype = table(x)
+        return torch.tensor(data, dtype=dtype, device=x.device)
+
+    with pytest.raises(cl.TraceError, match=message):
+        cl.jit(wrapper).compile("sm_90", vector(4))
+
+
+def test_tensor_of_plain_numbers_is_traced_once_for_any_length(on_gpu):
+    jitted = cl.jit(lambda x, lengths: torch.tensor(lengths))
+    for n in (2, 3, 4):
+        assert jitted(torch.ones(1), [*range(n)]).tolist() == [*range(n)]
+    assert jitted.trace_count == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, cl.jit], ids=["direct", "jit"])
+def test_tensor_map_is_encoded_for_each_call(driver, wrap):
+    function = wrap(samples.padded_twice)
+    for rows in (5, 20):
+        driver.reset()
+        _, nans = function(x := empty(rows, 24))
+        alone, inside = (launch.params[0] for launch in driver.launches)
+        assert driver.count("cuTensorMapEncodeTiled") == 2 and alone != inside[:128]
+        assert alone[:8] == inside[:8] == struct.pack("Q", x.data_ptr())
+        assert inside[128:136] == struct.pack("Q", nans.data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: cl.TensorMap(empty(8, 32), (8,)), r"box with a size .* got \[8\]"),
+        (lambda: cl.TensorMap(empty(8, 32), (8, 3)), "multiple of 16 bytes"),
+        (lambda: cl.TensorMap(empty(8, 32), (8, 32), swizzle=64), "got 64 for rows of 128 bytes"),
+        (lambda: cl.TensorMap(empty(8, 30), (8, 32)), r"aligned to 16 bytes.* strides \[30, 1\]"),
+        (lambda: cl.TensorMap(empty(8, 32).t(), (8, 32)), "last stride of 1"),
+        (lambda: cl.TensorMap(empty(0, 32), (8, 32)), "not empty"),
+        (lambda: cl.TensorMap(empty(8, 32).int(), (8, 32), fill_nan=True), "NaN only a float"),
+        (lambda: cl.TensorMap(None, (8, 32)), "must map a tensor.* got None"),
+    ],
+)
+def test_bad_tensor_map_is_refused(driver, make, message):
+    with pytest.raises((TypeError, ValueError), match=rf"alone\(\): 'map' .*{message}"):
+        samples.tiles["alone"][1, 256](make(), empty(256))
+    assert driver.launches == []
