@@ -1,15 +1,18 @@
 """Host time to launch a nearly empty kernel, by each launcher at its best."""
 
+import ctypes
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cuda.core
 import cupy
+import numpy
 import small_kernels
 import torch
 import tvm_ffi.cpp
-from measure import WARM_CALLS, Call, print_table, timed
+from measure import WARM_CALLS, Call, host_microseconds, print_table, timed
 
 import cubin_launcher as cl
 
@@ -108,6 +111,29 @@ def compare(title: str, name: str, tensors: int, integers: int, shim: Any) -> No
     )
 
 
+def structs() -> None:
+    names = small_kernels.FIELDS
+    args = (*torch.randint(99, (10, 1024), device="cuda").float(), *range(10))
+    numbers = (*(x.data_ptr() for x in args[:10]), *args[10:])
+    fields = [*zip(names, [ctypes.c_void_p] * 10 + [ctypes.c_int] * 10, strict=True)]
+    of_ctypes = type("Twenty", (ctypes.Structure,), {"_fields_": fields})
+    forms = {
+        "a dataclass with tensors": dataclasses.make_dataclass("Twenty", names)(*args),
+        "ctypes, with addresses": of_ctypes(*numbers),
+        "NumPy, with addresses": numpy.array(numbers, numpy.dtype(of_ctypes)),
+    }
+    module = cl.cuda_module(small_kernels.CUDA_SOURCE, ["add_twenty", "add_fields"])
+    apart, together = module["add_twenty"], module["add_fields"]
+    calls = {"20 arguments": lambda: apart[1, 128](*args)}
+    calls |= {name: lambda form=form: together[1, 128](form) for name, form in forms.items()}
+    for name, call in calls.items():
+        args[9].zero_(), call()
+        assert args[9][0] == sum(x[0] for x in args[:9]) + sum(args[10:]), name
+    times = host_microseconds(calls, calls=CALLS, rounds=150)
+    rows = [[name, own, own - times["20 arguments"]] for name, own in times.items()]
+    print_table(["10 tensors and 10 integers in", "µs", "µs more"], rows)
+
+
 def main() -> None:
     source = Path(__file__).with_name("unchecked_shim.cc").read_text()
     shim = tvm_ffi.cpp.load_inline(
@@ -115,6 +141,7 @@ def main() -> None:
     )
     compare("3 tensors and a length", "add_first", 3, 1, shim)
     compare("10 tensors and 10 integers", "add_twenty", 10, 10, shim)
+    structs()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,15 @@ extern "C" __global__ void add_twenty(In a, In b, In c, In d, In e, In f, In g, 
   if (threadIdx.x != 0) return;
   *out = *a + *b + *c + *d + *e + *f + *g + *h + *i + (j + k + l + m + n + o + p + q + r + s);
 }
+
+struct Twenty { In a, b, c, d, e, f, g, h, i; float* out; int j, k, l, m, n, o, p, q, r, s; };
+extern "C" __global__ void add_fields(Twenty t) {
+  if (threadIdx.x != 0) return;
+  *t.out = *t.a + *t.b + *t.c + *t.d + *t.e + *t.f + *t.g + *t.h + *t.i +
+           (t.j + t.k + t.l + t.m + t.n + t.o + t.p + t.q + t.r + t.s);
+}
 """
+FIELDS = [*"abcdefghi", "out", *"jklmnopqrs"]
 
 
 @triton.jit

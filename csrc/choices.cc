@@ -13,7 +13,8 @@ uint64_t Fingerprint(const Call& call) {
   uint64_t hash = call.device ? Mix(call.device->ordinal, call.device->multiprocessors) : 1;
   for (const Argument& argument : call.arguments) {
     hash = Mix(hash + static_cast<uint64_t>(argument.kind), argument.value + argument.tag * 64ull);
-    for (char byte : argument.kind == Kind::kText ? argument.data : "") hash = Mix(hash, byte);
+    if (argument.kind == Kind::kText)
+      hash = Mix(hash, std::hash<std::string_view>()(argument.data));
     if (argument.kind != Kind::kTensor) continue;
     const DLTensor& tensor = argument.tensor;
     hash = Mix(hash, PackDType(tensor.dtype) * kAlignment + AddressOf(tensor) % kAlignment);

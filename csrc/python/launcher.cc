@@ -33,6 +33,8 @@ PyObject* CallLauncher(PyObject* object, PyObject* const* arguments, size_t coun
 PyTypeObject* launcher_type;
 
 PyObject* Subscript(PyObject* kernel, PyObject* config) {
+  // From now on Python comes straight here, without looking the method up.
+  Py_TYPE(kernel)->tp_as_mapping->mp_subscript = Subscript;
   return Guarded([&] {
     const Ref targets(PyObject_GetAttr(kernel, CUBIN_LAUNCHER_NAME("_targets")));
     Ref object(PyType_GenericAlloc(launcher_type, 0));

@@ -120,9 +120,10 @@ def packed(value: object) -> Packed:
     return Packed(*_packer_for(node_of(value))(value))
 
 
-def _pack_numpy(value: object) -> tuple[Any, ...] | None:
-    node = node_of(value)
-    return None if node is None else _packer_for_dtype(node)(value)
+def _pack_numpy(value: Any) -> tuple[Any, ...] | None:
+    if not (dtype := value.dtype).names:
+        return None
+    return _packer_for_dtype(dtype if value.size == 1 else node_of(value))(value)
 
 
 def reader_for(kind: type) -> tuple[int, object]:
