@@ -51,12 +51,13 @@ macros = {
 source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + SHIM
 
 if torch.cuda.is_available():
+    headers = map(pathfinder.find_nvidia_header_directory, ("cudart", "nvcc"))
     shim = tvm_ffi.cpp.load_inline(
         "own_shim",
         cpp_sources=source,
         functions="square",
         embed_cubin={"cubin": cubin.path.read_bytes()},
-        extra_include_paths=[pathfinder.find_nvidia_header_directory("cudart")],
+        extra_include_paths=[*filter(None, headers)],
         extra_ldflags=[pathfinder.load_nvidia_dynamic_lib("cuda").abs_path],
         build_directory="build/own_shim",
     )

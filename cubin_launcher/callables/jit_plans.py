@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import limits, locks
 from ..compat import torch_api, torch_compiler
+from ..lowering.checks import check_shared_memory
 from ..outside.checklist import Checklist, Findings
 from ..plan import encoding
 from ..plan.plan import Plan, Variant
@@ -175,6 +176,7 @@ class JitPlans(PlanCache):
             else:
                 served = self._find_or_trace_later(request, call, staged, dict(tried))
             if isinstance(served, _Served):
+                self._check_fit(served.found.variants, request)
                 return self._answer(served.found.position, served.group, served.findings)
         except Exception as error:
             if not (isinstance(staged, LenientCall) and staged.may_retry()):
@@ -185,6 +187,14 @@ class JitPlans(PlanCache):
         if served is None and staged.passage.taken:
             served = staged.trace(request, call)
         return (served.result if isinstance(served, Finished) else staged.call_plain(),)
+
+    def _check_fit(self, variants: Sequence[Variant], request: Request) -> None:
+        """A patched wrapper may catch Triton's OutOfResources and try smaller tiles. So this raises
+        while plain Python can still take over."""
+        if self._options.is_lenient:
+            launches = [launch for variant in variants for launch in variant.launches]
+            fixed = [launch for launch in launches if launch.shared_bytes.is_constant]
+            check_shared_memory(fixed, request.device)
 
     def _why_tracing_does_not_pay(self) -> str | None:
         if self._keeps_retracing:
@@ -203,10 +213,10 @@ class JitPlans(PlanCache):
         """Returns what the shim needs to run the stage, with the variants for this request."""
         group, position, _ = stage.place
         if position is not None:
-            self._with_variants(position, request)
+            self._check_fit(self._with_variants(position, request).variants, request)
             return self._answer(position, group, found)
         recording = stage.traced.recording
-        variants_for(recording, request, Values(request.read))
+        self._check_fit(variants_for(recording, request, Values(request.read)), request)
         return 0, 0, *encoding.encode(recording.plan), group.checklist.native, *found
 
     def _find_or_trace_call(

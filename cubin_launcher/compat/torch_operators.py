@@ -32,12 +32,14 @@ def is_python_operator(function: object) -> bool:
 
 
 @uses_private_names
-def home_of_body(function: Any) -> str:
-    """Returns the module in which the function was written that such an operator was made from."""
+def home_of_body(function: Any) -> str | None:
+    """Returns the module of the function that such an operator was made from. None says that
+    triton_op has wrapped that function."""
     is_packet = isinstance(function, torch._ops.OpOverloadPacket)
     overloads = [getattr(function, n) for n in function.overloads()] if is_packet else [function]
     definition = next(filter(None, map(torch._library.custom_ops._maybe_get_opdef, overloads)))
-    return str(getattr(definition._init_fn, "__module__", None))
+    home = str(getattr(definition._init_fn, "__module__", None))
+    return None if home.startswith("torch._library") else home
 
 
 @uses_private_names

@@ -39,8 +39,7 @@ def integers(*shape):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_structs(routed, route):
-    forms = ["dataclass", "ctypes_by_field"] if route == "library" else samples.FORMS
-    for form in forms[:1] if route == "library" else forms:
+    for form in ["ctypes_by_field"] if route == "library" else samples.FORMS:
         function = routed(samples.affine_with(form), vector(SIZE), float)
         for turn, n in enumerate(SIZES):
             assert torch.equal(function(x := integers(n), turn / 2), turn / 2 * x + n), form
@@ -134,12 +133,13 @@ def test_fastest_config_wins_and_the_update_is_made_once(routed, caplog):
     assert caplog.text.count("tuned scale<ITEMS>") == caplog.text.count("ITEMS: 4,") == 2
 
 
-def test_library_is_tuned_and_keeps_a_record(build_here, tmp_path):
+def test_library_is_tuned_and_keeps_a_record(tmp_path):
     double = samples.tuned_scale(config(delay=200), config(items=4))
     library = library_of(double, vector(cl.Dim("n", max=1000)))
-    build_here(library, tuning=tmp_path / "tuning.json").f(x := torch.ones(99, device="cuda"))
+    cl.load(library.build(tmp_path)).f(x := torch.ones(99, device="cuda"))
     assert (x == 2).all()
-    assert '"ITEMS": 4' in json.dumps(json.loads((tmp_path / "tuning.json").read_text()))
+    (winner,) = json.loads((tmp_path / "ops.tuning.json").read_text())["tuned"]
+    assert (winner["kernel"], winner["config"]) == ("scale<ITEMS>", config(items=4))
 
 
 def test_dependent_launch_waits_for_what_it_reads():

@@ -10,6 +10,7 @@ import sys
 import corpus
 import gradient_cases
 import pytest
+import roomy_matmul
 import torch
 from processes import ROOT, environment_with
 from sample_kernels import scaled
@@ -88,3 +89,11 @@ def test_ddp_and_fsdp2_under_torchrun():
         command, env=environment_with(), capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0 and done.stdout.count("as in eager") == 4, done.stderr
+
+
+def test_patched_wrapper_may_catch_a_kernel_that_does_not_fit():
+    x = torch.ones(256, 256, device="cuda", dtype=torch.float16)
+    with cl.patch("roomy_matmul") as patch:
+        for _ in range(2):
+            assert (roomy_matmul.square(x) == 256).all()
+    assert "shared memory may be at most" in patch.report()

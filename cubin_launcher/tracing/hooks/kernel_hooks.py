@@ -1,6 +1,7 @@
 """Recording the launches of a wrapper instead of making them."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -120,6 +121,13 @@ def _is_for_triton(kernel: object) -> bool:
     return bool(trace.real and trace.real.is_finishing and trace.outside.adopt(kernel))
 
 
+def _read_if_tensor(size: object) -> object:
+    """Triton takes a grid's size from a tensor of one integer, by reading it on the host."""
+    if not isinstance(size, torch.Tensor):
+        return size
+    return current_trace().real.call(operator.index, (size,), {}, is_operator=True)
+
+
 def _record_launch(
     kernel: JITFunction, *args: object, grid: object, warmup: bool, **kwargs: object
 ) -> object:
@@ -133,6 +141,10 @@ def _record_launch(
         hook(*args, **kwargs)
     bound = bind_arguments(kernel, args, kwargs)
     grid = current_trace().outside.call(grid, bound) if callable(grid) else grid
+    if current_trace().real and is_a(
+        grid := handover.opened(current_trace().outside, grid), (tuple, list)
+    ):
+        grid = tuple(map(_read_if_tensor, grid))  # type: ignore[call-overload]
     keywords = {name: _recorded(value) for name, value in kwargs.items()}
     current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
     return _NotCompiledYet()

@@ -85,7 +85,8 @@ def _call_python_operator(function: object, args: tuple[object, ...], kwargs: An
     if (real := current_trace().real) is None:
         return call_operator(function, args, kwargs)
     # The body of one of torch's own would run unobserved, and launches nothing that a plan could.
-    is_torchs = is_library(torch_operators.home_of_body(function))
+    home = torch_operators.home_of_body(function)
+    is_torchs = home is not None and is_library(home)
     if real.is_for_autograd(given := (*args, *kwargs.values())) or is_torchs:
         return real.call(function, args, kwargs)
 
