@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import limits, locks
 from ..compat import torch_api, torch_compiler
-from ..lowering.checks import check_shared_memory
+from ..lowering.checks import check_fit
 from ..outside.checklist import Checklist, Findings
 from ..plan import encoding
 from ..plan.plan import Plan, Variant
@@ -192,9 +192,9 @@ class JitPlans(PlanCache):
         """A patched wrapper may catch Triton's OutOfResources and try smaller tiles. So this raises
         while plain Python can still take over."""
         if self._options.is_lenient:
-            launches = [launch for variant in variants for launch in variant.launches]
-            fixed = [launch for launch in launches if launch.shared_bytes.is_constant]
-            check_shared_memory(fixed, request.device)
+            for launch in (launch for variant in variants for launch in variant.launches):
+                if launch.shared_bytes.is_constant:
+                    check_fit(launch, launch.shared_bytes.constant, request.device)
 
     def _why_tracing_does_not_pay(self) -> str | None:
         if self._keeps_retracing:

@@ -77,9 +77,13 @@ def check_grids(launches: Sequence[Launch]) -> None:
 
 def check_shared_memory(launches: Sequence[Launch], device: Device) -> None:
     for launch in launches:
-        if (needed := number(launch.shared_bytes)) > device.max_shared_bytes:
-            device.require(SHARED_MEMORY)
-            raise ValueError(
-                f"{launch.cubin.name}(): shared memory may be at most {device.max_shared_bytes} "
-                f"bytes, got {peek(needed)}, and no other config fits; add one with smaller tiles"
-            )
+        check_fit(launch, number(launch.shared_bytes), device)
+
+
+def check_fit(launch: Launch, shared_bytes: Int, device: Device) -> None:
+    if shared_bytes > device.max_shared_bytes:
+        device.require(SHARED_MEMORY)
+        raise ValueError(
+            f"{launch.cubin.name}(): shared memory may be at most {device.max_shared_bytes} bytes, "
+            f"got {peek(shared_bytes)}, and no other config fits; add one with smaller tiles"
+        )

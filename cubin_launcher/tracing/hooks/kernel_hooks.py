@@ -144,7 +144,7 @@ def _record_launch(
     if current_trace().real and is_a(
         grid := handover.opened(current_trace().outside, grid), (tuple, list)
     ):
-        grid = tuple(map(_read_if_tensor, grid))  # type: ignore[call-overload]
+        grid = tuple(map(_read_if_tensor, grid))  # type: ignore[arg-type]
     keywords = {name: _recorded(value) for name, value in kwargs.items()}
     current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
     return _NotCompiledYet()
