@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from . import limits
 from .errors import Error
@@ -19,7 +19,7 @@ from .pickling import public
 
 FORMAT = 1
 
-_FOLDERS = ("kernels", "shim", "sources", "tuning")
+Folder = Literal["kernels", "layouts", "shim", "sources", "tuning"]
 _ITEM_FILE = re.compile(r"\w*-[0-9a-f]{20}\.(json|cubin|ptx|so|(\w+\.)?o)")
 
 # A file system may give two writes the same time stamp if they are closer than this.
@@ -88,7 +88,7 @@ class Stored:
 class Item:
     """Files that share a stem, and a JSON file, written last, that holds their checksums."""
 
-    def __init__(self, folder: str, label: str, key_fields: object) -> None:
+    def __init__(self, folder: Folder, label: str, key_fields: object) -> None:
         key = digest(json.dumps([FORMAT, key_fields], sort_keys=True).encode())
         self._stem = build_dir() / folder / f"{readable(label)}-{key[:20]}"
 
@@ -168,7 +168,7 @@ def own_files(root: Path) -> list[Path]:
     """The files of items under a build directory, whole or not, and drafts that were left."""
     items = [
         path
-        for folder in _FOLDERS
+        for folder in get_args(Folder)
         for path in sorted((root / folder).glob("*"))
         if _ITEM_FILE.fullmatch(path.name) or is_draft(path)
     ]

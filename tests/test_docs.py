@@ -13,6 +13,7 @@ from snippets import DOCS, GIVEN, blocks_of, run_page
 
 import cubin_launcher as cl
 from cubin_launcher import limits
+from cubin_launcher.kernels.c_types import demangle
 from cubin_launcher.library.format import tuning_record
 
 PAGES = [*ROOT.glob("*.md"), *DOCS.glob("*.md")]
@@ -27,7 +28,7 @@ def test_readme_example_launches(run_python):
 @pytest.mark.parametrize(
     ("page", "launched"),
     [
-        ("kernels", ["saxpy", "saxpy", "add_kernel"]),
+        ("kernels", ["saxpy", "saxpy", "add", "get", "affine", "clear", "add_kernel"]),
         ("jit", ["_rms_norm_forward_kernel"]),
         ("calls", ["scale"]),
         ("graphs", []),
@@ -43,7 +44,8 @@ def test_page_runs(driver, monkeypatch, tmp_path, page, launched):
     monkeypatch.chdir(tmp_path)
     with plain_tensors_on_gpu(), workers_in_this_process():
         run_page(page, "cpu")
-    assert [launch.symbol for launch in driver.launches] == launched
+    names = (re.findall(r"\w+(?=[<(]|$)", demangle(each.symbol))[0] for each in driver.launches)
+    assert [*names] == launched
 
 
 def test_guide_shows_what_explain_prints(driver, caplog):
@@ -91,7 +93,8 @@ def test_each_page_with_python_is_run():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -15,7 +15,7 @@ def test_readme_example(run_python, tmp_path):
     ("page", "check"),
     [
         ("guide", "(y == 2).all() and 0 < busy_fraction(lambda: scale(x, 2.0)) < 1"),
-        ("kernels", "(y == 5).all() and (out == 6).all()"),
+        ("kernels", "(y == 5).all() and (out == 6).all() and (z == 3).all() and result == 10"),
         ("jit", "(y == 1).all()"),
         ("real-calls", "y.shape == (5, 2) and (y == 16).all() and norms == [32]"),
         ("training", "x.grad.abs().max() < 1e-6 and '3 of 3 calls were native' in patch.report()"),

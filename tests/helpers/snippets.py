@@ -1,5 +1,6 @@
 """Running the Python of a page of the docs, around the names that its text takes for granted."""
 
+import math
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +44,7 @@ def _kernels(device):
     Path("k.cubin").write_bytes(built.compile("sm_90").data)
     x, y, out = (torch.ones(32, device=device) for _ in range(3))
     launch = {"grid": (1,), "block": 32, "shared_bytes": 64, "x": x, "y": y, "out": out, "n": 32}
+    launch |= {"z": x.clone(), "scratch": x.clone(), "result": x[:1].clone(), "math": math}
     spec = cl.TensorSpec((4096,), "float32")
     return {"source": sample_kernels.SAXPY, "add_kernel": add_kernel, "spec": spec, **launch}
 
