@@ -18,7 +18,7 @@ from ..kernels.cuda_source import Source
 from ..kernels.prebuilt import Prebuilt
 from ..limits import read_file
 from ..lowering.checks import read_dimensions
-from ..lowering.cuda_call import CudaCall, CudaDefinition, LaunchOptions
+from ..lowering.cuda_call import CudaCall, CudaDefinition, LaunchOptions, check_positional
 from ..lowering.cuda_structs import normalized
 from ..pickling import Reduced, public
 from ..shim import devices, occupancy
@@ -113,16 +113,12 @@ class CudaKernel(Launchable):
     def _targets(self) -> tuple[Callable[..., None], Callable[..., None]]:
         definition, name = self._definition, self._definition.name
 
-        def check_positional(named: Mapping[str, object]) -> None:
-            if named:
-                raise TypeError(f"{name}(): takes its arguments by position, got {list(named)}")
-
         def make_call(config: object, args: Sequence[object], named: dict[str, object]) -> CudaCall:
-            check_positional(named)
+            check_positional(name, named)
             return CudaCall(definition, config, [*map(normalized, args)])
 
         def on_trace(config: object, /, *args: object, **kwargs: object) -> None:
-            check_positional(kwargs)
+            check_positional(name, kwargs)
             self._before_recording()
             record_cuda_call(CudaCall(definition, config, [*map(as_launched, args)]))
 

@@ -13,7 +13,7 @@ from .. import disk_cache, locks
 from ..compat.triton_api import Autotuner
 from ..kernels.cubin import Cubin
 from ..kernels.cuda_source import Source
-from ..lowering.cuda_call import CudaCall, CudaDefinition
+from ..lowering.cuda_call import CudaCall, CudaDefinition, check_positional
 from ..tracing.hooks.kernel_hooks import as_launched, record_candidates, record_cuda_call
 from ..tracing.trace import current_trace
 from .function import Function
@@ -94,14 +94,18 @@ class Candidates:
     def launch(self) -> Callable[..., None]:
         """Takes what is between the brackets, and then the kernel's arguments."""
 
-        def record(config: object, /, *args: object) -> None:
-            record_candidates(self._tuner, tuple(map(as_launched, args)), {"grid": config})
+        def record(config: object, /, *args: object, **named: object) -> None:
+            check_positional(self._name, named)
+            given, outside = dict(zip(self._names, args, strict=False)), current_trace().outside
+
+            def grid(macros: Macros) -> object:
+                return outside.call(config, {**given, **macros}) if callable(config) else config
+
+            record_candidates(self._tuner, tuple(map(as_launched, args)), {"grid": grid})
 
         record.__name__ = self._name
         return Function(record, Options(graphs=False, strict=True))
 
-    def run(self, *args: object, grid: object, **macros: Any) -> None:
-        if callable(grid):
-            named = dict(zip(self._names, args, strict=False))
-            grid = current_trace().outside.call(grid, named | macros)
-        record_cuda_call(CudaCall(self._definitions[str(_MacroConfig(macros))], grid, args))
+    def run(self, *args: object, grid: Callable[[Macros], object], **macros: Any) -> None:
+        definition = self._definitions[str(_MacroConfig(macros))]
+        record_cuda_call(CudaCall(definition, grid(macros), args))

@@ -15,7 +15,12 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 def type_name(value: object) -> str:
     """Names the type that the user passed, even if `value` is its symbolic form."""
     names = {"View": "a tensor", "BytesArgument": "bytes", "NoneType": "None"}
-    names |= {"Address": "an address", "Packed": "a struct", "Named": "a struct"}
+    names |= {
+        "Address": "an address",
+        "Typed": "a number",
+        "Packed": "a struct",
+        "Named": "a struct",
+    }
     return names.get(value.__class__.__name__, value.__class__.__name__)
 
 

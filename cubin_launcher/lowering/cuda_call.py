@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import CompileError
@@ -14,7 +14,7 @@ from ..kernels.prebuilt import Prebuilt
 from ..plan.plan import Launch, Parameter, Pointer, Scratch, value_expr, value_exprs
 from ..shim import occupancy
 from ..shim.devices import Device
-from ..shim.structs import Packed
+from ..shim.structs import Packed, Typed
 from ..symbolic.expr import const
 from ..symbolic.numbers import Int, peek
 from . import address_tables, cuda_structs, cuda_values
@@ -135,7 +135,8 @@ class CudaCall:
         if ctype.entry and type(value) is tuple:
             start = Scratch(8 * len(tables)) if value else const(0)
             tables += (
-                cuda_values.pointer(place.part(i), ctype.entry, x) for i, x in enumerate(value)
+                cuda_values.pointer_or_address(place.part(i), ctype.entry, x)
+                for i, x in enumerate(value)
             )
             return start
         if ctype.is_pointer:
@@ -143,7 +144,7 @@ class CudaCall:
         if cuda_values.is_number(ctype):
             return cuda_values.number(place, ctype, value)
         kind = Type(ctype, cubin.layout.parameter_sizes[position])
-        if isinstance(value, tuple) and not isinstance(value, TensorMap):
+        if isinstance(value, tuple) and not isinstance(value, (TensorMap, Typed)):
             kind = self._layout(position, device) or kind
         return cuda_structs.lower(place, kind, value)
 
@@ -172,6 +173,11 @@ class CudaCall:
                     f"{cubin.name}(): grid axis {axis} must be a multiple of the cluster's {step}, "
                     f"got {peek(size)}; round it up"
                 )
+
+
+def check_positional(kernel: str, named: Mapping[str, object]) -> None:
+    if named:
+        raise TypeError(f"{kernel}(): takes its arguments by position, got {list(named)}")
 
 
 def _fills(device: Device, words: Sequence[Parameter]) -> tuple[Launch, ...]:

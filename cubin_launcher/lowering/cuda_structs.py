@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -10,13 +11,12 @@ from ..kernels.c_types import CType
 from ..kernels.declarations import Field, Type, by_value
 from ..plan.plan import BytesArgument, Parameter, Piece, Struct, value_expr
 from ..plan.views import View
-from ..shim.structs import OBJECT, POINTER, RAW, Leaf, Packed
+from ..shim.structs import HIDDEN_OBJECT, OBJECT, POINTER, RAW, Leaf, Packed, Typed
 from ..symbolic.numbers import Int, pin
 from . import cuda_values
 from .checks import check_range, type_name
 from .cuda_values import TENSOR_MAP_BYTES, Place, TensorMap
 
-_ADDRESS = by_value("unsigned long long")
 _ANY_POINTER = Type(CType("void", True, False, 1), 8)
 _C_NAMES = {"float16": "__half", "float32": "float", "float64": "double", "bool": "bool"}
 
@@ -40,7 +40,7 @@ def normalized(
         return tuple(normalized(item, prepare, load) for item in items)
 
     value = prepare(value)
-    if isinstance(value, (Packed, Named, TensorMap)):
+    if isinstance(value, (Packed, Named, TensorMap, Typed)):
         return type(value)(*each(value))
     if isinstance(value, dict):
         return Named(each(value), each(value.values()))
@@ -62,11 +62,7 @@ def lower(place: Place, kind: Type, value: object) -> Parameter:
 
 def _pieces(place: Place, kind: Type, value: Any, start: int) -> Iterator[Piece]:
     if kind.ctype.is_pointer:
-        is_raw = isinstance(value, int)
-        convert, ctype = (
-            (cuda_values.number, _ADDRESS) if is_raw else (cuda_values.pointer, kind.ctype)
-        )
-        yield Piece(start, 8, convert(place, ctype, value))
+        yield Piece(start, 8, cuda_values.pointer_or_address(place, kind.ctype, value))
     elif isinstance(value, (bytes, BytesArgument)):
         yield Piece(start, kind.size, cuda_values.raw_bytes(place, kind, kind.size, value))
     elif cuda_values.is_number(kind.ctype):
@@ -85,7 +81,7 @@ def _pieces(place: Place, kind: Type, value: Any, start: int) -> Iterator[Piece]
             )
         for index, item in enumerate(value):
             yield from _pieces(place.part(index), kind.item, item, start + index * kind.item.size)
-    elif kind.fields and isinstance(value, tuple):
+    elif (kind.fields or kind.size == 1) and type(value) in (tuple, Named):  # It may be empty.
         yield from _fields(place, kind, value, start)
     else:
         _refuse_form(place, kind, value)
@@ -99,34 +95,58 @@ def _refuse_form(place: Place, kind: Type, value: object) -> NoReturn:
     )
 
 
-def _fields(place: Place, kind: Type, value: tuple[Any, ...], start: int) -> Iterator[Piece]:
-    fields = {field.name: field for field in kind.fields}
-    if isinstance(value, Named):
-        given = dict(zip(value.names, value.values, strict=True))
-    elif len(fields) == 1 and kind.fields[0].type.item and type(next(iter(value), 0)) is not tuple:
-        given = {kind.fields[0].name: value}  # As C++ allows for cuda::std::array.
-    elif len(value) == len(fields):
-        given = dict(zip(fields, value, strict=True))
-    else:
+def _overlap(a: Field, b: Field) -> bool:
+    is_near = a.offset < b.offset + b.type.size and b.offset < a.offset + a.type.size
+    return is_near and a.is_shared and b.is_shared and not (a.bits and b.bits)
+
+
+def _by_position(place: Place, kind: Type, value: tuple[Any, ...]) -> list[tuple[Field, object]]:
+    """As in C++'s braces, a union takes its first member, and a struct that only wraps an array or
+    another struct takes that one's items."""
+    fields: list[Field] = []
+    for field in kind.fields:
+        fields += [] if any(_overlap(field, other) for other in fields) else [field]
+    only_wraps = len(fields) == 1 and (fields[0].type.item or fields[0].type.fields)
+    if only_wraps and not (len(value) == 1 and isinstance(value[0], (tuple, bytes, BytesArgument))):
+        return [(fields[0], value)]
+    if len(value) != len(fields):
         raise TypeError(
             f"{place} must have {len(fields)} items for {kind}, got {len(value)}; pass "
-            f"({', '.join(fields)})"
+            f"({', '.join(field.name for field in fields)})"
         )
-    missing = [name for name, field in fields.items() if name not in given and not field.is_shared]
-    if missing or not given.keys() <= fields.keys():
-        unknown = [name for name in given if name not in fields]
+    return [*zip(fields, value, strict=True)]
+
+
+def _by_name(place: Place, kind: Type, value: Named) -> list[tuple[Field, object]]:
+    fields = {field.name: field for field in kind.fields}
+    if len(fields) < len(kind.fields):
+        raise TypeError(
+            f"{place} must be a tuple, since {kind} has two fields of one name, got named fields"
+        )
+    missing = [n for n, field in fields.items() if n not in value.names and not field.is_shared]
+    unknown = [name for name in value.names if name not in fields]
+    if missing or unknown:
         faults = [f"none for {missing}"] * bool(missing) + [f"unknown {unknown}"] * bool(unknown)
         raise TypeError(
             f"{place} must have the fields of {kind}, {[*fields]}, got {' and '.join(faults)}; "
             "give None or 0 for one that is unused"
         )
+    given = [fields[name] for name in value.names]
+    for a, b in itertools.combinations([field for field in given if field.is_shared], 2):
+        if _overlap(a, b):
+            raise TypeError(
+                f"{place} must have one member of a union, got {a.name} and {b.name}; leave one out"
+            )
+    return [*zip(given, value.values, strict=True)]
+
+
+def _fields(place: Place, kind: Type, value: Any, start: int) -> Iterator[Piece]:
     bit_fields: dict[int, Int] = {}  # By offset, each byte that they take.
-    for name, item in given.items():
-        field = fields[name]
+    for field, item in (_by_name if isinstance(value, Named) else _by_position)(place, kind, value):
         if field.bits is None:
-            yield from _pieces(place.part(name), field.type, item, start + field.offset)
+            yield from _pieces(place.part(field.name), field.type, item, start + field.offset)
         else:
-            for offset, byte in _bytes_of_bits(place.part(name), field, item):
+            for offset, byte in _bytes_of_bits(place.part(field.name), field, item):
                 bit_fields[offset] = bit_fields.get(offset, 0) | byte
     yield from (Piece(start + offset, 1, value_expr(byte)) for offset, byte in bit_fields.items())
 
@@ -148,6 +168,11 @@ def _packed(place: Place, kind: Type, value: Packed, start: int) -> Iterator[Pie
     yield Piece(start, kind.size, cuda_values.raw_bytes(place, kind, kind.size, value.data))
     own = {leaf[1]: Leaf(tuple(leaf[0]), *leaf[1:]) for leaf in json.loads(value.layout)}
     theirs = {field.offset: field for field in _leaves(kind, "", 0)}
+    if any(leaf.kind == HIDDEN_OBJECT for leaf in own.values()):
+        raise TypeError(
+            f"{place} must not have a py_object in a union or beside a bit field, got one; make it "
+            "a c_void_p, or pass a dataclass or a dict"
+        )
     _check_layout(place, kind, own, theirs)
     for offset, item in zip(map(pin, value.offsets), value.values, strict=True):
         leaf, field = own[offset], theirs.get(offset)

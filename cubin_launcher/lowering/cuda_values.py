@@ -1,18 +1,22 @@
 """The values that a CUDA kernel takes, each checked against a C++ type."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..kernels.c_types import CType
+from ..kernels.declarations import by_value
 from ..pickling import public
 from ..plan import plan
 from ..plan.plan import BytesArgument, Parameter, Pointer, value_expr, value_exprs
 from ..plan.views import Address, View
+from ..shim.structs import POINTER, Typed
 from ..symbolic.expr import Expr, const
 from ..symbolic.numbers import apply, peek, pin, to_float
 from .checks import check_range, pointer_to, type_name
 
 TENSOR_MAP_BYTES = 128
+ADDRESS = by_value("unsigned long long")
 
 # CUtensorMapDataType. Any other dtype is moved as the unsigned integer of its size.
 _MAP_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -60,10 +64,15 @@ class Place(NamedTuple):
 def pointer(place: Place, ctype: CType, value: object) -> Pointer | Expr:
     if value is None:
         return const(0)
+    if isinstance(value, Typed) and value.kind == POINTER:
+        if not isinstance(value.value, View):
+            return number(place, ADDRESS, value.value)
+        value = value.value
     if not isinstance(value, View):
+        is_table = type(value) is tuple and ctype.entry
         raise TypeError(
-            f"{place} must be a tensor or None for {ctype}, got {type_name(value)}; check the "
-            "order of the arguments"
+            f"{place} must be a tensor or None for {ctype}, got {type_name(value)}; "
+            + ("make a tensor of the addresses" if is_table else "check the order of the arguments")
         )
     accepted = None if isinstance(value, Address) else ctype.tensor_dtypes
     if accepted is not None and value.dtype.name not in accepted:
@@ -85,6 +94,11 @@ def pointer(place: Place, ctype: CType, value: object) -> Pointer | Expr:
     return pointer_to(value, str(place), written=not ctype.is_const)
 
 
+def pointer_or_address(place: Place, ctype: CType, value: object) -> Pointer | Expr:
+    """In a struct or a list, a bare integer cannot be an argument that is out of order."""
+    return pointer(place, ctype, Typed(POINTER, value) if isinstance(value, int) else value)
+
+
 def is_number(ctype: CType) -> bool:
     """Whether a Python number is passed for it. An 8-bit float is passed as its byte."""
     return bool(ctype.scalar and not (ctype.is_pointer or ctype.scalar.name.startswith("float8")))
@@ -94,6 +108,9 @@ def number(place: Place, ctype: CType, value: object) -> Pointer | Expr:
     dtype = ctype.scalar
     assert dtype is not None
     is_float = "float" in dtype.name
+    if isinstance(value, Typed):
+        is_rounded_here = value.kind not in (POINTER, dtype.name)
+        value = ctypes.c_float(pin(value.value)).value if is_rounded_here else value.value
     if isinstance(value, Address) and dtype.bits == 64 and not is_float:
         return pointer_to(value, str(place), written=True)
     if is_float and isinstance(value, (int, float)):

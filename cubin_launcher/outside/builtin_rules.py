@@ -17,7 +17,7 @@ from ..symbolic.numbers import Identity, Symbolic, SymInt, cdiv, pin
 from . import attributes, contents, getters, handover, kinds, logged, stores, trust
 from .checklist import Read
 from .kinds import container_base, defined, is_a, type_of
-from .logged import Reading, Text, fixed
+from .logged import Deferred, Reading, Text, fixed
 from .state import State
 from .trust import Trust
 
@@ -110,9 +110,8 @@ def _type(state: State, *args: Any) -> object:
     if len(args) == 1 and (known := state.known.get(id(args[0]))):
         return attributes.reveal_class(state, known)
     state.needs_owners |= state.is_frozen and any(map(state.tracer.is_traced, args))
-    return (
-        args[0].__class__ if len(args) == 1 and is_a(args[0], (Text, Reading)) else NotImplemented
-    )
+    is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred))
+    return args[0].__class__ if is_stand_in else NotImplemented
 
 
 def _isinstance(state: State, value: Any, classes: Any) -> bool:

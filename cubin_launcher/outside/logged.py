@@ -22,6 +22,30 @@ class Deferred:
         """Pins those numbers, and returns the real object."""
         raise NotImplementedError
 
+    def real_operand(self, value: object) -> object:
+        """Returns what an operator of the real object is to get for `value`."""
+        raise NotImplementedError
+
+
+def _on_real(name: str) -> Callable[..., object]:
+    def method(deferred: Deferred, *others: object) -> object:
+        own = getattr(deferred.fixed(), f"__{name}__", None)
+        if own is None and name not in _BINARY:
+            raise TypeError(f"{deferred.__class__.__name__!r} object has no __{name}__")
+        return own(*map(deferred.real_operand, others)) if own else NotImplemented
+
+    return method
+
+
+_ARITHMETIC = {"add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"}
+_ARITHMETIC |= {"and", "or", "xor", "lshift", "rshift"}
+_BINARY = {side + name for name in _ARITHMETIC for side in ("", "r", "i")}
+_BINARY |= {"eq", "ne", "lt", "le", "gt", "ge"}
+_OTHERS = {"neg", "pos", "abs", "invert", "int", "float", "index", "len", "getitem", "setitem"}
+_OTHERS |= {"repr", "str", "format", "reduce_ex"}
+for _name in (*_BINARY, *_OTHERS):
+    setattr(Deferred, f"__{_name}__", _on_real(_name))
+
 
 class Text(str):
     """A string that is `function(*operands)`. Any use but logging it pins those operands."""

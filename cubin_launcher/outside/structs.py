@@ -4,6 +4,7 @@ Both libraries need plain numbers. So the wrapper gets a stand-in, which writes 
 of symbolic ones and keeps those aside for a launch. Any other use first pins and writes them.
 """
 
+import copy
 import ctypes
 import functools
 import operator
@@ -13,8 +14,8 @@ from typing import Any
 import numpy
 
 from ..shim import structs
-from ..shim.structs import CTYPES_SCALAR, OBJECT, POINTER, RAW, Node, Packed
-from ..symbolic.numbers import Symbolic, pin
+from ..shim.structs import CTYPES_SCALAR, OBJECT, POINTER, RAW, Node, Packed, Typed
+from ..symbolic.numbers import Symbolic, expr_of, peek, pin
 from ..symbolic.scope import refuse
 from . import handover, kinds, stores
 from .checklist import Read
@@ -25,6 +26,7 @@ from .state import State
 _CTYPES = (ctypes.Structure, ctypes.Array, CTYPES_SCALAR)
 _VALUE = operator.attrgetter("value")
 _NUMPYS_MAKERS = (numpy.array, numpy.asarray, numpy.zeros, numpy.empty)
+_NUMPYS_LAYOUT = ("dtype", "itemsize", "nbytes", "ndim", "shape", "size")
 
 
 class _Memory:
@@ -36,25 +38,31 @@ class _Memory:
         self.is_settled = False
 
     def settle(self) -> None:
-        if any(kind == OBJECT for kind, _ in self.aside.values()):
+        self.write_out([*self.aside])
+        self.is_settled = True
+
+    def write_out(self, offsets: Sequence[int]) -> None:
+        if any(self.aside[offset][0] == OBJECT for offset in offsets):
             raise refuse(
                 "a struct that holds a tensor is used outside a kernel's launch",
                 "only fill it and pass it to the kernel",
             )
-        for offset, (kind, value) in self.aside.items():
+        for offset in offsets:
+            kind, value = self.aside.pop(offset)
             data = numpy.array(pin(value)).astype("uint64" if kind == POINTER else kind).tobytes()
             ctypes.memmove(self.address + offset, data, len(data))
-        self.aside, self.is_settled = {}, True
 
     def without_symbols(self, node: Node, start: int, value: Any) -> Any:
         """Returns what the library is to write at `start`, and puts the rest aside."""
+        is_alike = type_of(value) is TracedStruct and value._node == node
+        moved = [*value._aside()] if is_alike else []  # They may come from this very place.
         for offset in [o for o in self.aside if start <= o < start + structs.size_of(node)]:
             del self.aside[offset]
         parts, kind = structs.parts_of(node), structs.kind_of(node)
         if self.is_settled:
             return self.state.hand_over(value, "a struct")
-        if type_of(value) is TracedStruct and value._node == node:
-            self.aside |= {start + offset: each for offset, each in value._aside()}
+        if is_alike:
+            self.aside |= {start + offset: each for offset, each in moved}
             return value._real
         if parts and is_a(value, (tuple, list)):
             items = handover.opened(self.state, value)
@@ -67,9 +75,22 @@ class _Memory:
             not is_float and (kind.startswith(("int", "uint")) or node is ctypes.c_void_p)
         )
         if kind == OBJECT or (is_a(value, Symbolic) and takes_number):
-            self.aside[start] = kind, value
+            is_any = kind == OBJECT or kind.startswith("float")
+            self.aside[start] = kind, value if is_any else _as_stored(node, kind, value)
             return None if kind == OBJECT else 0
         return self.state.hand_over(value, "a struct")
+
+
+def _as_stored(node: Node, kind: str, value: Any) -> object:
+    """An integer that does not fit is cut short by ctypes, and refused by NumPy."""
+    limits = numpy.iinfo("uint64" if kind == POINTER else kind)
+    if expr_of(value).is_address and limits.bits == 64:
+        return value
+    if limits.min <= value <= min(limits.max, 2**63 - 1):
+        return value
+    if is_a(node, numpy.dtype):
+        numpy.array([peek(value)], node)
+    return ((value if limits.bits < 64 else pin(value)) - limits.min) % 2**limits.bits + limits.min
 
 
 class TracedStruct(Deferred):
@@ -91,6 +112,9 @@ class TracedStruct(Deferred):
         self._memory.settle()
         return self._real
 
+    def real_operand(self, value: object) -> object:
+        return self._memory.state.hand_over(value, "a struct")
+
     def _aside(self) -> Iterator[tuple[int, tuple[str, Any]]]:
         span = range(self._start, self._start + structs.size_of(self._node))
         return ((at - self._start, each) for at, each in self._memory.aside.items() if at in span)
@@ -98,7 +122,7 @@ class TracedStruct(Deferred):
     def for_launch(self) -> object:
         aside = {offset: value for offset, (_, value) in sorted(self._aside(), key=lambda x: x[0])}
         if is_a(self._real, CTYPES_SCALAR):
-            return aside.get(0, self._real.value)
+            return _number_of(self._real, aside.get(0, self._real.value))
         own = structs.packed(self._real)
         aside = dict(zip(own.offsets, own.values, strict=True)) | aside
         return own._replace(offsets=tuple(aside), values=tuple(aside.values()))
@@ -117,6 +141,12 @@ class TracedStruct(Deferred):
         part = self._part(key)
         # NumPy gives the field of an array that array's dimensions as well.
         has_more_axes = is_a(key, str) and is_a(self._real, numpy.ndarray) and self._real.ndim
+        if part and not has_more_axes and _is_leaf(part[1]):
+            kind, value = self._memory.aside.get(part[0], (None, None))
+            if kind == OBJECT or (kind and _reads_back(part[1], kind, value)):
+                return value
+            self._memory.write_out([part[0]] if kind else [])
+            return read(self._real, pin(key))
         if part is None or has_more_axes or not structs.parts_of(part[1]):
             return read(self.fixed(), self._memory.state.hand_over(key, "a struct"))
         made = read(self._real, pin(key))
@@ -135,8 +165,9 @@ class TracedStruct(Deferred):
             write(self.fixed(), *self._memory.state.hand_over((key, value), "a struct"))
 
     def __getattr__(self, name: str) -> Any:
-        is_ctypes = is_a(self._real, _CTYPES)
-        return self._read(name, getattr) if is_ctypes else getattr(self.fixed(), name)
+        if is_a(self._real, _CTYPES):
+            return self._read(name, getattr)
+        return getattr(self._real if name in _NUMPYS_LAYOUT else self.fixed(), name)
 
     def __setattr__(self, name: str, value: object) -> None:
         self._write(
@@ -160,20 +191,38 @@ class TracedStruct(Deferred):
     def __iter__(self) -> Any:
         return iter(self.fixed())
 
-    def __eq__(self, other: object) -> Any:
-        return self.fixed() == self._memory.state.hand_over(other, "a struct")
-
     def __bytes__(self) -> bytes:
         return bytes(self.fixed())
 
-    def __repr__(self) -> str:
-        return repr(self.fixed())
+    def __copy__(self) -> object:
+        return copy.copy(self.fixed())
+
+
+def _is_leaf(node: Node) -> bool:
+    """Whether reading it gives a value of its own, and not a view of the struct's memory."""
+    return node.kind != "V" if is_a(node, numpy.dtype) else node.__base__ is CTYPES_SCALAR
+
+
+def _reads_back(node: Node, kind: str, value: Any) -> bool:
+    """Whether the library would give this number as it is. A null pointer comes as None."""
+    if is_a(node, numpy.dtype) or kind.startswith("float") or isinstance(value, bool):
+        return False
+    return bool(kind != POINTER or expr_of(value).is_address or value != 0)
+
+
+def _number_of(scalar: object, value: object) -> object:
+    if is_a(scalar, ctypes.c_void_p):
+        return Typed(POINTER, 0 if value is None else value)
+    return Typed("float32", value) if is_a(scalar, ctypes.c_float) else value
 
 
 def make(state: State, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
-    """Returns a stand-in if this call makes a struct, and otherwise NotImplemented."""
+    """Returns a stand-in if this call makes a struct, the size if it asks for that of one, and
+    otherwise NotImplemented."""
     if is_a(function, type) and issubclass(function, _CTYPES):
         return _make_with_ctypes(state, function, args, kwargs)
+    if function is ctypes.sizeof and args and type_of(args[0]) is TracedStruct:
+        return ctypes.sizeof(args[0]._real)
     if any(function is maker for maker in _NUMPYS_MAKERS):
         return _make_with_numpy(state, function, args, kwargs)
     return NotImplemented
@@ -237,7 +286,7 @@ def for_launch(state: State, value: Any) -> object:
     if not (is_scalar or structs.is_struct(value)):
         return value
     if (known := state.find(value)) is None:
-        return value.value if is_scalar else structs.packed(value)
+        return _number_of(value, value.value) if is_scalar else structs.packed(value)
     if any(each.changed_keys and kinds.has_buffer(each.value) for each in state.known.values()):
         raise stores.refuse_store("a struct from outside the call is changed and then launched")
 
@@ -247,7 +296,7 @@ def for_launch(state: State, value: Any) -> object:
         return state.read(Read.CALL, [function, known.access], f"{known.label}{what}", found)
 
     if is_scalar:
-        return read(_VALUE, ".value")
+        return _number_of(value, read(_VALUE, ".value"))
     node = structs.node_of(value)
     if is_a(node, numpy.dtype):  # Unlike a struct of ctypes, an array has no layout in its class.
         read(structs.node_of, ".dtype")
@@ -269,7 +318,7 @@ def _values_in(struct: Any) -> tuple[object, ...]:
     def read(path: Any, offset: int, size: int, kind: str) -> object:
         if kind == OBJECT:
             return structs.at_path(struct, path)
-        if kind in (RAW, "big-endian") or kind.startswith("complex"):
+        if kind in (RAW, structs.HIDDEN_OBJECT, "big-endian") or kind.startswith("complex"):
             return data[offset : offset + size]
         return numpy.frombuffer(data, "uint64" if kind == POINTER else kind, 1, offset).item()
 

@@ -76,6 +76,10 @@ def _restore(value: Any, before: Any) -> None:
         value.cell_contents = before.held[0]
     elif container_base(value):
         kinds.refill(value, before.held)
+    elif is_a(value, numpy.void):  # It is a row of an array, but its own buffer is read-only.
+        row = numpy.frombuffer(before.state[2], value.dtype)[0]
+        for name in value.dtype.names:
+            value[name] = row[name]
     elif is_a(value, numpy.ndarray):
         dtype, shape, data = before.state
         value[...] = numpy.frombuffer(data, dtype).reshape(shape)

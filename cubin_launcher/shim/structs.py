@@ -15,6 +15,7 @@ from . import numbering
 CTYPES_STRUCTS = (ctypes.Structure, ctypes.Union, ctypes.Array)
 CTYPES_SCALAR: Any = ctypes.c_int.__base__
 RAW, OBJECT, POINTER = "raw", "object", "pointer"
+HIDDEN_OBJECT = "hidden object"  # Raw bytes that may hold the address of a Python object.
 
 Node = Any  # A ctypes class or a NumPy dtype.
 
@@ -28,19 +29,36 @@ class Packed(NamedTuple):
     values: tuple[object, ...]
 
 
+class Typed(NamedTuple):
+    """A number of ctypes' whose kind still matters: a POINTER, or a float32 yet to be rounded."""
+
+    kind: str
+    value: Any
+
+
 class Leaf(NamedTuple):
     path: tuple[str | int, ...]
     offset: int
     size: int
-    kind: str  # A dtype's name, or one of the three above.
+    kind: str  # A dtype's name, or one of those above.
 
 
 def size_of(node: Node) -> int:
     return node.itemsize if isinstance(node, numpy.dtype) else ctypes.sizeof(node)
 
 
+def _fields_of(kind: type) -> list[Any]:
+    return [field for base in kind.__mro__[::-1] for field in vars(base).get("_fields_", ())]
+
+
+def _has_object(kind: Any) -> bool:
+    parts = [kind._type_] if issubclass(kind, ctypes.Array) else [f[1] for f in _fields_of(kind)]
+    return issubclass(kind, ctypes.py_object) or any(map(_has_object, parts))
+
+
 def parts_of(node: Node) -> dict[str | int, tuple[int, Node]]:
-    """Returns the offset and the node of each field or item. A union counts as raw bytes."""
+    """Returns the offset and the node of each field or item. A union counts as raw bytes, and so
+    does a struct with a bit field."""
     if isinstance(node, numpy.dtype):
         if node.subdtype is None:
             return {name: node.fields[name][1::-1] for name in node.names or ()}  # type: ignore[index]
@@ -48,7 +66,7 @@ def parts_of(node: Node) -> dict[str | int, tuple[int, Node]]:
     elif issubclass(node, ctypes.Array):
         count, item = node._length_, node._type_
     else:
-        fields = [field for base in node.__mro__[::-1] for field in vars(base).get("_fields_", ())]
+        fields = _fields_of(node)
         is_plain = issubclass(node, ctypes.Structure) and all(len(field) == 2 for field in fields)
         return {name: (getattr(node, name).offset, own) for name, own in fields} if is_plain else {}
     return {index: (index * size_of(item), item) for index in range(count)}
@@ -58,7 +76,7 @@ def kind_of(node: Node) -> str:
     if not isinstance(node, numpy.dtype):
         if not issubclass(node, CTYPES_SCALAR) or node._type_ in "PzZu":
             is_raw = issubclass(node, (*CTYPES_STRUCTS, ctypes.c_wchar))
-            return RAW if is_raw else POINTER
+            return HIDDEN_OBJECT if _has_object(node) else RAW if is_raw else POINTER
         node = numpy.dtype(node)
     return RAW if node.kind in "VSU" else node.name if node.isnative else "big-endian"
 
@@ -136,4 +154,6 @@ def reader_for(kind: type) -> tuple[int, object]:
         return numbering.by_identity(Packed), _packer_for(kind)
     if issubclass(kind, (numpy.ndarray, numpy.void)):
         return numbering.by_identity(Packed), _pack_numpy
+    if issubclass(kind, ctypes.c_void_p):
+        return numbering.by_identity(Typed), lambda address: (POINTER, address.value or 0)
     return 0, operator.attrgetter("value") if issubclass(kind, CTYPES_SCALAR) else None

@@ -112,11 +112,16 @@ class Trace:
         return [*self.inputs, *self._buffer_bytes]
 
     def _with_tables(self, call: KernelCall) -> KernelCall:
-        """A launch that is given a table may follow its addresses, or copy them to another."""
+        """A launch that is given a table may follow its addresses, also to further tables, or
+        copy them to another."""
         given = [leaf for leaf in call.leaves() if isinstance(leaf, View)]
-        reached = {x.storage: x for view in given for x in self.tables.get(view.storage, ())}
+        reached: dict[Storage, View] = {}
+        for view in (pending := [*given]):
+            held = {x.storage: x for x in self.tables.get(view.storage, ())}
+            pending += (x for x in held.values() if x.storage not in reached)
+            reached |= held
         for view in given if reached else ():
-            if view.dtype.name in ("int64", "uint64"):
+            if call.is_built_in or view.dtype.name in ("int64", "uint64", "uint8"):
                 self.tables[view.storage] = [*reached.values()]
         return ReachingCall(call, [*reached.values()]) if reached and not call.is_built_in else call
 

@@ -131,7 +131,7 @@ def _bump_through(table):
 
 def bump_through_table(x, y):
     rows = [[x.data_ptr(), len(x)], [y.data_ptr() + 4, len(y) - 1]]
-    _bump_through[(2,)](torch.tensor(rows, dtype=torch.int64, device=x.device))
+    _bump_through[(2,)](torch.tensor(rows, dtype=torch.int64).to(x.device))
 
 
 def bump_in_array(x, y):

@@ -23,7 +23,7 @@ USES = {
     ("stdio.h", "cstdio"): 'printf("%d", x != NULL)',
     ("assert.h", "cassert"): "(assert(x), 1)",
     ("stddef.h", "cstddef"): "(size_t)offsetof(float2, y)",
-    ("stdint.h", "cstdint", "inttypes.h", "cinttypes"): "UINT64_C(5) + SIZE_MAX / INT8_C(2)",
+    ("stdint.h", "cstdint", "inttypes.h", "cinttypes"): "UINT64_C(5) + SIZE_MAX / (int_fast8_t)2",
     ("stdlib.h", "cstdlib"): "abs(-1) + (malloc(1) != NULL)",
     ("string.h", "cstring"): "memset(x, 0, 4) != NULL",
     ("time.h", "ctime"): "clock()",

@@ -1,5 +1,6 @@
 """Structs, tables and tensor maps: what is sent, by each route."""
 
+import copy
 import ctypes
 import dataclasses
 import struct
@@ -77,6 +78,149 @@ def test_other_use_of_a_struct_fixes_its_numbers(on_gpu):
     for n in (5, 9, 5):
         assert jitted(torch.ones(n)) == struct.pack("hh", 1, n)
         assert fields_sent(on_gpu) == (0, 0, n, 2 * n + 0.5, 1, 2 * n, False)
+
+
+class Pair(ctypes.Structure):
+    _fields_ = [("a", WithAddresses), ("b", WithAddresses)]
+
+
+NUMBERS = cl.cuda_module(
+    "__global__ void wide(long long n, double x) {} __global__ void narrow(float* p, float x) {}",
+    ["wide", "narrow"],
+)
+ROWS, FACTORS = np.zeros(3, samples.WITH_ADDRESSES), np.ones(2, "i8")
+
+
+def written_back(x, scale):
+    pair = Pair(WithAddresses(x.data_ptr(), n=len(x)))
+    part = pair.a
+    part.scale = scale
+    pair.a = part
+    affine[1, 1](pair.a)
+
+
+def row_written_back(x, scale):
+    rows = np.zeros(1, samples.WITH_ADDRESSES)
+    row = rows[0]
+    row["n"] = len(x)
+    rows[0] = row
+    affine[1, 1](rows)
+
+
+def row_from_outside(x, scale):
+    ROWS[1]["n"] = len(x)
+    affine[1, 1](ROWS[1])
+
+
+def converted_numbers(x, scale):
+    NUMBERS["wide"][1, 1](ctypes.c_uint32(-len(x)), ctypes.c_float(scale))
+    NUMBERS["wide"][1, 1](ctypes.c_int8(20 * len(x)), ctypes.c_double(scale))
+    affine[1, 1](WithAddresses(n=len(x) * 2654435761))
+
+
+def read_back(x, scale):
+    params = WithAddresses(x.data_ptr(), n=len(x), scale=scale)
+    affine[params.n, ctypes.sizeof(params)](params)
+    NUMBERS["narrow"][1, 1](ctypes.c_void_p(params.x), ctypes.c_float(scale))
+
+
+def used_as_plain_data(x, scale):
+    row = np.array((0, 0, len(x), scale, (1, len(x)), False), samples.WITH_ADDRESSES)
+    row["steps"] += 1
+    sizes = copy.copy((ctypes.c_int * 2)(1, len(x)))
+    product = np.zeros((), samples.WITH_ADDRESSES)["steps"] == FACTORS
+    return str(row), product.tolist(), type(WithAddresses()) is WithAddresses, sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "traces"),
+    [
+        (written_back, 1),
+        (row_written_back, 1),
+        (read_back, 1),
+        (row_from_outside, None),
+        (converted_numbers, None),
+        (used_as_plain_data, None),
+    ],
+)
+def test_struct_behaves_as_in_plain_python(on_gpu, wrapper, traces):
+    def outcome(function, x, scale):
+        on_gpu.reset()
+        return function(x, scale), [(launch.grid, launch.params) for launch in on_gpu.launches]
+
+    jitted = cl.jit(wrapper)
+    for turn, (n, scale) in enumerate([(5, 0.1), (5, 0.1), (9, 0.3), (33, -4.1)]):
+        FACTORS[0], x = turn % 2, torch.ones(n)
+        assert outcome(jitted, x, scale) == outcome(wrapper, x, scale)
+    assert traces in (None, jitted.trace_count)
+
+
+def test_python_object_that_a_layout_hides_is_refused(driver):
+    class Flags(ctypes.Structure):
+        _fields_ = [("x", ctypes.py_object), ("low", ctypes.c_int, 3)]
+
+    kernel = cl.cuda_kernel("struct S { float* x; int low : 3; }; __global__ void k(S s) {}", "k")
+    with pytest.raises(TypeError, match="'s' must not have a py_object in a union or beside a bit"):
+        kernel[1, 1](Flags(empty(4), 1))
+    assert not driver.launches
+
+
+TWO_BASES = "template <int> struct B { int v; }; struct S : B<0>, B<1> {};"
+
+
+@pytest.mark.parametrize(
+    ("declaration", "value", "expected"),
+    [
+        ("struct S { int t; union { int i; float f; }; };", (1, 2), (1, 2)),
+        ("struct S { union { int i; float f; }; };", {"i": 1, "f": 2}, "one member of a union"),
+        (TWO_BASES, (1, 2), (1, 2)),
+        (TWO_BASES, {"v": 5}, "two fields of one name"),
+        ("#include <cuda/std/tuple>\nusing S = cuda::std::tuple<int, int>;", (1, 2), (1, 2)),
+        ("struct S { int2 items[2]; };", [(1, 2), (3, 4)], (1, 2, 3, 4)),
+        ("struct Tag {}; struct S { Tag tag; int n; };", {"tag": (), "n": 7}, (0, 7)),
+    ],
+)
+def test_shapes_of_structs(driver, declaration, value, expected):
+    launch = cl.cuda_kernel(declaration + "__global__ void k(S s) {}", "k")[1, 1]
+    if isinstance(expected, str):
+        with pytest.raises(TypeError, match=expected):
+            launch(value)
+    else:
+        launch(value)
+        assert driver.launches[-1].params == [struct.pack(f"{len(expected)}i", *expected)]
+
+
+def test_library_takes_a_struct_whose_class_cannot_be_imported(driver, build_here):
+    local = samples.ctypes_params(ctypes.c_void_p)
+    library = library_of(lambda x: affine[1, 1](local(x.data_ptr(), n=len(x))), vector(SIZE))
+    build_here(library).f(x := empty(7))
+    assert fields_sent(driver)[:3] == (x.data_ptr(), 0, 7)
+
+
+def test_grid_of_a_tuned_kernel_gets_a_struct_as_it_was_given(driver):
+    kernel = cl.cuda_kernel(samples.STRUCTS, "affine", configs=[{"BLOCK": 32}])
+    for n in (3, 4):
+        kernel[lambda meta: (meta["p"].n, meta["BLOCK"])](Params(n, empty(n), None, 1.0, [1]))
+        assert driver.launches[-1].grid[0] == n
+
+
+def _in_another_table(table):
+    return torch.tensor([table.data_ptr()], device=table.device)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.tensor([x.data_ptr(), np.int64(3)]).to(x.device, non_blocking=True),
+        lambda x: torch.tensor([x.data_ptr()], pin_memory=True).cuda(),
+        lambda x: _in_another_table(torch.tensor([x.data_ptr()], device=x.device)),
+        lambda x: torch.tensor([x.data_ptr()], device=x.device).view(torch.int32).clone(),
+    ],
+)
+def test_tensor_is_followed_into_each_form_of_a_table(build_here, tmp_path, make):
+    kernel = cl.cuda_kernel("__global__ void k(const void* table) {}", "k")
+    build_here(library_of(lambda x: kernel[1, 1](make(x)), vector(SIZE)))
+    assert target_in(tmp_path)["writes"] == ["x"]
 
 
 def test_nested_structs_unions_bit_fields_and_vectors(driver):

@@ -50,8 +50,12 @@ def _reduce_ctypes_class(kind: Any) -> Reduced | None:
     made = {"__dict__", "__weakref__", "_fields_", *(f[0] for f in vars(kind).get("_fields_", ()))}
     own = {name: member for name, member in vars(kind).items() if name not in made}
     # The fields come afterwards, since one may point to the class itself.
-    fields = (None, {"_fields_": kind._fields_}) if "_fields_" in vars(kind) else None
-    return type, (kind.__name__, kind.__bases__, own), fields
+    fields = vars(kind).get("_fields_")
+    return type, (kind.__name__, kind.__bases__, own), fields, None, None, _set_fields
+
+
+def _set_fields(kind: Any, fields: object) -> None:
+    kind._fields_ = fields
 
 
 def _importable_name(value: object) -> str | None:
