@@ -72,7 +72,7 @@ def test_kernel_of_a_file_still_includes_from_its_folder(tmp_path):
     sent = pickle.dumps(cl.cuda_kernel(path, "k"))
     path.unlink()
     assert pickle.loads(sent).compile("sm_90").name == "k"
-    assert old("cuda_from_file")._code.path.name == "scale.cu"
+    assert old("cuda_from_file")._code.source.path.name == "scale.cu"
 
 
 def test_plain_values(load):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from .. import locks
 from ..kernels import elf
@@ -29,6 +29,9 @@ from ..tracing.trace import active_trace, suspended
 from . import cuda_options, cuda_tuning
 from .cuda_tuning import Candidates, Macros
 from .direct_launch import Launchable, make_entry
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def present_device() -> Device:
@@ -171,6 +174,30 @@ def _reduced(source: Source, launch: LaunchOptions, **more: Any) -> Reduced:
     return again, (), source.path and str(source.path)
 
 
+class _Keywords(TypedDict, total=False):
+    options: Sequence[str]
+    headers: Mapping[str, str] | None
+    include_dirs: Sequence[str | os.PathLike[str]]
+    compiler: str
+    strided: Sequence[str | int]
+    cluster: int | Sequence[int] | None
+    cooperative: bool
+    dependent: bool
+
+
+@overload
+def cuda_kernel(
+    source: str | os.PathLike[str], name: str, **keywords: Unpack[_Keywords]
+) -> CudaKernel: ...
+@overload
+def cuda_kernel(
+    source: str | os.PathLike[str],
+    name: str,
+    *,
+    configs: Sequence[Macros],
+    key: Sequence[str] = (),
+    **keywords: Unpack[_Keywords],
+) -> TunedCudaKernel: ...
 @public
 def cuda_kernel(
     source: str | os.PathLike[str],
@@ -186,7 +213,7 @@ def cuda_kernel(
     dependent: bool = False,
     configs: Sequence[Macros] = (),
     key: Sequence[str] = (),
-) -> Any:
+) -> CudaKernel | TunedCudaKernel:
     """Returns the kernel `name`, such as "scale<float, 4>", of CUDA C++ text or a file's Path.
 
     `options` are the compiler's, and `headers` maps include names to their text. Pointers take
