@@ -207,8 +207,6 @@ def _carried_part(earlier: Scope, item: Expr, operands: Sequence[Any]) -> Any:
         return apply(item.op, *operands, literals=item.literals)
     if item.op == "fact":
         return number(item)
-    if item.op.endswith("address"):
-        raise refuse("a tensor's address is kept across a real call", "ask for it afterwards")
     assert earlier.stages is not None and earlier.stages.lift is not None
     return earlier.stages.lift(earlier, item)
 

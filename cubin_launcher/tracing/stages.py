@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -28,8 +28,9 @@ from ..outside.state import State
 from ..plan.text import Printer
 from ..shim.loader import native
 from ..shim.objects import RELEASED
-from ..symbolic.expr import Expr, Values
-from ..symbolic.scope import Scope, Stages
+from ..symbolic.expr import Expr, Values, buffer_address
+from ..symbolic.numbers import peek
+from ..symbolic.scope import Scope, Stages, refuse
 from ..tuning.variants import Recording
 from ..user_code import describe_error, refusal
 from .inputs import Inputs
@@ -121,6 +122,7 @@ class Cutter:
         self._replayed = deque(runner.passage.for_replay())
         self._passage = Passage()
         self._lifetimes = Lifetimes()
+        self._buffers_at: dict[tuple[int, Expr], int] = {}  # Those of stages that were replayed.
         self.actual_modes = Modes.now(torch_api.current_device())  # As real calls have left them.
         self._start = self._start_of_stage()
         self.callers_handlers = torch_api.handlers()
@@ -152,7 +154,25 @@ class Cutter:
         self._trace.scope.serves_one_call = self.choices.is_finishing
         self.helpers_met = 0
 
+    def _earlier_address(self, scope: Scope, leaf: Expr) -> int:
+        """No plan can keep one, but the rest of a call that is really made may use it."""
+        is_buffers = leaf.op == "buffer_address"
+        address = self._buffers_at.get((scope.stage, leaf)) if is_buffers else scope.values[leaf]
+        if address is None or not self.choices.is_finishing:
+            raise refuse("a tensor's address is kept across a real call", "ask for it afterwards")
+        return int(address)
+
+    def _note_addresses(self, traced: Iterable[TracedTensor], real: Sequence[Any]) -> None:
+        for tensor, own in zip(traced, real, strict=False):
+            if (view := tensor._view) and view.storage.argument is None and is_a(own, torch.Tensor):
+                with suspended():
+                    address = own.data_ptr()
+                key = self._trace.scope.stage, buffer_address(view.storage.serial)
+                self._buffers_at[key] = address - peek(view.byte_offset)
+
     def _earlier_number(self, scope: Scope, leaf: Expr) -> Any:
+        if leaf.op.endswith("address"):
+            return self._earlier_address(scope, leaf)
         index, *dim = leaf.literals
         stage, arguments = self._passage.taken[scope.stage]
         part = -1 if leaf.op == "scalar" else dim[0]
@@ -208,6 +228,7 @@ class Cutter:
             ):
                 raise self.refuse_other_path()
             self._hand_on(stage, [*(access.value for access in early), *values], replayed.outcome)
+            self._note_addresses(tensors.values(), values)
             self._replayed.popleft()
         else:
             values = self._run_with_real_call(stage, found, sources)

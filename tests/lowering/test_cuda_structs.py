@@ -155,6 +155,22 @@ def test_struct_behaves_as_in_plain_python(on_gpu, wrapper, traces):
     assert traces in (None, jitted.trace_count)
 
 
+def test_address_that_is_kept_across_a_real_call_reaches_the_kernel(on_gpu):
+    def wrapper(x):
+        y = torch.empty(9, device=x.device)[2:]
+        params = WithAddresses(x.data_ptr() + 4, y.data_ptr(), len(x))
+        x.exp()
+        affine[1, 1](params)
+        return y
+
+    jitted = cl.jit(wrapper)
+    with pytest.warns(UserWarning, match="address is kept across a real call"):
+        for n in (5, 6, 5):
+            y = jitted(x := torch.ones(n))
+            assert fields_sent(on_gpu)[:3] == (x.data_ptr() + 4, y.data_ptr(), n)
+    assert len(on_gpu.launches) == 3
+
+
 def test_python_object_that_a_layout_hides_is_refused(driver):
     class Flags(ctypes.Structure):
         _fields_ = [("x", ctypes.py_object), ("low", ctypes.c_int, 3)]
