@@ -471,23 +471,29 @@ def test_tensor_on_the_cpu_reaches_real_calls_only(driver):
         jitted(torch.ones(2), empty(2))
 
 
-def test_native_code_iterators_and_threads_get_real_values(on_gpu):
+def test_native_code_and_iterators_get_real_values(on_gpu):
     libc, serials = ctypes.CDLL(None), itertools.count()
     libc.srand(1)
     expected = [libc.rand() for _ in range(4)]
 
+    jitted = cl.jit(lambda x: (next(serials), libc.rand()))
+    libc.srand(1)
+    assert [jitted(torch.zeros(1)) for _ in range(4)] == [*enumerate(expected)]
+    assert jitted.trace_count == 1
+
+
+def test_thread_gets_a_real_tensor(on_gpu):
+    """How often it is traced depends on when the thread changes the list, which a guard reads."""
+
     def wrapper(x):
         found = []
-        thread = threading.Thread(target=lambda: found.append(x.exp()))
+        thread = threading.Thread(target=lambda: found.append(x.neg()))
         thread.start(), thread.join()
-        return libc.rand(), next(serials), found[0].tolist()
+        return found[0].item()
 
     jitted = cl.jit(wrapper)
-    libc.srand(1)
-    assert [jitted(torch.zeros(1)) for _ in range(4)] == [
-        (r, n, [1.0]) for n, r in enumerate(expected)
-    ]
-    assert jitted.trace_count <= 2  # The thread may or may not be done when start() returns.
+    assert [jitted(torch.full((1,), n)) for n in range(4)] == [0, -1, -2, -3]
+    assert "start()" in jitted.explain() and "plain Python" not in jitted.explain()
 
 
 def test_real_call_may_wait_for_another_threads_trace(on_gpu):
