@@ -74,6 +74,7 @@ class StagedCall:
         self._own_functions = {*_functions_of(plans.wrapper)}
         self._enters_really = self._is_finishing = self._has_filed = self._is_counted = False
         self._has_recorded_gradients = False  # Whether the latest stage was traced that way.
+        self._dead_end: Stage | None = None  # The first stage that has run and is not the replay's.
 
     def trace(self, request: Request, call: PythonCall) -> Traced | Finished | None:
         """Returns the plan of a call that has one stage, or the result of one that has run. None
@@ -175,6 +176,7 @@ class StagedCall:
 
     def file(self, stage: Stage, after: Stage | None) -> Stage:
         kept = self._plans.file_stage(stage, after, not self._has_filed)
+        self._retire_dead_end(stage, kept)
         if kept is stage and stage.place.position is not None:
             self._has_filed = True
             self._count_path()
@@ -184,6 +186,16 @@ class StagedCall:
                 None
             )
         return kept
+
+    def _retire_dead_end(self, traced: Stage, kept: Stage) -> None:
+        """A replay can give another stage than has run, say once a number has become an input. If
+        all of its own were kept already, the old stage hides them, and would in every such call."""
+        depth, taken = traced.traced.recording.scope.stage, self.passage.taken
+        if self._dead_end is None and depth < len(taken) and kept is not taken[depth][0]:
+            self._dead_end = taken[depth][0]
+        is_wasted = kept is not traced and kept.real_call is None and not self._has_filed
+        if is_wasted and self._dead_end is not None:
+            self._dead_end.place.group.checklist.native.retire()
 
     def prepare(self, stage: Stage, traced: Traced, found: Findings) -> Callable[[], Any]:
         answer = self._plans.answer_for(stage, traced.request, found)

@@ -132,3 +132,14 @@ def test_attribute_that_was_absent_is_absent_in_a_replay(on_gpu):
 
     local, jitted = threading.local(), cl.jit(wrapper)
     assert [jitted(torch.zeros(1))[0] for _ in range(3)] == [0, 1, 2]
+
+
+def test_stage_that_a_replay_does_not_repeat_hides_no_path_for_ever(on_gpu):
+    def wrapper(x):
+        return "{.size}".format(state), len(torch.rand(len(x)).tolist())  # noqa: UP032
+
+    state, jitted = types.SimpleNamespace(size=1), cl.jit(wrapper)
+    for state.name, length in [("b", 1), ("a", 2), ("b", 1), *[("a", 1)] * 3]:
+        assert jitted(torch.zeros(length)) == ("1", length)
+    traces = jitted.trace_count
+    assert (jitted(torch.zeros(1)), jitted.trace_count) == (("1", 1), traces)
