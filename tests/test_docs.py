@@ -30,6 +30,7 @@ def test_readme_example_launches(run_python):
     [
         ("kernels", ["saxpy", "saxpy", "add", "get", "affine", "clear", "add_kernel"]),
         ("jit", ["_rms_norm_forward_kernel"]),
+        ("builtin-steps", ["elementwise_step"]),
         ("calls", ["scale"]),
         ("graphs", []),
         ("outside-state", []),

@@ -1,1 +1,1 @@
-"""Triton kernels that stand in for torch's fills, copies, arithmetic and sums."""
+"""Triton kernels that stand in for torch's small operations."""

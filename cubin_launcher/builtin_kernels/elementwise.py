@@ -1,223 +1,207 @@
-"""Fills, copies, casts and arithmetic: one kernel over any strides, and a small function each."""
+"""The kernel of every elementwise step, over any strides, and its launch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from ..symbolic.expr import Number
-from ..symbolic.numbers import peek
+from ..lowering.triton_call import TritonCall
+from ..plan.views import View
+from ..symbolic.numbers import Int, always_equal, cdiv, peek, smaller
+from .arithmetic import OPTIONS, compute
 from .casts import cast
-from .indexing import Axis, innermost_first, merged_axes, offsets
-
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-TRITON_TYPES = {torch.bool: tl.int1}
-TRITON_TYPES |= {getattr(torch, name): getattr(tl, name) for name in _INTEGERS + _FLOATS}
-
-# Triton's default for this differs between releases, and a fused multiply-add rounds differently.
-OPTIONS = {"enable_fp_fusion": False}
+from .indexing import Axis, innermost_first, merged_axes, offsets, power_of_2_from
+from .programs import Program, field, length_of
+from .terms import Step, Walked
 
 _TILE = 2048
 _TRANSPOSED_COLUMNS = 64
 
 
 @triton.jit
-def first(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a
-
-
-@triton.jit
-def negate(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a * tl.full((), -1, tl.int8).to(a.dtype)  # Triton's -a is 0 - a, which loses -0.0.
-
-
-@triton.jit
-def add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a + b
-
-
-@triton.jit
-def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.fma(alpha, b, a) if a.dtype.is_floating() else a + alpha * b  # Torch rounds once.
-
-
-@triton.jit
-def subtract(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a - b
-
-
-@triton.jit
-def multiply(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a * b
-
-
-@triton.jit
-def divide(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b  # For float32, / is approximate.
-
-
-@triton.constexpr_function
-def _is_division(function: object) -> bool:
-    return function is divide
-
-
-@triton.jit
-def _tile_offsets(
-    row: tl.tensor, column: tl.tensor, sizes: tl.tuple, strides: tl.tuple
-) -> tl.tensor:
-    return offsets(row, sizes, strides[1:])[:, None] + (column * strides[0])[None, :]
-
-
-@triton.jit
-def combine(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types.
-    x, y, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
-):
-    """Applies FUNCTION to two operands. An operand that is None stands for the scalar."""
-    scalar = cast(real, COMPUTE) if IS_REAL else cast(integer, COMPUTE)
-    if _is_division(FUNCTION):
-        scalar = cast(cast(scalar, COMMON), COMPUTE)  # Only a dividend is rounded to the dtype.
-    left = scalar if x is None else cast(cast(x, COMMON), COMPUTE)
-    right = scalar if y is None else cast(cast(y, COMMON), COMPUTE)
-    alpha = real_alpha if COMPUTE.is_floating() else integer_alpha
-    return cast(FUNCTION(left, right, cast(alpha, COMPUTE)), COMMON)
-
-
-@triton.jit
-def _tile_indices(  # type: ignore[no-untyped-def]
+def _tile_indices(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types.
     tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     tiles_in_row = (columns - 1) // COLUMNS + 1  # cdiv could overflow.
     row = (tile // tiles_in_row).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tile % tiles_in_row).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    return row, column, (row < rows)[:, None] & (column < columns)[None, :]
+    return row[:, None], column[None, :], (row < rows)[:, None], (column < columns)[None, :]
 
 
-@triton.jit(do_not_specialize=["integer", "integer_alpha"])
+@triton.jit
+def _locate(tile, row_sizes, strides, AT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns the offsets and the mask of tensor AT in a tile.
+
+    Its strides are one for the columns and one for each size of the rows. They are None where it is
+    broadcast, and the result then has a single column or row.
+    """
+    row, column, has_row, has_column = tile
+    count: tl.constexpr = len(row_sizes) + 1
+    own = strides[AT * count : (AT + 1) * count]
+    if own[0] is None and own[1] is None:
+        result = tl.zeros((1, 1), tl.int64), tl.full((1, 1), True, tl.int1)
+    elif own[0] is None:
+        result = offsets(row, row_sizes, own[1:]), has_row
+    elif own[1] is None:
+        result = column * own[0], has_column
+    else:
+        result = offsets(row, row_sizes, own[1:]) + column * own[0], has_row & has_column
+    return result
+
+
+@triton.jit
+def _next_value(  # type: ignore[no-untyped-def]
+    values, tile, tensors, row_sizes, strides, gather_strides, words,
+    PROGRAM: tl.constexpr, AT: tl.constexpr,
+):  # fmt: skip
+    NAME: tl.constexpr = field(PROGRAM, AT, 0)
+    A: tl.constexpr = field(PROGRAM, AT, 1)
+    B: tl.constexpr = field(PROGRAM, AT, 2)
+    C: tl.constexpr = field(PROGRAM, AT, 3)
+    if NAME == "load":
+        where, mask = _locate(tile, row_sizes, strides, A)
+        value = tl.load(tensors[A] + where, mask)
+    elif NAME == "position":
+        value, _ = _locate(tile, row_sizes, strides, A)
+    elif NAME == "check":
+        is_valid = (values[A] >= 0) & (values[A] < values[B])
+        tl.device_assert(is_valid | ~(tile[2] & tile[3]), "index out of bounds")
+        value = tl.where(is_valid, values[A], 0)
+    elif NAME == "offset":
+        value = values[A] * gather_strides[B]
+        if C is not None:
+            value += values[C]
+    elif NAME == "gather":
+        where, mask = _locate(tile, row_sizes, strides, A)
+        where, mask = tl.broadcast(where + values[B], mask)
+        value = tl.load(tensors[A] + where, mask)
+    else:
+        value = compute(values, words, PROGRAM, AT)
+    return value
+
+
+@triton.jit
 def elementwise_step(  # type: ignore[no-untyped-def]
-    out,
-    a,
-    b,
-    real: tl.float64,
-    integer: tl.int64,
+    tensors,
     rows,
     columns,
     row_sizes,
-    out_strides,
-    a_strides,
-    b_strides,
-    real_alpha: tl.float64,
-    integer_alpha: tl.int64,
-    FUNCTION: tl.constexpr,
-    IS_REAL: tl.constexpr,
-    COMMON: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    strides,
+    gather_strides,
+    words,
+    PROGRAM: tl.constexpr,
+    STORED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    row, column, mask = _tile_indices(tl.program_id(0), rows, columns, ROWS, COLUMNS)
-    x = None if a is None else tl.load(a + _tile_offsets(row, column, row_sizes, a_strides), mask)
-    y = None if b is None else tl.load(b + _tile_offsets(row, column, row_sizes, b_strides), mask)
-    result = combine(
-        x, y, real, integer, real_alpha, integer_alpha, FUNCTION, IS_REAL, COMMON, COMPUTE
-    )
-    pointers = out + _tile_offsets(row, column, row_sizes, out_strides)
-    tl.store(pointers, cast(result, out.dtype.element_ty), mask)
+    """Runs PROGRAM on one tile. STORED says which value each of the first tensors gets."""
+    tile = _tile_indices(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    values: tl.tuple = ()
+    for i in tl.static_range(length_of(PROGRAM)):
+        values += (
+            _next_value(
+                values, tile, tensors, row_sizes, strides, gather_strides, words, PROGRAM, i
+            ),
+        )
+    for i in tl.static_range(len(STORED)):
+        where, mask = _locate(tile, row_sizes, strides, i)
+        tl.store(tensors[i] + where, values[STORED[i]], mask)
 
 
 @triton.jit
 def _copy_tile(  # type: ignore[no-untyped-def]
-    tile, out, a, rows, columns, row_sizes, out_strides, a_strides, COMMON, ROWS, COLUMNS
+    block, tensors, rows, columns, row_sizes, strides, ROWS, COLUMNS
 ):
-    row, column, mask = _tile_indices(tile, rows, columns, ROWS, COLUMNS)
-    x = tl.load(a + _tile_offsets(row, column, row_sizes, a_strides), mask)
-    tl.store(out + _tile_offsets(row, column, row_sizes, out_strides), cast(x, COMMON), mask)
+    tile = _tile_indices(block, rows, columns, ROWS, COLUMNS)
+    source, has_source = _locate(tile, row_sizes, strides, 1)
+    target, mask = _locate(tile, row_sizes, strides, 0)
+    value = tl.load(tensors[1] + source, has_source)
+    tl.store(tensors[0] + target, cast(value, tensors[0].dtype.element_ty), mask)
 
 
 # Each copy is not one tuple, because Triton 3.6 loses a stride of 1 in a tuple inside a tuple.
-# fmt: off
 @triton.jit(do_not_specialize=["tiles"])
 def two_copies(  # type: ignore[no-untyped-def]
     tiles,
-    out, a, rows, columns, row_sizes, out_strides, a_strides,
-    out2, a2, rows2, columns2, row_sizes2, out_strides2, a_strides2,
-    COMMON: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):
+    tensors, rows, columns, row_sizes, strides,
+    tensors2, rows2, columns2, row_sizes2, strides2,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Makes the first copy in the first `tiles` blocks, and the second copy in the rest."""
-    tile = tl.program_id(0)
-    if tile < tiles:
-        _copy_tile(tile, out, a, rows, columns, row_sizes, out_strides, a_strides,
-                   COMMON, ROWS, COLUMNS)
+    block = tl.program_id(0)
+    if block < tiles:
+        _copy_tile(block, tensors, rows, columns, row_sizes, strides, ROWS, COLUMNS)
     else:
-        _copy_tile(tile - tiles, out2, a2, rows2, columns2, row_sizes2, out_strides2, a_strides2,
-                   COMMON, ROWS, COLUMNS)
-# fmt: on
+        _copy_tile(block - tiles, tensors2, rows2, columns2, row_sizes2, strides2, ROWS, COLUMNS)
 
 
-def apply(
-    function: triton.JITFunction,
-    out: torch.Tensor,
-    a: torch.Tensor | None = None,
-    b: torch.Tensor | None = None,
-    *,
-    scalar: Number = 0,
-    alpha: Number = 1,
-    dtype: torch.dtype,
-) -> None:
-    """Computes out = function(a, b, alpha) in `dtype`, on one shape. None stands for `scalar`."""
-    if out.numel() == 0:
-        return
-    tensors = [out if x is None else x for x in (out, a, b)]
-    inner, *outer = merged_axes(tensors, innermost_first(out, range(out.ndim)))
-    tile_columns = min(triton.next_power_of_2(inner.size), _TILE) if outer else _TILE
-    if (across := _fastest_input_axis(inner, outer)) is not None:
+class Walk(NamedTuple):
+    """How a step's elements are dealt out to tiles. The first five fields are the kernel's."""
+
+    tensors: tuple[View | None, ...]
+    rows: Int
+    columns: Int
+    row_sizes: tuple[Int, ...]
+    strides: tuple[Int | None, ...]
+    tile_columns: Int
+
+    @property
+    def tile(self) -> dict[str, Int]:
+        return {"ROWS": _TILE // self.tile_columns, "COLUMNS": self.tile_columns}
+
+    def count_tiles(self, tile: dict[str, Int]) -> Int:
+        return cdiv(self.rows, tile["ROWS"]) * cdiv(self.columns, tile["COLUMNS"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCall(TritonCall):
+    """A launch of `elementwise_step`, with what it takes to merge it into another."""
+
+    step: Step
+    walk: Walk
+
+
+def call_for(step: Step) -> StepCall:
+    """Returns the launch of a step, whose shape must not be empty."""
+    program = Program(step)
+    walk = _walk(program.walked, len(step.stores))
+    args = (*walk[:5], tuple(program.gather_strides) or None, program.words)
+    kwargs = {"PROGRAM": program.text, "STORED": program.stored, **walk.tile, **OPTIONS}
+    if program.has_checks:
+        kwargs["debug"] = True  # Triton leaves assertions out otherwise.
+    grid = (walk.count_tiles(walk.tile),)
+    return StepCall(elementwise_step, grid, args, kwargs, step=step, walk=walk)
+
+
+def _walk(walked: Sequence[Walked], stored: int) -> Walk:
+    inner, *outer = merged_axes(walked, innermost_first(walked[0], range(len(walked[0].shape))))
+    tile_columns = smaller(power_of_2_from(inner.size), _TILE) if outer else _TILE
+    if (across := _fastest_other_axis(walked, inner, outer)) is not None:
         outer.insert(0, outer.pop(across))
-        tile_columns = min(tile_columns, _TRANSPOSED_COLUMNS)
-    tile_rows = _TILE // tile_columns
-    outer = outer or [Axis(1, (0, 0, 0))]
-    rows = math.prod(axis.size for axis in outer)
+        tile_columns = smaller(tile_columns, _TRANSPOSED_COLUMNS)
+    outer = outer or [Axis(1, (0,) * len(walked))]
 
-    common = TRITON_TYPES[dtype]
-    widened = {tl.float16: tl.float32, tl.bfloat16: tl.float32, tl.int1: tl.int32}
-    scalar, alpha = (_as_parameter(number, dtype) for number in (scalar, alpha))
-    is_real = isinstance(scalar, float)
-    elementwise_step[(triton.cdiv(rows, tile_rows) * triton.cdiv(inner.size, tile_columns),)](
-        out,
-        a,
-        b,
-        scalar if is_real else 0.0,
-        0 if is_real else scalar,
-        rows,
-        inner.size,
-        tuple(axis.size for axis in outer),
-        *zip(inner.strides, *(axis.strides for axis in outer), strict=True),
-        real_alpha=alpha if dtype.is_floating_point else 0.0,
-        integer_alpha=0 if dtype.is_floating_point else alpha,
-        FUNCTION=function,
-        IS_REAL=is_real,
-        COMMON=common,
-        COMPUTE=common if function is first else widened.get(common, common),
-        ROWS=tile_rows,
-        COLUMNS=tile_columns,
-        **OPTIONS,
-    )
+    strides: list[Int | None] = []
+    for at in range(len(walked)):
+        for axes in ([inner], outer):
+            own = [axis.strides[at] for axis in axes]
+            is_broadcast = at >= stored and all(always_equal(stride, 0) for stride in own)
+            strides += [None] * len(own) if is_broadcast else own
+    tensors = tuple(each if isinstance(each, View) else None for each in walked)
+    sizes = tuple(axis.size for axis in outer)
+    return Walk(tensors, math.prod(sizes), inner.size, sizes, tuple(strides), tile_columns)
 
 
-def _as_parameter(number: Number, dtype: torch.dtype) -> Number:
-    """Converts an integer from 2^63 to 2^64, which torch takes but the kernel's int64 cannot."""
-    if isinstance(number, float) or not 2**63 <= number < 2**64:
-        return number
-    return float(number) if dtype.is_floating_point else number - 2**64
-
-
-def _fastest_input_axis(inner: Axis, outer: list[Axis]) -> int | None:
-    """Finds an outer axis along which an input is contiguous, if its inner axis is strided."""
-    for tensor in (1, 2):
-        if abs(peek(inner.strides[tensor])) > 1:
+def _fastest_other_axis(walked: Sequence[Walked], inner: Axis, outer: list[Axis]) -> int | None:
+    """Finds an outer axis along which a tensor is contiguous, if its inner axis is strided."""
+    for at in range(1, len(walked)):
+        if abs(peek(inner.strides[at])) > 1:
             for index, axis in enumerate(outer):
-                if peek(axis.strides[tensor]) == 1:
+                if peek(axis.strides[at]) == 1:
                     return index
     return None

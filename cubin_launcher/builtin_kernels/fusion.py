@@ -1,43 +1,67 @@
 """Fewer and cheaper launches for the built-in steps, whose launch outweighs their work when small.
 
-A step that is merged into the next one stays, empty, so that the steps keep their numbers.
+A step that is merged into a later one stays, empty, so that the steps keep their numbers.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..compat import torch_api
 from ..lowering.sites import Candidate, Site
 from ..lowering.triton_call import TritonCall
-from ..plan.views import Storage
-from ..symbolic.numbers import always_equal, cdiv, peek
-from .elementwise import OPTIONS, TRITON_TYPES, elementwise_step, first, two_copies
-from .reduction import sum_step
-
-Arguments = dict[str, Any]
-
-_WALK = ("out", "a", "rows", "columns", "row_sizes", "out_strides", "a_strides")
-_NUMBERS = ("real", "integer", "real_alpha", "integer_alpha")
-_ARITHMETIC = (*_NUMBERS, "FUNCTION", "IS_REAL", "COMMON", "COMPUTE")
+from ..plan.views import Storage, View
+from ..symbolic.numbers import always_equal, peek
+from . import chains
+from .arithmetic import OPTIONS
+from .elementwise import StepCall, Walk, call_for, two_copies
+from .programs import Program
+from .reduction import reduction_step
+from .terms import TRITON_TYPES, Gathered, Operand, Position, Step, Term
 
 
-def fused(sites: Sequence[Site], results: Collection[Storage], *, pairs: bool) -> list[Site]:
-    """Fuses built-in steps. With `pairs` two copies can share a launch, which needs more CUBINs."""
-    uses = Counter([*results, *(storage for site in sites for storage in site.storages())])
-    made = list(sites)
+def fused(
+    sites: Sequence[Site], results: Collection[Storage], optional: Collection[int], *, pairs: bool
+) -> list[Site]:
+    """Fuses built-in steps. `optional` are the steps that a caller may skip. With `pairs` two
+    copies can share a launch, which needs more CUBINs."""
+    made = _chained(sites, results, optional)
+    uses = Counter([*results, *(storage for site in made for storage in site.storages())])
+    previous: int | None = None
+    for index, site in enumerate(made):
+        before = None if previous is None else _only_call(made[previous])
+        if isinstance(call := _only_call(site), StepCall):
+            if _clears_one_run(call):
+                (target,) = call.step.stores
+                made[index] = _site(replace(call, clears=(target, _bytes_in_run(call))))
+            elif both := before and (
+                _finished(before, call, uses) or (pairs and _paired(before, call))
+            ):
+                made[previous], made[index] = _site(), _site(both)  # type: ignore[index]
+        previous = index if site.candidates[0].calls else previous
+    return made
+
+
+def _chained(
+    sites: Sequence[Site], results: Collection[Storage], optional: Collection[int]
+) -> list[Site]:
+    last_use = {storage: index for index, site in enumerate(sites) for storage in site.storages()}
+
+    def is_needed(after: int, storage: Storage) -> bool:
+        return storage.argument is not None or storage in results or last_use[storage] > after
+
+    made, open_steps = list(sites), list[tuple[int, Step]]()  # Those since any other launch.
     for index, site in enumerate(sites):
-        if (call := _only_call(site)) is None or call.kernel is not elementwise_step:
+        if index in optional or not isinstance(call := _only_call(site), StepCall):
+            open_steps.clear()
             continue
-        step, before = call.bound(), _only_call(made[index - 1]) if index else None
-        if _clears_one_run(step):
-            cleared = step["out"], step["columns"] * step["out"].dtype.itemsize
-            made[index] = _site(replace(call, clears=cleared))
-        elif before and before.kernel is sum_step and _finishes(step, before.bound(), uses):
-            made[index - 1 : index + 1] = _site(), _site(_finished(before, step))
-        elif pairs and before and before.kernel is call.kernel and _can_pair(before.bound(), step):
-            made[index - 1 : index + 1] = _site(), _site(_paired(before.bound(), step))
+        step, is_needed_later = call.step, functools.partial(is_needed, index)
+        while open_steps and (both := chains.merged(open_steps[-1][1], step, is_needed_later)):
+            made[open_steps.pop()[0]], step = _site(), both
+        if step is not call.step:
+            made[index] = _site(call_for(step))
+        open_steps.append((index, step))
     return made
 
 
@@ -50,61 +74,76 @@ def _only_call(site: Site) -> TritonCall | None:
     return calls[0] if len(calls) == 1 and isinstance(calls[0], TritonCall) else None
 
 
-def _is_one_run(step: Arguments, strides: str) -> bool:
-    is_dense = always_equal(step[strides][0], 1) or always_equal(step["columns"], 1)
-    return is_dense and always_equal(step["rows"], 1)
+def _is_one_run(walk: Walk) -> bool:
+    """Whether each tensor's elements lie side by side, in the order of the walk."""
+    is_dense = all(stride is not None and always_equal(stride, 1) for stride in walk.strides[::2])
+    return always_equal(walk.rows, 1) and (is_dense or always_equal(walk.columns, 1))
 
 
-def _clears_one_run(step: Arguments) -> bool:
-    is_fill = step["FUNCTION"] is first and step["a"] is None
-    is_zero = always_equal(step["integer"], 0) and always_equal(step["real"], 0.0)
-    return is_fill and is_zero and _is_one_run(step, "out_strides")
+def _moved_value(step: Step) -> Operand | None:
+    """Returns what a step stores, if it does no more than convert that once."""
+    value, *others = step.stores.values()
+    is_conversion = isinstance(value, Term) and value.operation == "convert"
+    return None if others else value.operands[0] if is_conversion else value  # type: ignore[union-attr]
 
 
-def _finishes(step: Arguments, total: Arguments, uses: Counter[Storage]) -> bool:
-    """Whether the step casts a sum or combines it with a number, and nothing needs the bare sum."""
-    source, target, sums = step["a"], step["out"], total["out"]
-    if source is None or step["b"] is not None or total["FUNCTION"] is not None:
-        return False
-    if target.storage is sums.storage:
-        is_free = target.dtype == sums.dtype and always_equal(target.byte_offset, 0)
-    else:  # The target must not be what other blocks are still adding up.
-        is_apart = target.storage.argument is None and target.storage is not total["x"].storage
-        is_free = is_apart and uses[sums.storage] == 2
-    return (
+def _clears_one_run(call: StepCall) -> bool:
+    value = _moved_value(call.step)
+    is_zero = isinstance(value, (int, float)) and (
+        always_equal(value, 0) or always_equal(value, 0.0)
+    )
+    return is_zero and _is_one_run(call.walk)
+
+
+def _bytes_in_run(call: StepCall) -> int:
+    return call.walk.columns * next(iter(call.step.stores)).dtype.itemsize
+
+
+def _finished(before: TritonCall, call: StepCall, uses: Counter[Storage]) -> TritonCall | None:
+    """Merges a step into a reduction whose results are all that it reads, if nothing else does."""
+    if before.kernel is not reduction_step or len(call.step.stores) > 1:
+        return None
+    (target,), given, parts = call.step.stores, before.bound(), call.step.parts()
+    reduced, sources = given["out"], [part for part in parts if isinstance(part, View)]
+    if target.storage is reduced.storage:
+        is_free = target.dtype == reduced.dtype and always_equal(target.byte_offset, 0)
+    else:  # The target must not be what other blocks are still reading.
+        is_apart = target.storage.argument is None and target.storage is not given["x"].storage
+        is_free = is_apart and uses[reduced.storage] == 2
+    if not (
         is_free
-        and (source.storage, source.dtype) == (sums.storage, sums.dtype)
-        and always_equal(source.byte_offset, 0)
-        and always_equal(step["columns"], total["kept"])
-        and _is_one_run(step, "a_strides")
-        and _is_one_run(step, "out_strides")
+        and sources
+        and given["PROGRAM"] is None
+        and not any(isinstance(part, (Gathered, Position)) for part in parts)
+        and all((x.storage, x.dtype) == (reduced.storage, reduced.dtype) for x in sources)
+        and all(always_equal(x.byte_offset, 0) for x in sources)
+        and always_equal(call.walk.columns, given["kept"])
+        and _is_one_run(call.walk)
+    ):
+        return None
+    program = Program(call.step, sources)
+    given |= {"out": target, "words": program.words, "PROGRAM": program.text}
+    given |= {"READ_AS": TRITON_TYPES[torch_api.DTYPES[reduced.dtype]]}
+    return replace(before, args=(), kwargs=before.kwargs | given)
+
+
+def _paired(before: TritonCall, call: StepCall) -> TritonCall | None:
+    """Gives one launch to two copies, of which neither writes or frees the other's source."""
+    if not isinstance(before, StepCall):
+        return None
+    one, other = before.walk, call.walk
+    sources = [x for x in map(_moved_value, (before.step, call.step)) if isinstance(x, View)]
+    target, other_target = next(iter(before.step.stores)), next(iter(call.step.stores))
+    if target.storage is other_target.storage:
+        are_apart = before.step.is_part and call.step.is_part
+    else:
+        are_apart = all(source.storage.argument is not None for source in sources)
+        are_apart &= target.storage.argument is None and other_target.storage.argument is None
+    is_alike = target.dtype == other_target.dtype and peek(one.tile_columns) == peek(
+        other.tile_columns
     )
-
-
-def _finished(call: TritonCall, step: Arguments) -> TritonCall:
-    total, taken = call.bound(), {name: step[name] for name in ("out", *_ARITHMETIC)}
-    stored = TRITON_TYPES[torch_api.DTYPES[total["out"].dtype]]
-    return replace(call, args=(), kwargs=call.kwargs | total | taken | {"STORED": stored})
-
-
-def _copies_an_argument(step: Arguments) -> bool:
-    """Whether it copies an argument to a buffer. No such copy writes or frees another's source."""
-    reads_argument = step["a"] is not None and step["a"].storage.argument is not None
-    return step["FUNCTION"] is first and reads_argument and step["out"].storage.argument is None
-
-
-def _can_pair(one: Arguments, other: Arguments) -> bool:
-    if not (_copies_an_argument(one) and _copies_an_argument(other)):
-        return False
-    is_apart = one["out"].storage is not other["out"].storage
-    return is_apart and all(peek(one[name]) == peek(other[name]) for name in ("COMMON", "ROWS"))
-
-
-def _paired(one: Arguments, other: Arguments) -> TritonCall:
-    tile = {name: one[name] for name in ("COMMON", "ROWS", "COLUMNS")}
-    tiles, more = (
-        cdiv(step["rows"], tile["ROWS"]) * cdiv(step["columns"], tile["COLUMNS"])
-        for step in (one, other)
-    )
-    walks = (step[name] for step in (one, other) for name in _WALK)
-    return TritonCall(two_copies, (tiles + more,), (tiles, *walks), tile | OPTIONS)
+    if not (len(sources) == 2 and are_apart and is_alike):
+        return None
+    tiles, more = one.count_tiles(one.tile), other.count_tiles(one.tile)
+    args = (tiles, *one[:5], *other[:5])
+    return TritonCall(two_copies, (tiles + more,), args, {**one.tile, **OPTIONS})

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import torch
 import triton
 import triton.language as tl
 
-from ..symbolic.numbers import Int, always_equal, larger, peek
+from ..symbolic.numbers import Int, always_equal, apply, larger, peek
+
+
+class Layout(Protocol):
+    @property
+    def shape(self) -> Sequence[Int]: ...
+
+    @property
+    def strides(self) -> Sequence[Int]: ...
+
+
+class Strided(NamedTuple):
+    shape: Sequence[Int]
+    strides: Sequence[Int]
 
 
 class Axis(NamedTuple):
@@ -17,18 +29,21 @@ class Axis(NamedTuple):
     strides: tuple[Int, ...]  # One for each tensor.
 
 
-def innermost_first(tensor: torch.Tensor, dims: Iterable[int]) -> list[int]:
+def power_of_2_from(size: Int) -> Int:
+    return apply("next_power_of_2", size)
+
+
+def innermost_first(tensor: Layout, dims: Iterable[int]) -> list[int]:
     """Sorts `dims` by this call's strides. Any order is right, so this records no guard."""
-    strides = {dim: tensor.stride(dim) for dim in dims}
-    return sorted(strides, key=lambda dim: (abs(peek(strides[dim])), -dim))
+    return sorted(dims, key=lambda dim: (abs(peek(tensor.strides[dim])), -dim))
 
 
-def merged_axes(tensors: Sequence[torch.Tensor], dims: Sequence[int]) -> list[Axis]:
+def merged_axes(tensors: Sequence[Layout], dims: Sequence[int]) -> list[Axis]:
     """Merges `dims`, innermost first, into the fewest axes (at least one) that suit every call."""
     axes: list[Axis] = []
     padded = 1  # The last axis's size as in torch's strides, where 0 counts as 1.
     for dim in dims:
-        size, strides = tensors[0].shape[dim], tuple(tensor.stride(dim) for tensor in tensors)
+        size, strides = tensors[0].shape[dim], tuple(tensor.strides[dim] for tensor in tensors)
         if always_equal(size, 1):
             continue
         if axes and all(

@@ -18,7 +18,6 @@ from ..kernels.cubin import Cubin
 from ..outside.state import Forwarding
 from ..pickling import Reduced, public
 from ..shim.ffi_functions import as_ffi
-from ..tracing.hooks.kernel_hooks import is_interpreted
 from .jit_plans import JitPlans
 from .lessons import Counts
 from .module import JitModule, jit_module
@@ -279,7 +278,7 @@ def function_of(wrapper: Any, graphs: bool = False, strict: bool = False) -> Fun
 
 def check_wrapper(function: str, wrapper: object) -> None:
     kernel = triton_api.innermost(wrapper)
-    if isinstance(kernel, triton_api.JITFunction) or is_interpreted(kernel):
+    if isinstance(kernel, triton_api.JITFunction) or triton_api.is_interpreted(kernel):
         raise TypeError(
             f"{function}(): expected a host function, got a Triton kernel; use cl.triton_kernel, "
             "or launch it from a wrapper"

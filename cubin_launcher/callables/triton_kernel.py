@@ -14,7 +14,6 @@ from ..errors import Error
 from ..kernels.cubin import Cubin
 from ..lowering.triton_call import TritonCall, bind_arguments
 from ..pickling import public
-from ..tracing.hooks.kernel_hooks import is_interpreted
 from ..tracing.trace import active_trace
 from .direct_launch import Launchable, Launcher, make_entry
 from .direct_tuning import with_own_tuning
@@ -114,7 +113,7 @@ class _InterpretedLaunch:
 @public
 def triton_kernel(kernel: KernelInterface) -> TritonKernel:
     """Wraps a @triton.jit or @gluon.jit kernel, with or without autotune and heuristics."""
-    if is_interpreted(triton_api.innermost(kernel)):
+    if triton_api.is_interpreted(triton_api.innermost(kernel)):
         return _InterpretedKernel(kernel)
     if not isinstance(triton_api.innermost(kernel), triton_api.JITFunction):
         raise TypeError(

@@ -64,6 +64,16 @@ def is_device_query(function: object) -> bool:
     return getattr(function, "__name__", "") == "get_device_properties"
 
 
+def interpreted_type() -> type | None:
+    """Returns the class of kernels made under TRITON_INTERPRET, or None if there can be none."""
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+
+
+def is_interpreted(kernel: object) -> bool:
+    kind = interpreted_type()
+    return kind is not None and isinstance(kernel, kind)
+
+
 def is_descriptor(value: object) -> bool:
     """Whether `value` is Triton's TensorDescriptor or Gluon's, which share no base class."""
     return _DESCRIPTOR_FIELDS.issubset(getattr(type(value), "__dataclass_fields__", ()))

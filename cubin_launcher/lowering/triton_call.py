@@ -6,9 +6,9 @@ becomes the variant's conditions, so that every call runs the code that Triton's
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton.language as tl
@@ -23,13 +23,24 @@ from ..plan.views import View
 from ..shim.devices import Device
 from ..symbolic.expr import BUFFER_ALIGNMENT, Expr, const
 from ..symbolic.numbers import Int, always_equal, apply, peek, pin, to_float
+from ..symbolic.scope import refuse
 from .checks import check_range, clearing_of, pointer_to, read_dimensions, type_name
 from .sites import Loose
 from .triton_containers import kernel_arguments
 
 _MAX_TENSOR_MEMORY_COLUMNS = 512
 _FLOAT16_OVERFLOW = 65520.0
+_PLAIN_WORD = 2**40 + 3  # It needs 64 bits, and is no multiple of 16.
 _NARROWING = {"fp16": "float16_bits", "bf16": "float32_bits", "fp32": "float32_bits"}
+
+
+class Words(tuple[int | float, ...]):
+    """Numbers that a kernel gets as 64-bit integers, a float as its bits, and that never change its
+    code. Triton has no annotation that says so of a tuple's items."""
+
+    @classmethod
+    def _make(cls, items: Iterable[int | float]) -> "Words":
+        return cls(items)
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,8 @@ def _specializing_example(
 ) -> Any:
     """Returns the value to show Triton's binder, and records as conditions what it specialises on.
     A loose value is replaced by one that gives the binder nothing to specialise on."""
+    if isinstance(value, Words):
+        return (_PLAIN_WORD,) * len(value)
     if isinstance(value, tuple):  # Triton ignores do_not_specialize inside a tuple.
         items = [_specializing_example(item, loose) for item in value]
         return getattr(value, "_make", tuple)(items)
@@ -98,6 +111,14 @@ def bind_arguments(
     return dict(bound.arguments)
 
 
+def refuse_interpreted(kernel: Any, /, *args: object, **kwargs: object) -> NoReturn:
+    raise refuse(
+        f"the kernel {kernel.fn.__name__} was defined under TRITON_INTERPRET, so it cannot be "
+        "compiled, and only a plain call of a cl.jit function or a cl.triton_kernel can run it",
+        "unset TRITON_INTERPRET before the imports",
+    )
+
+
 @dataclass(frozen=True)
 class TritonCall:
     kernel: JITFunction
@@ -105,6 +126,10 @@ class TritonCall:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     clears: tuple[View, Int] | None = None  # The start and byte count, if it only zeroes memory.
+
+    def __post_init__(self) -> None:
+        if triton_api.is_interpreted(self.kernel):
+            refuse_interpreted(self.kernel)
 
     @property
     def name(self) -> str:
@@ -248,7 +273,10 @@ class _Packer:
         return all(self._written[len(self.parameters) :][:1])
 
     def add(self, subject: str, value: Any, kind: str | tuple[Any, ...]) -> None:
-        if isinstance(kind, tuple):
+        if isinstance(value, Words):
+            for word in value:
+                self._append(value_expr(word), 8)
+        elif isinstance(kind, tuple):
             for item, item_kind in zip(value, kind, strict=True):
                 self.add(subject, item, item_kind)
         elif kind.startswith("tensordesc"):

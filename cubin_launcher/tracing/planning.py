@@ -35,7 +35,8 @@ def make_recording(trace: Trace, binding: Binding, results: Results) -> Recordin
     # Steps are not fused in pairs for a library, which has a budget of CUBINs, nor where a
     # caller may skip the steps that copy a result to make it dense.
     pairs = request.declared is None and not trace.copies
-    sites = fusion.fused(trace.sites, results.buffers, pairs=pairs)
+    optional = {step for copy in trace.copies.values() for step in copy.steps}
+    sites = fusion.fused(trace.sites, results.buffers, optional, pairs=pairs)
     placed = memory.place([site.storages() for site in sites], results.buffers, trace.eager_peak)
     plan = binding.plan(len(sites))
     plan.memory, plan.version_bumps = placed, tuple(trace.version_bumps)

@@ -142,12 +142,9 @@ def _leave_to_torch(name: str) -> None:
         setattr(TracedTensor, name, or_real(name, _refusing(name.strip("_")), function))
 
 
-# Left to torch, `x != n` would fail on the symbolic n, and Python would then answer True.
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _leave_to_torch(f"__{_name}__")
-for _name in ("pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"):
-    for _form in ("", "r", "i"):
-        _leave_to_torch(f"__{_form}{_name}__")
+# Torch's own method would fail on a symbolic number before it asked the mode.
+for _form in ("", "r", "i"):
+    _leave_to_torch(f"__{_form}pow__")
 # These never ask a TorchFunctionMode.
 for _name in ("set_", "as_subclass", "new", "new_tensor"):
     _leave_to_torch(_name)
@@ -265,30 +262,23 @@ def refuse_operation(function: object) -> TraceError:
 
 # Maps a name to the rule that replaces the tensor method and the torch function of that name.
 OPERATIONS: dict[str, Callable[..., object]] = {}
+# The rules of the few methods that take their arguments in another order than the function does.
+METHODS: dict[str, Callable[..., object]] = {}
 
 
-def operation(*names: str) -> Callable[[_F], _F]:
-    """Registers a rule under these names. A call that does not fit its signature is refused."""
+def operation(
+    *names: str,
+    like: Callable[..., object] | None = None,
+    method: Callable[..., object] | None = None,
+) -> Callable[[_F], _F]:
+    """Registers a rule under these names. A call that does not fit its signature, or else that of
+    `like`, is refused."""
 
     def register(function: _F) -> _F:
-        signature = inspect.signature(function)
-
-        @functools.wraps(function)
-        def checked(*args: object, **kwargs: object) -> object:
-            if (trace := active_trace()) is None:
-                raise _escaped()
-            args, kwargs = opened(trace.outside, (args, kwargs))
-            if "input" in kwargs:
-                args = (kwargs.pop("input"), *args)
-            try:
-                signature.bind(*args, **kwargs)
-            except TypeError as error:
-                what = f"torch's {names[0]} is not traced with these arguments ({error})"
-                raise refuse(what, LAUNCH_DIRECTLY) from None
-            return function(*args, **kwargs)
-
         for name in names:
-            OPERATIONS[name] = checked
+            OPERATIONS[name] = checked = _with_checks(name, function, like or function)
+            if method is not None:
+                METHODS[name] = checked = _with_checks(name, method, method)
             if inspect.isdatadescriptor(inspect.getattr_static(Tensor, name, None)):
                 setattr(TracedTensor, name, property(or_real(name, checked, getter_of(name))))
             elif hasattr(Tensor, name):
@@ -296,6 +286,30 @@ def operation(*names: str) -> Callable[[_F], _F]:
         return function
 
     return register
+
+
+def _with_checks(
+    name: str, rule: Callable[..., object], like: Callable[..., object]
+) -> Callable[..., object]:
+    signature = inspect.signature(like)
+
+    @functools.wraps(rule)
+    def checked(*args: object, **kwargs: object) -> object:
+        if (trace := active_trace()) is None:
+            raise _escaped()
+        args, kwargs = opened(trace.outside, (args, kwargs))
+        if "input" in kwargs and "input" not in signature.parameters:
+            args = (kwargs.pop("input"), *args)
+        if "out" in kwargs and kwargs["out"] is None:
+            del kwargs["out"]
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            what = f"torch's {name} is not traced with these arguments ({error})"
+            raise refuse(what, LAUNCH_DIRECTLY) from None
+        return rule(*args, **kwargs)
+
+    return checked
 
 
 # With symbolic sizes in a row, as in randn(m, n), torch's parser would fail before any refusal.

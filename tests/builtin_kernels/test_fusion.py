@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from fake_driver.tensors import empty
+from fake_driver.tensors import empty, plain_tensors_on_gpu
 from sample_kernels import scaled
 
 import cubin_launcher as cl
@@ -54,12 +54,15 @@ def test_other_fills_are_kernels(driver, wrapper):
         lambda x: x.sum(0).to(torch.float16),
         lambda x: x.mean(1, keepdim=True) + 1e-6,
         lambda x: x.sum(1).mul_(3),
+        lambda x: (2 - x.sum(0)).sqrt() > 1,
     ],
-    ids=["quotient", "cast", "mean", "in place"],
+    ids=["quotient", "cast", "mean", "in place", "chain"],
 )
 def test_sum_and_the_step_that_finishes_it_are_one_launch(driver, wrapper):
     result = cl.jit(wrapper)(empty(8, 4))
-    assert [(s.symbol, s.integers[0]) for s in driver.launches] == [("sum_step", result.data_ptr())]
+    assert [(s.symbol, s.integers[0]) for s in driver.launches] == [
+        ("reduction_step", result.data_ptr())
+    ]
 
 
 @pytest.mark.parametrize(
@@ -70,14 +73,13 @@ def test_sum_and_the_step_that_finishes_it_are_one_launch(driver, wrapper):
         lambda x: x.sum(0)[:2] / 2,
         lambda x: x.sum(0).view(torch.int32) * 2,
         lambda x: x.sum(0) + x[0],
-        lambda x: 2 - x.sum(0),
         lambda x: x[0].copy_(x.sum(0)),
         lambda x: x.sum().expand(4).contiguous(),
         lambda x: x.view(2, 4, 4).sum(0).t().contiguous(),
     ],
 )
 def test_sum_stays_apart_where_merging_would_change_the_result(driver, wrapper):
-    assert symbols(driver, wrapper, empty(8, 4)) == ["sum", "elementwise"]
+    assert symbols(driver, wrapper, empty(8, 4)) == ["reduction", "elementwise"]
 
 
 def test_sum_that_a_later_kernel_reads_is_kept(driver):
@@ -85,7 +87,53 @@ def test_sum_that_a_later_kernel_reads_is_kept(driver):
         total = x.sum(0)
         return total / 2, scaled(total)
 
-    assert symbols(driver, wrapper, empty(8, 4)) == ["sum", "elementwise", "scale"]
+    assert symbols(driver, wrapper, empty(8, 4)) == ["reduction", "elementwise", "scale"]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        lambda x, n: ((x * 2 + 1).abs().sqrt() / x).half(),
+        lambda x, n: torch.where((x > 0) & (x < 1), x, -x).clamp(-2, 2),
+        lambda x, n: (torch.arange(8, device=x.device) // 2 % 3 << 1)[:, None] + x,
+        lambda x, n: x[n + 1] * 2,
+        lambda x, n: (first := x + 1, first * 2),
+        lambda x, n: (x + 1).t() * 2,
+        lambda x, n: x.add_(1).mul_(2),
+        lambda x, n: torch.nn.functional.pad(x, (1, 2)) - 1,
+    ],
+    ids=["arithmetic", "logic", "arange", "index", "two results", "transposed", "in place", "pad"],
+)
+def test_chain_of_elementwise_steps_is_one_launch(driver, wrapper):
+    assert symbols(driver, wrapper, empty(8, 4), empty(3, dtype=torch.int64)) == ["elementwise"]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        lambda x, y, n: (x + 1)[1:] * 2,
+        lambda x, y, n: (x + 1)[n],
+        lambda x, y, n: (first := x[0] + 1, first * y),
+        lambda x, y, n: x.add_(1) + y,
+        lambda x, y, n: x.copy_((x * 2).t()),
+    ],
+    ids=["slice", "gathered from", "broadcast and kept", "may overlap", "other elements"],
+)
+def test_chain_is_cut_where_an_element_needs_another(driver, wrapper):
+    launched = symbols(driver, wrapper, empty(4, 4), empty(4, 4), empty(3, dtype=torch.int64))
+    assert launched == ["elementwise"] * 2
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "rsqrt", "sigmoid"])
+def test_step_that_may_round_otherwise_is_only_for_strict_callers(driver, name):
+    def wrapper(x):
+        return getattr(x, name)()
+
+    with plain_tensors_on_gpu():
+        x = torch.rand(4)
+        assert cl.jit(wrapper)(x).equal(wrapper(x)) and not driver.launches
+        cl.jit(wrapper, strict=True)(x)
+    assert [launch.symbol for launch in driver.launches] == ["elementwise_step"]
 
 
 def test_copies_of_arguments_share_a_launch_in_twos(driver):
@@ -98,7 +146,7 @@ def test_copies_of_arguments_share_a_launch_in_twos(driver):
 @pytest.mark.parametrize(
     "wrapper",
     [
-        lambda x, y: (first := x.clone(), first.clone()),
+        lambda x, y: (first := x.clone(), first[1:].clone()),
         lambda x, y: (x.clone(), x.copy_(y)),
         lambda x, y: torch.empty_like(x).copy_(x).copy_(y),
         lambda x, y: (x.clone(), y.half()),

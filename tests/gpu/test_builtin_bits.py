@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cubin_launcher as cl
-from cubin_launcher.builtin_kernels.elementwise import TRITON_TYPES
+from cubin_launcher.builtin_kernels.terms import TRITON_TYPES
 
 DTYPES = list(TRITON_TYPES)
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -74,6 +74,25 @@ OF_A_NUMBER = {
     "sum, then n": lambda x, n: x[:, None].sum(1).add(n, alpha=3),
 }
 
+# Torch has few of these for the wide unsigned dtypes. What division by 0 gives is unspecified.
+COMMON_DTYPES = [d for d in DTYPES if d not in (torch.uint16, torch.uint32, torch.uint64)]
+LOGIC = {
+    "comparisons": lambda x, y: torch.stack([x == y, x != y, x < y, x >= y]),
+    "other comparisons": lambda x, y: torch.stack([x <= y, x > y]),
+    "//": lambda x, y: x // y,
+    "%": lambda x, y: x % y,
+    "& | ^": lambda x, y: torch.stack([x & y, x | y, x ^ y]),
+    "shifts": lambda x, y: torch.stack([x << y, x >> y]),
+    "where": lambda x, y: torch.where(x > 1, x, y),
+    "clamp": lambda x, y: x.clamp(y),
+    "clamp_ from above": lambda x, y: x.clamp_(max=y),
+}
+LOGIC_OF_TWO_TENSORS = {
+    "logical": lambda x, y: torch.stack([x.logical_and(y), x.logical_or(y), x.logical_xor(y)]),
+    "extremes": lambda x, y: torch.stack([x.maximum(y), x.minimum(y)]),
+}
+OF_ONE_TENSOR = [torch.abs, torch.sqrt, torch.logical_not, torch.bitwise_not]
+
 
 @functools.cache
 def edge_values(dtype):
@@ -106,7 +125,7 @@ def difference(jitted, plain, *args):
     if not wrong.any():
         return None
     at = tuple(wrong.nonzero()[0].tolist())
-    inputs = [x[at].item() if torch.is_tensor(x) else x for x in args]
+    inputs = [x[at[-x.ndim :]].item() if torch.is_tensor(x) else x for x in args]
     return f"{inputs}: expected {expected[at].item()}, got {got[at].item()}"
 
 
@@ -126,3 +145,42 @@ def test_a_tensor_and_a_number_give_torchs_bits(dtype):
         found = ((n, difference(jitted, plain, edge_values(dtype), n)) for n in NUMBERS)
         wrong += [f"{name}, n = {n}: {text}" for n, text in found if text]
     assert not wrong, "\n".join(wrong)
+
+
+def without_undefined_quotients(y):
+    return y if y.is_floating_point() else torch.where((y == 0) | (y == -1), 5, y).to(y.dtype)
+
+
+PAIRS = [(d, d) for d in COMMON_DTYPES] + list(itertools.pairwise(COMMON_DTYPES))
+
+
+@pytest.mark.parametrize(("a", "b"), PAIRS, ids=str)
+def test_logic_of_two_tensors_gives_torchs_bits(a, b):
+    x, y = torch.broadcast_tensors(edge_values(a)[:, None], edge_values(b))
+    found = {
+        name: difference(cl.jit(f), f, x, without_undefined_quotients(y) if name in "//%" else y)
+        for name, f in (LOGIC | LOGIC_OF_TWO_TENSORS).items()
+    }
+    found |= {f.__name__: difference(cl.jit(lambda x, f=f: f(x)), f, x) for f in OF_ONE_TENSOR}
+    assert not (wrong := {name: text for name, text in found.items() if text}), wrong
+
+
+@pytest.mark.parametrize("dtype", COMMON_DTYPES, ids=str)
+@pytest.mark.filterwarnings("ignore:.*keeps being traced")
+def test_logic_with_a_number_gives_torchs_bits(dtype):
+    wrong = []
+    for name, plain in LOGIC.items():
+        jitted = cl.jit(plain)
+        numbers = [n for n in NUMBERS if name not in "//%" or n not in (0, -1)]
+        found = ((n, difference(jitted, plain, edge_values(dtype), n)) for n in numbers)
+        wrong += [f"{name}, n = {n}: {text}" for n, text in found if text]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["exp", "log", "rsqrt", "sigmoid"])
+def test_function_is_close_to_torchs_on_edge_values(name, dtype):
+    x, limits = edge_values(dtype), torch.finfo(dtype)
+    actual, expected = cl.jit(lambda x: getattr(x, name)(), strict=True)(x), getattr(x, name)()
+    tolerances = {"rtol": 4 * limits.eps, "atol": 2 * limits.eps * limits.tiny}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)

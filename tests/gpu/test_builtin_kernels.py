@@ -1,7 +1,9 @@
 import itertools
+import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from corpus import assert_matches
 
 import cubin_launcher as cl
@@ -144,9 +146,15 @@ def test_clearing_touches_nothing_beside_its_bytes():
         assert x.tolist() == [not start <= i < start + count for i in range(len(x))]
 
 
-@pytest.mark.parametrize("wrapper", [lambda x: x.sum(0), lambda x: 2 / x])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        *(lambda x: x.sum(0), lambda x: 2 / x, lambda x: x.cumsum(0), lambda x: x.exp()),
+        *(lambda x: x.log(), lambda x: x.rsqrt(), lambda x: x.sqrt(), lambda x: x.sigmoid()),
+    ],
+)
 def test_operation_follows_autocast(wrapper):
-    jitted, x = cl.jit(wrapper), sample(torch.bfloat16)
+    jitted, x = cl.jit(wrapper, strict=True), sample(torch.bfloat16)
     assert jitted(x).dtype == torch.bfloat16
     with torch.autocast("cuda"):
         torch.testing.assert_close(jitted(x), wrapper(x))
@@ -156,3 +164,98 @@ def test_operation_follows_autocast(wrapper):
 def test_around_two_to_the_31_elements(count):
     x = torch.ones(count, dtype=torch.int8, device="cuda")
     assert cl.jit(lambda x: (x + 1).sum())(x).item() == 2 * len(x)
+
+
+CHAIN_LINKS = [
+    "{new} = {a} + {b}",
+    "{new} = {a} * 3 - {b}[:1]",
+    "{new} = torch.where({a} > {b}, {a}, 2)",
+    "{new} = -{a}.t()",
+    "{new} = {a}[:, :1] * {b}",
+    "{new} = ({a}[0] + 1)[:, None] - {b}",
+    "{new} = {a}.clone()",
+    "{new} = {a}[order]",
+    "{new} = {a}[:, order - 1] + {b}",
+    "{new} = {a}.gather(1, {b}.abs().long() % len({a}))",
+    "{new} = torch.zeros_like({a})",
+    "{new} = {a}.half().to({a}.dtype)",
+    "{new} = F.pad({a}, (1, -1, -2, 2), value=3)",
+    "{new} = torch.cat([{a}[2:] * 2, {b}[:2]])",
+    "{new} = torch.arange(len({a}), device={a}.device) + {b}",
+    "{new} = {a} + ({b}.long().sum(0) % 7)[:, None]",
+    "{new} = {a}.long().cumsum(1).to({a}.dtype)",
+    "{new} = {a}.t()",
+    "{a}.add_(1)",
+    "{a}.mul_({b} + 1)",
+    "{a}.copy_({b}.t() * 2)",
+    "{a}[1:] = {b}[:-1] + 1",
+    "{a}.clamp_(-9, 9)",
+    "{a}[0].fill_(4)",
+    "{a}.copy_({a}[order])",
+    "{a}.sub_({a}[:1] * 2)",
+    "{a}.t().add_({b} - 1)",
+    "{a}[:, 1] *= 2",
+]
+
+
+def random_chain(draw):
+    names, lines = ["x", "y"], []
+    for number in range(draw.randint(2, 7)):
+        link = draw.choice(CHAIN_LINKS)
+        a, b = (draw.choice([names[-1], *names[-2:], *names]) for _ in "ab")
+        lines.append(link.format(new=f"t{number}", a=a, b=b))
+        names += [f"t{number}"] * link.startswith("{new}")
+    lines.append(f"return {', '.join([names[-1], *draw.sample(names, draw.randint(0, 2))])},")
+    return "\n    ".join(["def wrapper(x, y, order):", *lines])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_merged_steps_give_what_they_give_apart(seed):
+    draw = random.Random(seed)
+    for _ in range(15):
+        namespace = {"torch": torch, "F": F}
+        exec(source := random_chain(draw), namespace)
+        size, dtype = draw.choice([3, 70]), draw.choice([torch.int64, torch.float32])
+        memory = torch.randint(-20, 20, (2 * size, size), device="cuda").to(dtype)
+        order, start = torch.randperm(size, device="cuda"), draw.choice([size, size, 1])
+
+        def outcome(function, own, start=start, size=size, order=order):
+            return *function(own[:size], own[start : start + size], order), own
+
+        expected = outcome(namespace["wrapper"], memory.clone())
+        actual = outcome(cl.jit(namespace["wrapper"], strict=True), memory)
+        assert [x.dtype for x in actual] == [x.dtype for x in expected], source
+        assert all(
+            x.nan_to_num().equal(y.nan_to_num()) for x, y in zip(actual, expected, strict=True)
+        ), source
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (3, 150_001), (20_001, 40), (7, 33, 130)], ids=str)
+@pytest.mark.memcheck
+def test_long_running_sums_and_extremes(shape):
+    def along_each(x):
+        functions = (torch.cumsum, torch.amax, torch.amin)
+        return [function(x, dim) for function in functions for dim in (0, -1)]
+
+    x = sample(torch.int32, shape) * 1000 - 50_000
+    check(along_each, x)
+    assert_matches(cl.jit(along_each, strict=True)(x.double()), along_each(x.double()), exact=True)
+
+
+def test_extremes_of_floats_keep_a_nan():
+    x = sample(torch.bfloat16, (5, 5000))
+    x[1, 4999], x[2] = torch.nan, -torch.inf
+    actual = cl.jit(lambda x: (x.amax(1), x.amin(1), x.max()), strict=True)(x)
+    torch.testing.assert_close(
+        actual, (x.amax(1), x.amin(1), x.max()), equal_nan=True, rtol=0, atol=0
+    )
+
+
+@pytest.mark.memcheck
+def test_dtypes_that_are_only_moved_are_joined_and_indexed():
+    def wrapper(x, index):
+        return x[index], x.index_select(1, index), torch.cat([x, x], 1), F.pad(x, (1, 2))
+
+    x, index = sample(torch.uint8), torch.tensor([3, 0, 6], device="cuda")
+    actual = cl.jit(wrapper, strict=True)(x.view(torch.float8_e4m3fn), index)
+    assert_matches(tuple(each.view(torch.uint8) for each in actual), wrapper(x, index), exact=True)

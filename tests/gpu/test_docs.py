@@ -19,6 +19,7 @@ def test_readme_example(run_python, tmp_path):
         ("jit", "(y == 1).all()"),
         ("real-calls", "y.shape == (5, 2) and (y == 16).all() and norms == [32]"),
         ("training", "x.grad.abs().max() < 1e-6 and '3 of 3 calls were native' in patch.report()"),
+        ("builtin-steps", "where[[0, 17, 39]].tolist() == [112, 33, 87]"),
         ("calls", "(y == 2).all()"),
         ("graphs", "(ops.sigmoid(0 * x[0, :8].float()) == 0.5).all()"),
         ("libraries", "(y == 1).all()"),

@@ -132,6 +132,10 @@ def _training(device):
 
 
 GIVEN = {
+    "builtin-steps": lambda device: {
+        "positions": torch.arange(40, device=device),
+        "block_table": torch.tensor([7, 2, 5], device=device),
+    },
     "training": _training,
     "real-calls": _real_calls,
     "outside-state": _outside_state,

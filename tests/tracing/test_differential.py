@@ -14,7 +14,8 @@ from fake_driver.tensors import gpu
 from triton.backends.compiler import GPUTarget
 
 import cubin_launcher as cl
-from cubin_launcher.builtin_kernels import elementwise, reduction
+from cubin_launcher.tracing.self_test import check_hooks
+from cubin_launcher.tracing.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps being traced")
 
@@ -162,8 +163,8 @@ COMPUTATIONS = [
 @pytest.mark.parametrize("function", COMPUTATIONS)
 def test_computed_results_have_eagers_strides(driver, monkeypatch, function):
     # Only the layouts matter here, and every shape would compile kernels of its own.
-    monkeypatch.setattr(elementwise, "apply", lambda *args, **kwargs: None)
-    monkeypatch.setattr(reduction, "sum_into", lambda *args: None)
+    check_hooks()
+    monkeypatch.setattr(Trace, "add_call", lambda *_: None)
     rng, jitted = random.Random(0), cl.jit(function)
     for _ in range(150):
         x = random_input(rng, 3)

@@ -25,9 +25,9 @@ def cached_workspace():
 REFUSED = {
     r"\.item\(\) reads": lambda x: scaled(x)[0].item(),
     r"bool\(\) reads": lambda x: bool(x[0]),
-    "torch's exp is not": lambda x: torch.exp(x),
-    "torch's ne is not": lambda x: x != len(x),
-    "torch's clamp is not": lambda x: x.clamp(min=len(x) / 2),
+    "torch's tanh is not": lambda x: torch.tanh(x),
+    "torch's pow is not": lambda x: x ** len(x),
+    "torch's lerp is not": lambda x: x.lerp(x, len(x) / 2),
     "torch's randn is not": lambda x: torch.randn(len(x), len(x), device=x.device),
     "indexing with a list": lambda x: x[[0, 1]],
     "'ON_HOST' must be on a CUDA device": lambda x: increment[(1,)](ON_HOST, 8, 8),
@@ -41,7 +41,7 @@ REFUSED = {
     "streams and events": lambda x: torch.cuda.synchronize(),
     "torch.full reads": lambda x: torch.full((2,), x[0], device=x.device),
     "converted to float": lambda x: x.to(float),
-    "not traced with out=": lambda x: torch.add(x, x, out=x),
+    "keyword argument 'out'": lambda x: torch.add(x, x, out=x),
 }
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from ...compat.triton_api import Autotuner, JITFunction, TensorWrapper
 from ...lowering.cuda_call import CudaCall
 from ...lowering.cuda_structs import normalized
 from ...lowering.sites import Candidate, Site
-from ...lowering.triton_call import TritonCall, bind_arguments
+from ...lowering.triton_call import TritonCall, bind_arguments, refuse_interpreted
 from ...lowering.triton_containers import kernel_arguments
 from ...outside import attributes, contents, handover, stores, structs
 from ...outside.kinds import are_same, is_a, like
@@ -235,24 +234,6 @@ def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
     _init_constexpr(constexpr, kernel_arguments.map(pin, _as_seen(current_trace().outside, value)))
 
 
-def _interpreted_type() -> type | None:
-    """Returns the class of kernels made under TRITON_INTERPRET, or None if there can be none."""
-    return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
-
-
-def is_interpreted(kernel: object) -> bool:
-    kind = _interpreted_type()
-    return kind is not None and isinstance(kernel, kind)
-
-
-def _refuse_interpreted(kernel: Any, /, *args: object, **kwargs: object) -> NoReturn:
-    raise refuse(
-        f"the kernel {kernel.fn.__name__} was defined under TRITON_INTERPRET, so it cannot be "
-        "compiled, and only a plain call of a cl.jit function or a cl.triton_kernel can run it",
-        "unset TRITON_INTERPRET before the imports",
-    )
-
-
 HOOKS: list[Hook] = [
     (JITFunction, "run", _record_launch),
     (Autotuner, "run", _record_tuned_launch),
@@ -264,5 +245,5 @@ HOOKS: list[Hook] = [
 
 
 def hooks() -> list[Hook]:
-    kind = _interpreted_type()
-    return HOOKS if kind is None else [*HOOKS, (kind, "run", _refuse_interpreted)]
+    kind = triton_api.interpreted_type()
+    return HOOKS if kind is None else [*HOOKS, (kind, "run", refuse_interpreted)]

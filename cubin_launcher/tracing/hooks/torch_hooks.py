@@ -18,11 +18,12 @@ from ...overrides import Hook
 from ...symbolic.numbers import Symbolic, pin
 from ...symbolic.scope import refuse
 from ...user_code import is_library
-from ..ops import computations, creation, queries, tables, views  # noqa: F401 (they register the operations)
+from ..ops import copies, gathers, joins, pointwise, reductions, tables  # noqa: F401 (for rules)
 from ..ops.custom_ops import call_operator
 from ..ops.gradients import imitating_autograd
 from ..tensor import (
     HARMLESS,
+    METHODS,
     OPERATIONS,
     QUERIES,
     Size,
@@ -64,7 +65,9 @@ class TracingMode(TorchFunctionMode):
         with self:  # Torch has taken the mode off for this call, but what follows is still traced.
             if is_real and not real:
                 view_of(args[0])  # This raises the refusal for a real tensor.
-            owners = (torch, torch.Tensor)
+            owners = (torch, torch.Tensor, torch.nn.functional)
+            if name in METHODS and function is getattr(torch.Tensor, name):
+                return or_real(name, METHODS[name], function)(*args, **kwargs)
             if name in OPERATIONS and function in [getattr(owner, name, None) for owner in owners]:
                 return or_real(name, OPERATIONS[name], function)(*args, **kwargs)
             if rule := tables.rule_for(name, args):

@@ -1,5 +1,6 @@
 """Torch's functions that allocate a tensor, on the device of the call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,32 +8,34 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...builtin_kernels.terms import Position, applied, converted, widened
 from ...compat import torch_api
+from ...shim.objects import plain_scalar
 from ...symbolic.numbers import Int, peek
 from ...symbolic.scope import refuse
-from ..tensor import make_tensor, operation, sizes_from, view_of
+from ..tensor import LAUNCH_DIRECTLY, make_tensor, operation, sizes_from, view_of
 from ..trace import current_trace, suspended
-from . import strides
+from . import steps, strides
 from .geometry import Ints, shown, storage_length
 from .strides import Format
 
 _PYTHON_DTYPES: dict[object, torch.dtype] = {float: torch.float64, int: torch.int64}
 
 
-def allocate(shape: tuple[Int, ...], steps: tuple[Int, ...], dtype: torch.dtype) -> Tensor:
-    if len(shape) != len(steps) or any(extent < 0 for extent in (*shape, *steps)):
+def allocate(shape: tuple[Int, ...], spacing: tuple[Int, ...], dtype: torch.dtype) -> Tensor:
+    if len(shape) != len(spacing) or any(extent < 0 for extent in (*shape, *spacing)):
         raise RuntimeError(
-            f"cannot create a tensor with sizes {shown(shape)} and strides {shown(steps)}; they "
+            f"cannot create a tensor with sizes {shown(shape)} and strides {shown(spacing)}; they "
             "must pair up and not be negative"
         )
     element = torch_api.dtype_of(_PYTHON_DTYPES.get(dtype, dtype))
-    size = storage_length(shape, steps) * element.itemsize
-    if not all(extent < 2**63 for extent in (size, *shape, *steps)):
+    size = storage_length(shape, spacing) * element.itemsize
+    if not all(extent < 2**63 for extent in (size, *shape, *spacing)):
         raise ValueError(
             f"{current_trace().request.function}(): a tensor must have fewer than 2^63 bytes, got "
             f"{peek(size)} for {element} of shape {shown(shape)}; use smaller sizes"
         )
-    lifetime = current_trace().allocate(size, element, shape, steps)
+    lifetime = current_trace().allocate(size, element, shape, spacing)
     return make_tensor(lifetime.allocated, lifetime)
 
 
@@ -62,8 +65,8 @@ def _empty_strided(
     check_device(device)
     if pin_memory or layout not in (None, torch.strided):
         raise refuse("a pinned or sparse tensor is allocated", "allocate it outside the call")
-    shape, steps = sizes_from((size,)), sizes_from((stride,))
-    return allocate(shape, steps, dtype or torch.get_default_dtype()).requires_grad_(requires_grad)
+    made = allocate(sizes_from((size,)), sizes_from((stride,)), dtype or torch.get_default_dtype())
+    return made.requires_grad_(requires_grad)
 
 
 @operation("empty")
@@ -132,3 +135,39 @@ def _define_filled(name: str, value: int) -> None:
 
 _define_filled("zeros", 0)
 _define_filled("ones", 1)
+
+
+@operation("arange")
+def _arange(
+    start: float | None = None,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.types.Device = None,
+    requires_grad: bool = False,
+    layout: torch.layout | None = None,
+) -> Tensor:
+    check_device(device)
+    start, end = (0, start) if end is None else (0 if start is None else start, end)
+    first, stop, step = bounds = [plain_scalar(bound) for bound in (start, end, step)]
+    is_whole = all(isinstance(bound, int) for bound in bounds)
+    dtype = _PYTHON_DTYPES.get(dtype, dtype) or (
+        torch.int64 if is_whole else torch.get_default_dtype()
+    )
+    are_numbers = all(isinstance(x, (int, float)) and not isinstance(x, bool) for x in bounds)
+    if not (are_numbers and (is_whole or dtype.is_floating_point)) or dtype == torch.bool:
+        raise refuse("torch's arange is not traced with these arguments", LAUNCH_DIRECTLY)
+    steps.check_common("arange", dtype)
+    if dtype.is_floating_point:
+        steps.prefer_torch("torch's arange of floats rounds in its own way")
+    is_finite = is_whole or (math.isfinite(first) and math.isfinite(stop))
+    if not (is_finite and ((step > 0 and stop >= first) or (step < 0 and stop <= first))):
+        raise RuntimeError(
+            f"arange(): steps of {peek(step)} do not lead from {peek(first)} to {peek(stop)}"
+        )
+    count = -((first - stop) // step) if is_whole else math.ceil((stop - first) / step)
+    result = _empty(count, dtype=dtype, device=device, requires_grad=requires_grad, layout=layout)
+    exact = widened(dtype) if dtype.is_floating_point else torch.int64
+    position = converted(Position.along(0, (count,)), exact)
+    return steps.store(result, applied("add_scaled", exact, first, position, step))

@@ -26,6 +26,25 @@ def for_format(shape: Sequence[Int], memory_format: Format) -> tuple[Int, ...]:
     return dense_strides(shape, order)
 
 
+def suggested_format(view: View) -> torch.memory_format:
+    """Returns the format that torch takes a tensor to be in, though it need not be dense."""
+    for memory_format, order in _CHANNELS_LAST.items():
+        if len(order) == view.rank and not is_row_major(view) and _rises_along(view, order[::-1]):
+            return memory_format
+    return torch.contiguous_format
+
+
+def _rises_along(view: View, dims: Sequence[int]) -> bool:
+    least, channel_stride = 0, view.strides[dims[0]]
+    if channel_stride == 0 or view.is_empty():
+        return False
+    for dim in dims:
+        if view.strides[dim] < least or (dim == 0 and least == channel_stride):
+            return False
+        least = view.strides[dim] * view.shape[dim]
+    return True
+
+
 def is_dense(view: View) -> bool:
     """Whether the view is contiguous in some order of its dimensions."""
     if view.is_contiguous():

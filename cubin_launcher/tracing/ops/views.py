@@ -206,7 +206,6 @@ def _data(x: Tensor) -> Tensor:
     return data
 
 
-@operation("__getitem__")
 def index(x: Tensor, key: object) -> Tensor:
     view = view_of(x)
     items: list[Any] = list(key) if isinstance(key, tuple) else [key]
