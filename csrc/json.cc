@@ -52,6 +52,10 @@ Json Json::operator[](const char* key) const {
   return Json(*field);
 }
 
+bool Json::Has(const char* key) const {
+  return As<ffi::json::Object>(value_).count(ffi::String(key)) != 0;
+}
+
 Json Json::At(size_t index) const {
   auto items = As<ffi::json::Array>(value_);
   if (index >= items.size()) ThrowDamaged("a list is too short");

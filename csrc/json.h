@@ -24,6 +24,7 @@ class Json {
   static Json Parse(std::string_view text);
 
   Json operator[](const char* key) const;
+  bool Has(const char* key) const;
   Json At(size_t index) const;
   std::vector<Json> Items() const;
   std::vector<std::pair<std::string, Json>> Fields() const;

@@ -8,12 +8,23 @@ namespace {
 
 const Variant kNothingToDo;
 
+// A signature allows a negative stride only where no address depends on it.
+uint64_t SpannedBytes(const DLTensor& tensor) {
+  if (tensor.strides == nullptr) return ContiguousBytes(tensor);
+  uint64_t span = 1;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.shape[axis] == 0) return 0;
+    span += static_cast<uint64_t>(tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return span * ItemBytes(tensor.dtype);
+}
+
 bool Overlap(uint64_t start, uint64_t bytes, const Argument& other) {
   if (other.kind != Kind::kTensor) return false;
   const uint64_t other_start = AddressOf(other.tensor);
   return other_start < start + bytes &&
          std::max(start, other_start) <
-             std::min(start + bytes, other_start + ContiguousBytes(other.tensor));
+             std::min(start + bytes, other_start + SpannedBytes(other.tensor));
 }
 
 class Outputs {

@@ -25,6 +25,12 @@ namespace cubin_launcher {
   switch (argument.kind) {
     case Kind::kNone:
       return "None";
+    case Kind::kBool:
+      return argument.value ? "True" : "False";
+    case Kind::kText:
+      return Join("the text '", argument.data, "'");
+    case Kind::kDType:
+      return Join("the dtype ", ToText(UnpackDType(argument.value)));
     case Kind::kInt:
       return Join(argument.value);
     case Kind::kUnsigned:

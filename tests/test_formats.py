@@ -7,7 +7,7 @@ import pytest
 import torch
 from fake_driver.tensors import empty
 from libraries import command_line, target_in
-from stored import FORMATS, LIBRARY_1, write_library
+from stored import FORMATS, LIBRARY_1, LIBRARY_2, write_library
 
 import cubin_launcher as cl
 from cubin_launcher.integrations.tensorrt import node_attribute
@@ -51,6 +51,16 @@ def test_library_1_serves_the_adapters_and_the_command_line(driver):
     op = cl.to_torch(cl.load(LIBRARY_1).mixed, "formats::mixed")
     assert op(empty(32), 1.0)[1]["rest"].shape == (31,)
     assert "mixed(x: float32[n], factor: float)" in command_line("inspect", LIBRARY_1).stdout
+
+
+def test_library_2_has_its_relations_choices_and_optional_tensor(driver):
+    ops, starts, x = cl.load(LIBRARY_2), empty(4, dtype=torch.int32), empty(6, 12)[:, :4]
+    for flag, bias, sent in [(True, None, 2), (False, empty(4), 1)]:
+        result = ops.noted(starts, x, flag, "quick", torch.int8, bias)
+        assert (result.shape, result.dtype) == ((3,), torch.int8)
+        assert driver.launches[-1].integers[1:] == [12, sent, 5]
+    with pytest.raises(ValueError, match=r"2 \* batch as the size of axis 0, which could be 6"):
+        ops.noted(starts, x[:4], True, "FAST", "int8")
 
 
 def test_tuning_record_1_chooses_its_config(build_here, tmp_path):

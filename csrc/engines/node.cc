@@ -9,7 +9,8 @@ namespace {
 std::vector<NodeType::Tensor> ReadTensors(const Json& json) {
   std::vector<NodeType::Tensor> tensors;
   for (const Json& item : json.Items()) {
-    tensors.push_back({UnpackDType(item["dtype"].Int()), item["engine_dtype"].Below(INT32_MAX)});
+    tensors.push_back({UnpackDType(item["dtype"].Int()), item["engine_dtype"].Below(INT32_MAX),
+                       item.Has("optional")});
   }
   return tensors;
 }
@@ -24,7 +25,7 @@ Catalog ReadCatalog(std::string_view archive) {
     type.name = type.function->name();
     for (const Json& parameter : node["parameters"].Items()) {
       const auto kind = static_cast<Kind>(parameter["kind"].Among(kKindNames));
-      type.parameters.emplace_back(parameter["name"].Text(), kind);
+      type.parameters.push_back({parameter["name"].Text(), kind, parameter.Has("choice")});
     }
     type.shapes = node["shapes"].Items();
     type.inputs = ReadTensors(node["inputs"]);

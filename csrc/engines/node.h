@@ -14,15 +14,23 @@ struct NodeType {
   struct Tensor {
     DLDataType dtype;
     int engine_dtype;
+    bool is_optional;
+  };
+
+  // A choice is a kInt or a kText, whichever suits its values, but a node may give either.
+  struct Parameter {
+    std::string name;
+    Kind kind;
+    bool is_choice;
   };
 
   std::string name;
   Export* function;
-  std::vector<std::pair<std::string, Kind>> parameters;
+  std::vector<Parameter> parameters;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   std::vector<int32_t> written;  // The positions of parameters that a plan may write.
-  std::vector<Json> shapes;      // Each overload's "inputs" and "outputs" shapes.
+  std::vector<Json> shapes;      // Each "overload" by index, with its "inputs" and "outputs".
 };
 
 struct Catalog {

@@ -84,9 +84,13 @@ class Node {
  public:
   Node(const NodeType& type, const OrtKernelInfo* info) : type_(type) {
     CheckLibrary(info);
-    for (const auto& [name, kind] : type.parameters) {
-      arguments_.push_back(
-          {.kind = kind, .value = kind == Kind::kTensor ? 0 : Number(info, name, kind)});
+    for (const auto& [name, kind, is_choice] : type.parameters) {
+      if (is_choice) {
+        arguments_.push_back(Choice(info, name));
+      } else {
+        arguments_.push_back(
+            {.kind = kind, .value = kind == Kind::kTensor ? 0 : Number(info, name, kind)});
+      }
     }
     size_t outputs;
     Check(ort->KernelInfo_GetOutputCount(info, &outputs));
@@ -102,11 +106,17 @@ class Node {
     std::vector<std::vector<int64_t>> shapes(type_.inputs.size());
     const OrtMemoryInfo* place = nullptr;
     int ordinal = 0;
-    size_t index = 0;
+    size_t index = 0, given;
+    Check(ort->KernelContext_GetInputCount(context, &given));
     for (Argument& argument : arguments) {
       if (argument.kind != Kind::kTensor) continue;
-      const OrtValue* value;
-      Check(ort->KernelContext_GetInput(context, index, &value));
+      const OrtValue* value = nullptr;
+      if (index < given) Check(ort->KernelContext_GetInput(context, index, &value));
+      if (value == nullptr) {
+        argument.kind = Kind::kNone;
+        ++index;
+        continue;
+      }
       Check(ort->GetTensorMemoryInfo(value, &place));
       Check(ort->MemoryInfoGetId(place, &ordinal));
       argument.tensor = Describe(value, type_.inputs[index].dtype, ordinal, shapes[index]);
@@ -147,6 +157,20 @@ class Node {
     ThrowMissingNumber(type_, name, kind);
   }
 
+  // An attribute that is missing stands for None. The export checks the value when the node runs.
+  Argument Choice(const OrtKernelInfo* info, const std::string& name) {
+    Argument choice;
+    size_t size = 0;
+    if (Succeeds(ort->KernelInfoGetAttribute_int64(info, name.c_str(), &choice.value))) {
+      choice.kind = Kind::kInt;
+    } else if (Succeeds(ort->KernelInfoGetAttribute_string(info, name.c_str(), nullptr, &size))) {
+      std::string& text = texts_.emplace_back(size, '\0');
+      Check(ort->KernelInfoGetAttribute_string(info, name.c_str(), text.data(), &size));
+      choice = {.kind = Kind::kText, .data = text.c_str()};
+    }
+    return choice;
+  }
+
   void CheckLibrary(const OrtKernelInfo* info) const {
     char digest[128];
     size_t size = sizeof(digest);
@@ -156,6 +180,7 @@ class Node {
   }
 
   const NodeType& type_;
+  std::deque<std::string> texts_;
   std::vector<Argument> arguments_;
   std::vector<bool> is_used_;  // Whether the graph uses each output that the node lists.
 };
@@ -180,7 +205,9 @@ struct Operator : OrtCustomOp {
       return static_cast<ONNXTensorElementDataType>(TypeOf(self).outputs[index].engine_dtype);
     };
     GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
-    GetInputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetInputCharacteristic = [](Self self, size_t index) {
+      return TypeOf(self).inputs[index].is_optional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
+    };
     GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_OPTIONAL; };
     CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return Guarded([&] { *node = new Node(TypeOf(self), info); });

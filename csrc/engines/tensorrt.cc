@@ -39,6 +39,11 @@ std::span<const int64_t> ShapeOf(const trt::Dims& dims) {
   return {dims.d, static_cast<size_t>(dims.nbDims)};
 }
 
+trt::PluginFieldType FieldType(Kind kind) {
+  using Type = trt::PluginFieldType;
+  return kind == Kind::kText ? Type::kCHAR : kind == Kind::kInt ? Type::kINT64 : Type::kFLOAT64;
+}
+
 // Turns a formula (see symbolic/formulas.py) into a TensorRT dimension expression.
 class ShapeBuilder {
  public:
@@ -125,9 +130,13 @@ class Plugin final : public trt::IPluginV3,
       CheckDigest(any(), {text, strnlen(text, field->length)});
     }
     if (find(kUnusedField)) unused_ = Number(kUnusedField, Kind::kInt, find(kUnusedField));
-    for (const auto& [name, kind] : any().parameters) {
-      arguments_.push_back(
-          {.kind = kind, .value = kind == Kind::kTensor ? 0 : Number(name, kind, find(name))});
+    for (const auto& [name, kind, is_choice] : any().parameters) {
+      if (is_choice) {
+        arguments_.push_back(Choice(name, find(name)));
+      } else {
+        arguments_.push_back(
+            {.kind = kind, .value = kind == Kind::kTensor ? 0 : Number(name, kind, find(name))});
+      }
     }
   }
 
@@ -156,10 +165,13 @@ class Plugin final : public trt::IPluginV3,
     fields_ = {{kDigestField, digest.data(), Type::kCHAR, static_cast<int32_t>(digest.size())},
                {kUnusedField, &unused_, Type::kINT64, 1}};
     for (size_t i = 0; i < arguments_.size(); ++i) {
-      const auto& [name, kind] = any().parameters[i];
-      if (kind == Kind::kTensor) continue;
-      fields_.emplace_back(name.c_str(), &arguments_[i].value,
-                           kind == Kind::kInt ? Type::kINT64 : Type::kFLOAT64, 1);
+      const Argument& own = arguments_[i];
+      const char* name = any().parameters[i].name.c_str();
+      if (own.kind == Kind::kText) {  // With its terminator, so that no field is empty.
+        fields_.emplace_back(name, own.data.data(), Type::kCHAR, own.data.size() + 1);
+      } else if (own.kind == Kind::kInt || own.kind == Kind::kFloat) {
+        fields_.emplace_back(name, &own.value, FieldType(own.kind), 1);
+      }
     }
     collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
     return &collection_;
@@ -251,6 +263,16 @@ class Plugin final : public trt::IPluginV3,
     ThrowMissingNumber(any(), name, kind);
   }
 
+  // A field that is missing stands for None. The export checks the value with the profile.
+  Argument Choice(const std::string& name, const trt::PluginField* field) {
+    if (field == nullptr) return {};
+    if (field->type != trt::PluginFieldType::kCHAR) {
+      return {.kind = Kind::kInt, .value = Number(name, Kind::kInt, field)};
+    }
+    const auto* text = static_cast<const char*>(field->data);
+    return {.kind = Kind::kText, .data = texts_->emplace_back(text, strnlen(text, field->length))};
+  }
+
   void CheckCount(size_t inputs) const {
     if (inputs == any().inputs.size()) return;
     Throw("TypeError", any().name, "(): the node must have ", any().inputs.size(), " inputs, got ",
@@ -281,18 +303,18 @@ class Plugin final : public trt::IPluginV3,
     for (const NodeType& type : types_) {
       for (const Json& overload : type.shapes) {
         const std::span given(inputs, type.inputs.size());
+        const Signature& signature =
+            type.function->overloads().at(overload["overload"].Int()).signature();
+        if (!signature.IsCase(arguments_)) continue;
         if (std::ranges::equal(overload["inputs"].Items(), given, has_shape)) return overload;
       }
     }
-    ThrowUnaccepted("shapes");
+    ThrowUnaccepted("shapes, with the node's attributes,");
   }
 
   [[noreturn]] void ThrowUnaccepted(const char* what) const {
-    std::string message =
-        Join(any().name, "(): the inputs' ", what, " fit no overload. The library accepts:");
-    for (const Overload& each : any().function->overloads())
-      message += "\n  " + each.signature().text();
-    Throw("TypeError", message);
+    Throw("TypeError", any().name, "(): the inputs' ", what,
+          " fit no overload. The library accepts:", any().function->Signatures());
   }
 
   // `describe(i)` gives an input's shape, which must outlive the arguments, and its memory.
@@ -327,6 +349,8 @@ class Plugin final : public trt::IPluginV3,
   }
 
   std::span<const NodeType> types_;
+  // Clones share the texts, into which their arguments point.
+  std::shared_ptr<std::deque<std::string>> texts_ = std::make_shared<std::deque<std::string>>();
   std::vector<Argument> arguments_;  // The numbers, and a place for each tensor.
   int64_t unused_ = 0;
   std::vector<Argument> bound_;  // Each execution context has a plugin of its own.
@@ -339,10 +363,9 @@ class Creator final : public trt::IPluginCreatorV3One {
   explicit Creator(std::span<const NodeType> types) : types_(types) {
     using Type = trt::PluginFieldType;
     fields_ = {{kDigestField, nullptr, Type::kCHAR, 0}, {kUnusedField, nullptr, Type::kINT32, 1}};
-    for (const auto& [name, kind] : types.front().parameters) {
+    for (const auto& [name, kind, is_choice] : types.front().parameters) {
       if (kind == Kind::kTensor) continue;
-      fields_.emplace_back(name.c_str(), nullptr,
-                           kind == Kind::kInt ? Type::kINT64 : Type::kFLOAT64, 1);
+      fields_.emplace_back(name.c_str(), nullptr, FieldType(kind), kind == Kind::kText ? 0 : 1);
     }
     collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
   }

@@ -42,9 +42,9 @@ Archive::Archive(std::string_view bytes) {
   const size_t table_end = bytes.find('\n');
   if (table_end == bytes.npos) ThrowDamaged("the library has no table of parts");
   const Json table = Json::Parse(bytes.substr(0, table_end));
-  if (table["format"].Int() != kLibraryFormat) {
-    Throw("ValueError", "this runtime reads library format ", kLibraryFormat, ", got format ",
-          table["format"].Int(), "; upgrade cubin_launcher");
+  if (table["format"].Int() < 1 || table["format"].Int() > kLibraryFormat) {
+    Throw("ValueError", "this runtime reads library formats up to ", kLibraryFormat,
+          ", got format ", table["format"].Int(), "; upgrade cubin_launcher");
   }
   bytes.remove_prefix(table_end + 1);
   if (Adler32(bytes) != table["adler32"].Int()) ThrowDamaged("its checksum is wrong");

@@ -9,7 +9,7 @@
 
 namespace cubin_launcher {
 
-constexpr int kLibraryFormat = 1;
+constexpr int kLibraryFormat = 2;
 
 class Archive {
  public:

@@ -70,12 +70,24 @@ Export::Export(std::string name, const Json& json, const Archive& archive)
     overloads_.emplace_back(this->name(), overload, archive);
   }
   if (overloads_.empty()) ThrowDamaged("an export has no overload");
+  auto all = [&](auto holds) {
+    return std::ranges::all_of(overloads_, holds, &Overload::signature);
+  };
+  const size_t count = overloads_.front().signature().size();
+  if (all([&](const Signature& each) { return each.size() == count; })) required_ = most_ = count;
+  while (required_ > 0 &&
+         all([&](const Signature& each) { return each.is_optional(required_ - 1); })) {
+    --required_;
+  }
   for (const auto& [symbol, form] : json["forms"].Fields()) {
     about_.push_back({form["metadata"].Text(), form["doc"].Text()});
   }
 }
 
-const Plan& Export::Select(Frame& frame) { return SelectFor(Results::kEager, frame); }
+const Plan& Export::Select(Frame& frame) {
+  AddOmitted(frame.call);
+  return SelectFor(Results::kEager, frame);
+}
 
 const Plan& Export::SelectInto(Frame& frame) const { return SelectFor(Results::kDense, frame); }
 
@@ -90,7 +102,7 @@ const Plan& Export::SelectDense(Frame& frame) {
 const Overload& Export::Match(std::span<const Argument> arguments, Results results) const {
   for (const Overload& overload : overloads_) {
     if (arguments.size() == ArgumentCount(overload, results) &&
-        !overload.signature().Check(arguments)) {
+        overload.signature().Accepts(arguments)) {
       return overload;
     }
   }
@@ -146,10 +158,11 @@ const Plan& Export::SelectFor(Results results, Frame& frame) const {
 [[gnu::noinline]] void Export::ThrowMismatch(std::span<const Argument> arguments,
                                              Results results) const {
   // A container spreads over several arguments, so a wrong count is the last thing to blame.
-  using Progress = std::pair<bool, Signature::Mismatch>;
+  using Progress = std::tuple<bool, bool, Signature::Mismatch>;
   auto progress = [&](const Overload& overload) {
     const Signature::Mismatch none{INT32_MAX, Signature::Problem::kKind};
-    return Progress(arguments.size() == ArgumentCount(overload, results),
+    return Progress(overload.signature().IsCase(arguments),
+                    arguments.size() == ArgumentCount(overload, results),
                     overload.signature().Check(arguments).value_or(none));
   };
   const Overload& closest = *std::ranges::max_element(overloads_, {}, progress);
@@ -169,9 +182,18 @@ const Plan& Export::SelectFor(Results results, Frame& frame) const {
                             : "; values that were built in are not passed");
   }
   message += ". The library accepts:";
-  for (const Overload& overload : overloads_) message += "\n  " + overload.signature().text();
+  message += Signatures();
   const bool is_value = mismatch && mismatch->problem > Signature::Problem::kDType;
   Throw(is_value ? "ValueError" : "TypeError", message);
+}
+
+std::string Export::Signatures() const {
+  std::string lines;
+  for (const Overload& overload : overloads_) {
+    const std::string line = "\n  " + overload.signature().text();
+    if (!lines.ends_with(line)) lines += line;  // The cases of a signature are adjacent.
+  }
+  return lines;
 }
 
 [[gnu::noinline]] void Export::ThrowUnusable(const Overload& overload, const Call& call) const {

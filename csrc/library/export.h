@@ -20,7 +20,17 @@ class Export final : public Function {
   // Returns the first overload that accepts the arguments, wherever their memory is.
   const Overload& Match(std::span<const Argument> arguments, Results results) const;
 
+  // Adds None for each optional tensor that a call has left out at its end.
+  void AddOmitted(Call& call) const {
+    while (call.arguments.size() >= required_ && call.arguments.size() < most_) {
+      call.Add(Kind::kNone);
+    }
+  }
+
   const std::deque<Overload>& overloads() const { return overloads_; }
+
+  // Returns the signatures for a message, each on a new line.
+  std::string Signatures() const;
 
   // What tvm-ffi shows for a form: "type_schema" as JSON, and a description.
   struct About {
@@ -37,6 +47,7 @@ class Export final : public Function {
 
   std::deque<Overload> overloads_;
   std::vector<About> about_;
+  size_t required_ = 0, most_ = 0;  // Both are 0 unless all overloads have as many parameters.
 };
 
 }  // namespace cubin_launcher

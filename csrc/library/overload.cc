@@ -13,10 +13,8 @@ Overload::Overload(std::string name, const Json& json, const Archive& archive)
   }
   for (const auto& [arch, target] : json["targets"].Fields()) {
     const Json multiprocessors = target["multiprocessors"];
-    int fewest_in_whole_gpu = multiprocessors["min"].Below(4096);
-    for (const auto& [field, value] : multiprocessors.Fields()) {
-      if (field == "min_whole") fewest_in_whole_gpu = value.Below(4096);  // Old builds lack it.
-    }
+    const char* whole = multiprocessors.Has("min_whole") ? "min_whole" : "min";  // If it is old.
+    const int fewest_in_whole_gpu = multiprocessors[whole].Below(4096);
     std::string refusals;
     for (const Json& refusal : target["refuses"].Items()) refusals += "\n  " + refusal.Text();
     targets_.push_back({target["capability"].Below(INT32_MAX),

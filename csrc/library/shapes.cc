@@ -74,6 +74,7 @@ class Resolver final : public Host {
 
   ffi::Any Resolve(std::span<const ffi::AnyView> arguments) {
     Read(arguments);
+    function_.AddOmitted(frame_.call);
     const Overload& overload = Match();
     overload.signature().Convert(frame_.call.arguments);
     std::optional<Answer> answer = OnEveryGpu(overload, &Overload::Target::fewest_multiprocessors);
@@ -131,7 +132,7 @@ class Resolver final : public Host {
     const std::vector<Argument>& arguments = frame_.call.arguments;
     auto accepts = [&](const Overload& overload) {
       const Signature& signature = overload.signature();
-      return signature.size() == arguments.size() && !signature.Check(arguments);
+      return signature.size() == arguments.size() && signature.Accepts(arguments);
     };
     if (!shapes_.empty() && std::ranges::count_if(function_.overloads(), accepts) > 1) {
       Throw("TypeError", function_.name(), "_resolve(): the arguments must pick one overload, ",

@@ -17,19 +17,76 @@ bool Widens(Kind given, Kind wanted) {
 
 }  // namespace
 
+Signature::Spelling::Spelling(const Json& json) {
+  if (json.IsText()) {
+    kind = Kind::kText;
+    text = json.Text();
+  } else if (!json.IsNull()) {
+    kind = json.IsList() ? Kind::kDType : Kind::kInt;
+    value = json.IsList() ? json.At(0).Int() : json.Int();
+  }
+}
+
+bool Signature::Spelling::Matches(const Argument& argument) const {
+  if (argument.kind != kind && !Widens(argument.kind, kind)) return false;
+  return kind == Kind::kText ? argument.data == text
+                             : kind == Kind::kNone || argument.value == value;
+}
+
+bool Signature::Declared::IsCase(const Argument& argument) const {
+  if (is_optional) return (argument.kind == Kind::kNone) == (kind == Kind::kNone);
+  return std::ranges::any_of(chosen, [&](const Spelling& each) { return each.Matches(argument); });
+}
+
+bool Signature::Relation::Holds(std::span<const Argument> arguments) const {
+  if (place.Evaluate(arguments) == formula.Evaluate(arguments)) return true;
+  const DLTensor& tensor = arguments[place.parameter()].tensor;
+  return place.op() == Op::kStride && (tensor.shape[place.axis()] == 1 || IsEmpty(tensor));
+}
+
 Signature::Signature(const Json& overload) : text_(overload["signature"].Text()) {
+  std::vector<int32_t> ranks;
   for (const Json& json : overload["parameters"].Items()) {
-    const auto kind = static_cast<Kind>(json["kind"].Among(kKindNames));
-    Declared& parameter = parameters_.emplace_back(Declared{json["name"].Text(), kind, 0, {}});
-    if (kind == Kind::kTensor) {
-      parameter.dtype = json["dlpack_dtype"].Int();
-      if (ItemBytes(UnpackDType(parameter.dtype)) == 0) ThrowDamaged("a dtype has no size");
-      for (const Json& size : json["shape"].Items()) {
-        parameter.extents.push_back(ReadExtent(size, overload["dims"]));
-      }
-    } else if (kind == Kind::kInt && !json["dim"].IsNull()) {
-      parameter.extents.push_back(ReadExtent(json["dim"], overload["dims"]));
+    ReadParameter(json, overload["dims"]);
+    const Declared& read = parameters_.back();
+    if (read.is_optional || !read.chosen.empty()) case_parameters_.push_back(size() - 1);
+    const int32_t no_rank = read.kind == Kind::kInt ? Formula::kInteger : Formula::kUnreadable;
+    ranks.push_back(read.kind == Kind::kTensor ? read.extents.size() : no_rank);
+  }
+  if (!overload.Has("relations")) return;
+  for (const Json& json : overload["relations"].Items()) {
+    relations_.push_back(
+        {{json["place"], ranks}, json["declared"].Text(), {json["formula"], ranks}});
+    if (relations_.back().place.parameter() < 0) ThrowDamaged("a relation is about no parameter");
+  }
+}
+
+void Signature::ReadParameter(const Json& json, const Json& dims) {
+  Declared& parameter = parameters_.emplace_back();
+  parameter.name = json["name"].Text();
+  if (json.Has("choices")) {
+    const Json choices = json["choices"];
+    for (const Json& choice : choices.Items()) {
+      parameter.labels += (parameter.labels.empty() ? "" : ", ") + choice["label"].Text();
+      for (const Json& each : choice["spellings"].Items()) parameter.spellings.emplace_back(each);
     }
+    for (const Json& each : choices.At(json["chosen"].Int())["spellings"].Items()) {
+      parameter.chosen.emplace_back(each);
+    }
+    return;
+  }
+  parameter.is_optional = json.Has("absent");
+  if (parameter.is_optional && json["absent"].Int()) return;
+  parameter.kind = static_cast<Kind>(json["kind"].Among(kKindNames));
+  if (parameter.kind == Kind::kTensor) {
+    parameter.dtype = json["dlpack_dtype"].Int();
+    parameter.has_strides = json.Has("strides");
+    if (ItemBytes(UnpackDType(parameter.dtype)) == 0) ThrowDamaged("a dtype has no size");
+    for (const Json& size : json["shape"].Items()) {
+      parameter.extents.push_back(ReadExtent(size, dims));
+    }
+  } else if (parameter.kind == Kind::kInt && !json["dim"].IsNull()) {
+    parameter.extents.push_back(ReadExtent(json["dim"], dims));
   }
 }
 
@@ -53,6 +110,11 @@ std::optional<Signature::Mismatch> Signature::Check(std::span<const Argument> ar
   for (int32_t index = 0; index < count; ++index) {
     if (auto mismatch = CheckOne(index, arguments)) return mismatch;
   }
+  if (arguments.size() < size()) return std::nullopt;
+  for (size_t index = 0; index < relations_.size(); ++index) {
+    if (relations_[index].Holds(arguments)) continue;
+    return Mismatch{count, Problem::kRelation, static_cast<int32_t>(index)};
+  }
   return std::nullopt;
 }
 
@@ -64,6 +126,11 @@ std::optional<Signature::Mismatch> Signature::Check(std::span<const Argument> ar
   const bool is_tensor = parameter.kind == Kind::kTensor;
   const auto rank = static_cast<int32_t>(parameter.extents.size());
 
+  if (!parameter.spellings.empty()) [[unlikely]] {
+    auto matches = [&](const Spelling& each) { return each.Matches(argument); };
+    if (std::ranges::any_of(parameter.spellings, matches)) return std::nullopt;
+    return Mismatch{index, Problem::kChoice};
+  }
   if (argument.kind != parameter.kind && !Widens(argument.kind, parameter.kind)) {
     return Mismatch{index, Problem::kKind};
   }
@@ -84,7 +151,7 @@ std::optional<Signature::Mismatch> Signature::Check(std::span<const Argument> ar
     }
   }
   if (!is_tensor) return std::nullopt;
-  if (!IsContiguous(tensor)) return Mismatch{index, Problem::kStrides};
+  if (!parameter.has_strides && !IsContiguous(tensor)) return Mismatch{index, Problem::kStrides};
   if (AddressOf(tensor) & (ItemBytes(UnpackDType(parameter.dtype)) - 1)) {
     return Mismatch{index, Problem::kAlignment};
   }
@@ -93,12 +160,21 @@ std::optional<Signature::Mismatch> Signature::Check(std::span<const Argument> ar
 
 std::string Signature::Explain(const Mismatch& mismatch,
                                std::span<const Argument> arguments) const {
+  if (mismatch.problem == Problem::kRelation) {
+    return ExplainRelation(relations_[mismatch.axis], arguments);
+  }
   const Declared& parameter = parameters_[mismatch.parameter];
   const Argument& argument = arguments[mismatch.parameter];
   const std::string subject = Join("'", parameter.name, "' must ");
   const std::string got = Join(", got ", ToText(argument));
   switch (mismatch.problem) {
+    case Problem::kChoice:
+      return Join(subject, "be one of ", parameter.labels, got,
+                  "; pass one of those, or add it to the library");
     case Problem::kKind:
+      if (parameter.is_optional) {
+        return Join(subject, "be a tensor or None", got, "; check the order of the arguments");
+      }
       return Join(subject, "be ", parameter.kind == Kind::kInt ? "a 64-bit " : "a ",
                   kKindNames[static_cast<int>(parameter.kind)], got,
                   "; check the order of the arguments");
@@ -109,7 +185,8 @@ std::string Signature::Explain(const Mismatch& mismatch,
       return Join(subject, "have rank ", parameter.extents.size(), got, "; reshape it");
     case Problem::kStrides:
       return Join(subject, "be contiguous", got, " with strides ",
-                  ToText({argument.tensor.strides, parameter.extents.size()}), "; pass a copy");
+                  ToText({argument.tensor.strides, parameter.extents.size()}),
+                  "; pass a copy, or declare its strides");
     case Problem::kAlignment:
       return Join(subject, "be aligned to the size of its elements, got address ",
                   AddressOf(argument.tensor), "; pass a copy");
@@ -132,9 +209,27 @@ std::string Signature::Explain(const Mismatch& mismatch,
               "; build the library with a wider Dim");
 }
 
+std::string Signature::ExplainRelation(const Relation& relation,
+                                       std::span<const Argument> arguments) const {
+  const Formula& place = relation.place;
+  const Argument& argument = arguments[place.parameter()];
+  const bool is_stride = place.op() == Op::kStride;
+  const std::string where =
+      Join(" as the ", is_stride ? "stride" : "size", " of axis ", place.axis());
+  const std::string nearest = Join(relation.formula.Evaluate(arguments).value_or(0));
+  std::vector<int64_t> strides(is_stride ? argument.tensor.ndim : 0);
+  for (size_t axis = 0; axis < strides.size(); ++axis)
+    strides[axis] = StrideOf(argument.tensor, axis);
+  return Join("'", name(place.parameter()), "' must have ", relation.declared,
+              place.op() == Op::kScalar ? " as its value" : where,
+              nearest == relation.declared ? "" : Join(", which could be ", nearest, " here"),
+              ", got ", ToText(argument), is_stride ? " with strides " + ToText(strides) : "",
+              "; make the arguments agree, or build the library with wider Dims");
+}
+
 void Signature::Convert(std::span<Argument> arguments) const {
   for (size_t i = 0; i < size(); ++i) {
-    if (arguments[i].kind == parameters_[i].kind) continue;
+    if (arguments[i].kind == parameters_[i].kind || parameters_[i].kind == Kind::kNone) continue;
     arguments[i].kind = parameters_[i].kind;
     if (arguments[i].kind != Kind::kFloat) continue;
     arguments[i].value = std::bit_cast<int64_t>(static_cast<double>(arguments[i].value));

@@ -262,6 +262,10 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kConstant: {
       if (spelling_.takes_objects) return AddOpaque(object);
       if (AddAsNumber(object)) return;
+      if (spelling_.has_plain_numbers) {
+        Ref text = Invoke(CUBIN_LAUNCHER_CALLBACK("spelled_as_text"), object);
+        if (text != Py_None) return Add(Keep(std::move(text)));
+      }
       Ref answer = Invoke(info.handler, object);
       const int64_t number = AsInt(answer);
       if (number == kOpaqueConstant) return AddOpaque(object);

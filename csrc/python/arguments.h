@@ -13,7 +13,8 @@ struct Spelling {
   Ref names;     // A tuple; None stands for a parameter that cannot be given by name.
   Ref defaults;  // A tuple with the defaults of the last parameters.
   bool sees_requires_grad;
-  // This is set for a library, which has no wrapper that could tell an IntEnum from its value.
+  // This is set for a library, which has no wrapper that could tell an IntEnum from its value, or
+  // any other enum's member or a dtype from its name.
   bool has_plain_numbers = false;
   // This is set where a checklist will look at the objects, so that only tuples are opened here.
   bool takes_objects = false;

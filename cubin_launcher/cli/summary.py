@@ -1,8 +1,10 @@
 """A built library, as `cubin-launcher inspect` prints it."""
 
+from collections.abc import Iterator
+
 from ..library.format.archive import Archive, reading
 from ..library.format.interfaces import python_type
-from ..library.format.manifest import TargetFields
+from ..library.format.manifest import OverloadFields, TargetFields
 
 
 def summarize(archive: Archive) -> str:
@@ -21,8 +23,13 @@ def _summarize(archive: Archive) -> str:
         oldest = needs["oldest_driver"]
         lines.append(f"{arch}: driver {oldest} or newer" if oldest else f"{arch}: driver not known")
     for export in manifest["exports"].values():
+        previous = None
         for overload in export["overloads"]:
-            lines += ["", overload["signature"], f"  returns {python_type(overload['result'])}"]
+            lines += ["", overload["signature"]] * (overload["signature"] != previous)
+            previous, case = overload["signature"], ", ".join(_describe_case(overload))
+            lines.append(
+                f"  {f'with {case}: ' * bool(case)}returns {python_type(overload['result'])}"
+            )
             for arch, target in overload["targets"].items():
                 lines += _describe_target(arch, target)
 
@@ -35,6 +42,14 @@ def _summarize(archive: Archive) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows[:1] + sorted(rows[1:]))
     return "\n".join([*lines, "", *table])
+
+
+def _describe_case(overload: OverloadFields) -> Iterator[str]:
+    for parameter in overload["parameters"]:
+        if "choices" in parameter:
+            yield f"{parameter['name']}={parameter['choices'][parameter['chosen']]['label']}"
+        elif parameter.get("optional"):
+            yield parameter["name"] + "=None" * parameter["absent"]
 
 
 def _describe_target(arch: str, target: TargetFields) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..callables.function import Function, function_of
 from ..library.loaded import Export
+from ..shim.objects import spelled_as_text
 
 Writes = Sequence[str | int] | None
 
@@ -17,13 +18,13 @@ def as_function(adapter: str, function: Callable[..., object]) -> Function[..., 
     return function if isinstance(function, (Function, Export)) else function_of(function)
 
 
-def plain_number(value: object) -> object:
-    """Turns a bool, an IntEnum or a subclass of float into the number that an export reads."""
+def plain_for_export(value: object) -> object:
+    """Turns a bool, an enum's member, a dtype or a subclass of float into what an export reads."""
     if isinstance(value, int):
         return value if type(value) is int else int(value)
     if isinstance(value, float):
         return value if type(value) is float else float(value)
-    return value
+    return spelled_as_text(value) or value
 
 
 def unclear_keywords(export: Export) -> tuple[str, ...]:

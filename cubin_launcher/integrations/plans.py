@@ -22,6 +22,7 @@ from ..shim.devices import Device
 from ..shim.loader import native
 from ..symbolic import expr
 from ..symbolic.expr import Expr, Operations, Values, const, node
+from ..symbolic.formulas import expression_of, stride_matters
 from ..symbolic.scope import Guard
 from ..tuning.variants import made_permanent
 
@@ -51,9 +52,11 @@ class ExampleCall(NamedTuple):
         return [self._describe(value) for value in self.flat]
 
     def ffi_arguments(self) -> list[object]:
-        """Returns the arguments for the runtime, with None for all but tensors and numbers."""
+        """Returns the arguments for the runtime, with None for a container or another object."""
 
         def convert(argument: FlatArgument) -> object:
+            if argument.kind in ("bool", "text"):
+                return plain_value(argument)
             if argument.kind != "tensor":
                 return argument.number() if argument.kind in ("int", "float") else None
             dtype, shape, strides, address, *_ = argument.tensor
@@ -99,13 +102,35 @@ def _plan_in_library(export: Export, call: ExampleCall, dense: bool) -> DecodedP
         *export._source, dense, capability, multiprocessors, call.ffi_arguments()
     )
     plan = decode(export._archive.parts[part].decode(), export._archive.parts)
-    return replace(plan, guards=(*_declared_guards(export._overloads[position]), *plan.guards))
+    overload = export._overloads[position]
+    declared = (*_declared_guards(overload), *_relation_guards(overload))
+    # Any other value of a choice has a plan's inputs of its own.
+    chosen = (
+        Guard("eq", node("scalar", (), (index,)), const(value), True)
+        for index, value in enumerate(call.flat)
+        if type(value) is int and "choices" in overload["parameters"][index]
+    )
+    return replace(plan, guards=(*chosen, *declared, *plan.guards))
+
+
+def _relation_guards(overload: OverloadFields) -> Iterator[Guard]:
+    for relation in overload.get("relations", ()):
+        place, wanted = expression_of(relation["place"]), expression_of(relation["formula"])
+        difference = node("sub", (place, wanted))
+        if place.op == "stride":
+            index, axis = place.literals
+            rank = len(overload["parameters"][index]["shape"])
+            sizes = [expr.size(index, dim, at_least=0) for dim in range(rank)]
+            difference = node("mul", (difference, stride_matters(sizes, axis)))
+        yield Guard("eq", difference, const(0), True)
 
 
 def _declared_guards(overload: OverloadFields) -> Iterator[Guard]:
     """Yields the declared sizes and ranges as guards. The runtime checks them before any plan."""
     firsts: dict[str, Expr] = {}
     for index, parameter in enumerate(overload["parameters"]):
+        if parameter.get("absent"):
+            continue
         sizes = {node("size", (), (index, i)): s for i, s in enumerate(parameter.get("shape", ()))}
         if name := parameter.get("dim"):
             sizes[node("scalar", (), (index,))] = name

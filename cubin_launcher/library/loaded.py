@@ -14,6 +14,7 @@ from ..shim.loader import native
 from ..symbolic.scope import refuse
 from .format.archive import Archive, read_archive, reading, unpack
 from .format.interfaces import keywords
+from .format.manifest import omissible_count
 from .format.names import FORMS
 
 
@@ -38,8 +39,9 @@ class Export(NativeCallable):
         suffix = FORMS[self._form]
         name = self.__name__.removesuffix(suffix)
         handlers = self._call_in_trace, self._call_on_jax_arrays
+        defaults = (None,) * (0 if suffix else omissible_count(self._overloads))
         entry = native().Entry(
-            name, self._keywords, (), True, self._source, *handlers, self._graphs
+            name, self._keywords, defaults, True, self._source, *handlers, self._graphs
         )
         return entry.into if suffix == "_into" else entry
 

@@ -78,8 +78,8 @@ class Binding:
             strides = tuple(number(expr.stride(index, dim)) for dim in dims)
             return View(storage, dtype, shape, strides)
         if declared:
-            shape = tuple(number(size) or 0 for size in declared[index])
-            strides = dense_strides(shape)
+            shape = tuple(number(size) or 0 for size in declared[index][: len(dims)])
+            strides = tuple(map(number, declared[index][len(dims) :])) or dense_strides(shape)
         else:
             shape = tuple(self._size(index, dim, info.shape[dim]) for dim in dims)
             strides = self._strides(index, shape)

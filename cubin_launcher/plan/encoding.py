@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..kernels.cubin import Cubin
 from ..symbolic.expr import Expr, Values, bits_of, const, postorder
+from ..symbolic.formulas import definition_of
 from ..symbolic.scope import Guard
 from . import plan as parts
 from .plan import Input, Launch, Layout, Plan, ResultNode, Variant
@@ -66,6 +67,9 @@ class _Program:
         if self._fixed is not None:
             root = const(self._fixed[root])
         for item in postorder(root, self._slots):
+            if item.op == "dim":
+                self._slots[item] = self.slot(definition_of(item))
+                continue
             literals = [bits_of(item.constant)] if item.is_constant else item.literals
             self._slots[item] = self._first + len(self.instructions)
             self.instructions.append([item.op, *(self._slots[o] for o in item.operands), *literals])

@@ -53,7 +53,7 @@ class Printer:
     def _leaf(self, item: Expr) -> str:
         if item.is_constant:
             return repr(item.constant)
-        if item.op == "fact":
+        if item.op in ("fact", "dim"):
             return str(item.literals[0])
         forms = {"size": "{}.shape[{}]", "stride": "{}.stride({})", "address": "{}.data_ptr()"}
         argument, *rest = item.literals

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .. import dtypes
 from ..compat import torch_api
 from ..plan.plan import Input
-from ..specs import Dim, TensorSpec
+from ..specs import TensorSpec, dims_in
 from ..symbolic import expr
 from . import objects
 
@@ -36,6 +36,12 @@ class TensorInfo(NamedTuple):
     def device(self) -> str:
         name = _DEVICE_NAMES.get(self.device_type, f"DLPack device type {self.device_type}")
         return f"cuda:{self.ordinal}" if name == "cuda" else name
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the first to the last, if no stride is negative."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else last + 1
 
 
 class FlatArgument(NamedTuple):
@@ -132,10 +138,23 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def dense_argument(index: int, dtype: str, shape: tuple[int, ...], address: int) -> FlatArgument:
-    """Returns flat argument number `index` as a row-major tensor on the first GPU."""
-    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, row_major(shape), address, CUDA, 0)
+def example_tensor(
+    index: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None, address: int
+) -> FlatArgument:
+    """Returns flat argument number `index` as a tensor on the first GPU, row-major by default."""
+    strides = strides or row_major(shape)
+    info = TensorInfo(dtypes.BY_NAME[dtype].packed, shape, strides, address, CUDA, 0)
     return FlatArgument("tensor", 0, index, info)
+
+
+def plain_layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape: Any = spec.shape
+    if dims_in(*shape, *spec.strides or ()):
+        raise TypeError(
+            f"an example must have plain sizes and strides, got {spec}; ranges are for cl.Library "
+            "and for the arguments of a jit function's .compile()"
+        )
+    return shape, cast("tuple[int, ...]", spec.strides) or row_major(shape)
 
 
 def as_examples(arguments: list[FlatArgument], start: int = 0) -> list[FlatArgument]:
@@ -146,13 +165,9 @@ def as_examples(arguments: list[FlatArgument], start: int = 0) -> list[FlatArgum
         if argument.kind == "tensor":
             argument = argument.with_tensor(device_type=CUDA, ordinal=0)
         elif argument.kind == "constant" and isinstance(spec := plain_value(argument), TensorSpec):
-            shape = tuple(size for size in spec.shape if not isinstance(size, Dim))
-            if shape != spec.shape:
-                raise TypeError(
-                    f"compile(): a TensorSpec must have plain sizes, got {spec.shape}; ranges are "
-                    "for cl.Library"
-                )
-            argument = dense_argument(index, spec.dtype, shape, example_address(index))
+            argument = example_tensor(
+                index, spec.dtype, *plain_layout(spec), example_address(index)
+            )
         examples.append(argument)
     return examples
 

@@ -26,6 +26,7 @@ from .objects import (
     field_names,
     is_array,
     make_group,
+    spelled_as_text,
 )
 from .structs import reader_for
 
@@ -39,6 +40,7 @@ __all__ = [
     "held",
     "make_group",
     "reader_for",
+    "spelled_as_text",
 ]
 
 _MAX_OBJECTS_TO_SEARCH = 1000

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from ..containers import Opened, Walker
-from ..specs import Dim, TensorSpec
+from ..specs import Dim, DimExpression, TensorSpec
 from . import numbering
 from .numbering import DICT, KEYWORDS, LIST, OPAQUE, TUPLE, constant
 
@@ -82,6 +82,13 @@ def _own_attributes(value: object) -> dict[str, object]:
         return {}
 
 
+def spelled_as_text(value: object) -> str | None:
+    """Returns the text by which a library knows a member of an enum or a dtype, or else None."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
+
+
 def is_constexpr(kind: type) -> bool:
     return kind.__name__ == "constexpr"
 
@@ -127,7 +134,7 @@ def _classify(kind: type) -> tuple[Category, int, object]:
         return Category.CONVERTED, 0, bytes
     if kind is types.MethodType:  # It hashes by its object's identity, and that object can change.
         return Category.OPAQUE, 0, None
-    if kind in (TensorSpec, Dim, object) or issubclass(kind, _IDENTITIES):
+    if kind in (TensorSpec, Dim, DimExpression, object) or issubclass(kind, _IDENTITIES):
         return Category.CONSTANT, 0, _numberer(kind)
     is_value = kind.__hash__ not in (None, object.__hash__)
     is_gluon_layout = is_value and str(kind.__module__).startswith("triton.")

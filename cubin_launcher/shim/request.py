@@ -9,6 +9,7 @@ from .. import dtypes
 from ..compat import torch_api
 from ..specs import TensorSpec
 from ..symbolic import expr
+from ..symbolic.formulas import definition_of
 from . import objects
 from .arguments import (
     GPU_DEVICE_TYPES,
@@ -110,7 +111,7 @@ class Request:
     device: Device
     stream: int
     facts: Sequence[int]  # In the order of torch_api.FACTS.
-    # In a library, this has each argument's declared sizes or value, which the signature checks.
+    # In a library, this has each argument's declared value, or its sizes and then any strides.
     declared: Sequence[tuple[expr.Expr, ...]] | None = None
     has_data: bool = True  # False for a compiler's example, whose addresses are made up.
 
@@ -123,6 +124,8 @@ class Request:
     def read(self, leaf: expr.Expr) -> expr.Number:
         if leaf.op == "fact":
             return int(self.fact(leaf.literals[0]))
+        if leaf.op == "dim":
+            return int(expr.Values(self.read)[definition_of(leaf)])
         if leaf.op == "buffer_address":
             return example_address(leaf.literals[0] + 2**10 - 1)
         argument = self.arguments[leaf.literals[0]]

@@ -20,7 +20,7 @@ from ..compat import torch_api
 from ..compat.torch_compiler import check_hiding
 from ..errors import Error
 from ..shim import devices
-from ..shim.arguments import FlatArgument, dense_argument, example_address
+from ..shim.arguments import FlatArgument, example_address, example_tensor
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import MATH_FUNCTIONS, Values
@@ -58,7 +58,7 @@ def check_hooks() -> None:
 def _run_probes() -> dict[str, Exception | None]:
     """Returns the name of each probe that failed, with the error that it raised, if any."""
     arguments = [
-        dense_argument(0, "float32", (_SIZE,), example_address(0)),
+        example_tensor(0, "float32", (_SIZE,), None, example_address(0)),
         FlatArgument("int", 0, _SIZE, None),
         FlatArgument("float", 0, expr.bits_of(_FRACTION), None),
     ]

@@ -149,7 +149,8 @@ def test_cpp_host_matches_eager(path, tmp_path):
 
 def test_cpp_examples_compute_their_results(tmp_path):
     programs, library = build_cpp_example(tmp_path)
-    assert "every result matches" in subprocess.check_output([programs / "linked"], text=True)
+    for name in ("linked", "strided"):
+        assert "every result matches" in subprocess.check_output([programs / name], text=True)
     assert subprocess.check_output([programs / "by_path", library]) == b"sigmoid(0) = 0.5\n"
 
 

@@ -65,7 +65,7 @@ def cmake(*arguments):
 
 
 def build_cpp_example(folder, *definitions):
-    """As its CMakeLists.txt says. Returns the folder of the two programs, and the library."""
+    """As its CMakeLists.txt says. Returns the folder of the programs, and the library."""
     example = ROOT / "examples" / "cpp_host"
     done = command_line("build", example / "ops.py", "--arch", "sm_90", "--out", folder)
     assert done.returncode == 0, done.stderr

@@ -41,16 +41,16 @@ def make_library():
     return library
 
 
-def graph_of(op, dtype, outputs, **attributes):
+def graph_of(op, dtype, outputs, inputs=("x",), **attributes):
     """One node of make_library(), between x and `outputs`, which maps names to dtypes."""
     from onnx import TensorProto, helper
 
     def info(name, kind):
         return helper.make_tensor_value_info(name, getattr(TensorProto, kind), None)
 
-    node = helper.make_node(op, ["x"], list(outputs), domain="cubin_launcher.ops", **attributes)
+    node = helper.make_node(op, inputs, list(outputs), domain="cubin_launcher.ops", **attributes)
     given = [info(name, kind) for name, kind in outputs.items() if name]
-    graph = helper.make_graph([node], "test", [info("x", dtype)], given)
+    graph = helper.make_graph([node], "test", [info(name, dtype) for name in inputs if name], given)
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid("cubin_launcher.ops", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import typing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -144,7 +145,7 @@ GIVEN = {
     "jit": _rms_norm,
     "graphs": _graphs,
     "calls": _calls,
-    "libraries": _rms_norm,
+    "libraries": lambda device: {"typing": typing, **_rms_norm(device)},
     "torch": lambda device: {"square": cl.jit(_square), "x": torch.full((8,), 3.0, device=device)},
     "jax": _jax,
     "onnxruntime": _model,

@@ -7,6 +7,7 @@ from cubin_launcher.library.format import archive
 
 FORMATS = Path(__file__).parents[1] / "formats"
 LIBRARY_1 = FORMATS / "library-1.elf"
+LIBRARY_2 = FORMATS / "library-2.elf"
 
 
 def write_library(path, section):

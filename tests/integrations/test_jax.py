@@ -10,6 +10,7 @@ import numpy
 import pytest
 from libraries import build_in_this_process, vector
 from sample_kernels import bumped, in_place_if_short, scale, scaled, with_views
+from signatures import BIAS, Mode, library_of_choices, sent
 
 import cubin_launcher as cl
 from cubin_launcher import dtypes
@@ -281,3 +282,19 @@ def test_copy_keeps_the_writes_that_the_first_call_showed(driver):
     function = cl.to_jax(lambda x, y: [bumped(y), None][1] if len(x) < 5 else None)
     jax.eval_shape(function, jnp.ones(3), jnp.ones(3))
     assert jax.eval_shape(copy.copy(function), jnp.ones(8), jnp.ones(8)).shape == (8,)
+
+
+@pytest.mark.parametrize("adapt", [cl.to_jax, lambda function: function], ids=["to_jax", "bare"])
+def test_export_takes_choices_and_none(build_here, driver, adapt):
+    f, x = adapt(build_here(library_of_choices()).f), jnp.ones((5, 32))
+    y, _ = launches_of(lambda x: f(x, True, "mean", Mode.SAFE), x)
+    assert (y.shape, sent(driver)) == ((6,), (32, 1110))
+    y, _ = launches_of(lambda x: f(x, False, "sum", bias=x[0], mode="FAST"), x)
+    assert (y.shape, sent(driver)) == ((5,), (32, 1))
+
+
+def test_export_writes_the_array_that_follows_an_absent_one(build_here, driver):
+    library = cl.Library("ops")
+    library.add("f", lambda bias, x: bumped(x), BIAS, vector(4))
+    y, (launch,) = launches_of(lambda x: cl.to_jax(build_here(library).f)(None, x), jnp.ones(4))
+    assert launch.integers[0] == jax.tree_util.tree_leaves(y)[-1].unsafe_buffer_pointer()

@@ -21,6 +21,7 @@ from libraries import (
 )
 from onnx_models import Model, export, graph_of, make_library, needs_onnxruntime
 from sample_kernels import sigmoid
+from signatures import library_of_choices, sent
 
 import cubin_launcher as cl
 
@@ -112,6 +113,22 @@ def test_copy_that_nothing_uses_is_skipped_and_other_results_get_scratch(driver,
     run(np.ones((5, 32), "f4"), "several", "FLOAT", {"y": "FLOAT"}, factor=1, count=1)
     assert symbols(driver) == ["scale", "scale", "elementwise_step"]
     assert driver.launches[-1].integers[0] != 0
+
+
+def test_choices_are_attributes_and_an_optional_input_may_be_missing(driver, tmp_path):
+    options = on_cpu(build_in_this_process(library_of_choices(), tmp_path, onnxruntime=True).parent)
+
+    def run(inputs, **attributes):
+        given = {"x": np.ones((5, 32), "f4"), "bias": np.ones(32, "f4")}
+        session = session_of(graph_of("f", "FLOAT", {"y": "FLOAT"}, inputs, **attributes), options)
+        (y,) = session.run(None, {name: given[name] for name in inputs if name})
+        return len(y), sent(driver)[1]
+
+    assert run(["x"], causal=1, kind="mean", mode="SAFE") == (6, 1110)
+    assert run(["x", ""], causal=0, kind="mean", mode=7) == (5, 110)
+    assert run(["x", "bias"], causal=0, kind="sum", mode="FAST") == (5, 1)
+    with pytest.raises(Exception, match="'kind' must be one of 'sum', 'mean', got None"):
+        run(["x"], causal=0, mode="FAST")
 
 
 def test_overload_follows_the_dtype(driver, run):

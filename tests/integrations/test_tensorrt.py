@@ -10,6 +10,7 @@ from lean_tensorrt import import_tensorrt, needs_bindings
 from libraries import build_in_this_process, library_of, vector, workers_in_this_process
 from onnx_models import export, make_library, needs_onnxruntime, several
 from sample_kernels import add_one_with_device_descriptors, scaled
+from signatures import library_of_choices, sent
 from tensorrt_plugins import needs_tensorrt_headers, run_plugin
 
 import cubin_launcher as cl
@@ -49,6 +50,18 @@ def test_fields_shapes_and_stream_arrive_after_serialising(driver, library):
     ]
     assert 77 in fill.integers
     assert {launch.stream for launch in driver.launches} == {0x70}
+
+
+def test_choices_are_fields_and_decide_the_shapes(driver, tmp_path):
+    with pytest.raises(ValueError, match="must have no optional tensor"):
+        build_in_this_process(library_of_choices(), tmp_path, tensorrt=True)
+    path = build_in_this_process(library_of_choices(None), tmp_path, tensorrt=True)
+    library, x = path.with_name("libops_tensorrt.so"), torch.ones(5, 32)
+    for causal, kind, mode, digits in [(1, b"mean", b"FAST", 1100), (0, b"sum", 7, 10)]:
+        (y,), _ = run_plugin(library, "f", [x], causal=causal, kind=kind, mode=mode)
+        assert (len(y), sent(driver)) == (5 + causal, (32, digits))
+    with pytest.raises(RuntimeError, match="attributes, fit no overload"):
+        run_plugin(library, "f", [x], causal=1, kind=b"max", mode=7)
 
 
 def test_copy_that_the_graph_does_not_use_is_skipped(driver, library):

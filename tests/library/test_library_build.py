@@ -361,5 +361,8 @@ def test_cpp_hosts_build_and_launch(tmp_path, driver):
     streams = {launch.stream for launch in launches}
     grids = sorted([launch.grid[0] for launch in launches if launch.stream == s] for s in streams)
     assert grids == [[rows, 4 * rows] * 2 for rows in (1, 16, 100, 1000)]
+    printed, (without_bias, with_bias) = run(programs / "strided")
+    assert "differs" in printed and 192 in without_bias.integers
+    assert without_bias.integers[1] == with_bias.integers[1] and without_bias.code != with_bias.code
     _, (launch,) = run(programs / "by_path", library)
     assert launch.integers[2] == 3 * 1024

@@ -5,6 +5,7 @@ import enum
 import os
 import shlex
 import subprocess
+from typing import Literal
 
 import pytest
 from cxx_host import package_dir
@@ -21,6 +22,12 @@ NAMES = """
 
 def gives_dtype(**tensors):
     return next(iter(tensors.values())).dtype
+
+
+def check_syntax(path):
+    command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-fsyntax-only"]
+    command += ["-Wall", "-Wextra", "-Werror", "-isystem", package_dir("tvm_ffi") / "include"]
+    subprocess.run([*command, path], check=True)
 
 
 def library_named(name):
@@ -45,11 +52,29 @@ def test_exports_and_parameters_compile_whatever_the_macros(tmp_path):
         #undef ops
         DLDataType f(DLTensor* x) {{ return (ops::offsetof)(x{", 0" * len(NAMES)}); }}
     """)
-    command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-fsyntax-only"]
-    command += ["-Wall", "-Wextra", "-Werror", "-isystem", package_dir("tvm_ffi") / "include"]
-    subprocess.run([*command, tmp_path / "host.cc"], check=True)
+    check_syntax(tmp_path / "host.cc")
     methods = ast.parse((folder / "ops.pyi").read_text()).body[-1].body
     assert {*NAMES} <= {method.name for method in methods}
+
+
+def test_choices_compile_whatever_their_names_and_text(tmp_path):
+    library, texts = cl.Library("ops"), Literal['a"""b', "c\\", "\n*/ é"]
+    odd = enum.Enum("f", ["EINVAL", "new", "é?", "f", "g"])
+    twin = enum.Enum("f", ["other"])
+    absent = cl.TensorSpec((4,), "int8", optional=True)
+    library.add("f", lambda *_: None, odd, texts)
+    library.add("g", lambda *_: None, twin, enum.Enum("int", ["one"]), Literal[None, 1], absent)
+    folder = build_in_this_process(library, tmp_path).parent
+    (tmp_path / "host.cc").write_text("""
+        #include "ops/ops.h"
+        void f() {
+          ops::f(ops::detail::enums::f::new_, "c");
+          ops::g(ops::detail::enums::f::other, ops::int_::one, nullptr);
+        }
+    """)
+    check_syntax(tmp_path / "host.cc")
+    method = ast.parse((folder / "ops.pyi").read_text()).body[-1].body[1]
+    assert repr("c\\") in ast.get_docstring(method)
 
 
 def test_library_named_like_a_type_or_a_system_header_serves_a_cmake_host(tmp_path):

@@ -12,7 +12,7 @@ import sys
 import pytest
 from fake_driver.tensors import empty
 from sample_kernels import SAXPY
-from stored import FORMATS, LIBRARY_1, write_library
+from stored import FORMATS, LIBRARY_1, LIBRARY_2, write_library
 
 import cubin_launcher as cl
 from cubin_launcher.cli.summary import summarize
@@ -129,6 +129,17 @@ def test_altered_part_is_refused_or_read(driver, trials, tmp_path, kind):
         except AttributeError as error:
             assert "the library has no function" in str(error)
         summarize(archive.read_archive(path))
+
+    assert len(trials(attempt)) == 2
+
+
+def test_altered_relation_or_choice_is_refused_or_read(driver, trials, tmp_path):
+    parts = archive.read_archive(LIBRARY_2).parts
+
+    def attempt(rng):
+        packed = archive.pack({**parts, "manifest": altered(parts["manifest"], rng)}, 2)
+        resolve = native().ffi.library_function(native().ffi.open_library(packed), 0, 2, False)
+        resolve((4,), (6, 4), True, "FAST", "int8", (4,))
 
     assert len(trials(attempt)) == 2
 

@@ -83,10 +83,13 @@ class CustomCall:
         device = self._find_device(examples)
         flat = [self._example(leaf) for leaf in leaves]
         if isinstance(function, Export):
-            plan, inputs = self._from_library(function, ExampleCall(flat, device)), self._places
-            # An integer may have been given for a float.
-            kinds = plan.kinds
-            flat = [float(x) if kind == "float" else x for kind, x in zip(kinds, flat, strict=True)]
+            places = self._places_in_export(function, len(flat))
+            flat = [None if place is None else flat[place] for place in places]
+            plan = plans.plan_for(function, ExampleCall(flat, device), dense=True)
+            inputs = [*map(places.index, self._places)]
+            # An integer may have been given for a float, and a choice is built into the plan.
+            pairs = zip(plan.kinds, flat, strict=True)
+            flat = [float(x) if k == "float" else None if k == "none" else x for k, x in pairs]
         else:  # The static values are built into the plan.
             flat, inputs = [flat[place] for place in self._places], [*range(len(examples))]
             plan = self._from_trace(function, ExampleCall(flat, device), examples)
@@ -151,21 +154,22 @@ class CustomCall:
             )
         return wanted
 
-    def _from_library(self, export: Export, call: ExampleCall) -> DecodedPlan:
-        args, kwargs = self._structure.unflatten([0] * len(call.flat))
-        if kwargs or any(type(value) is not int for value in args):
+    def _places_in_export(self, export: Export, count: int) -> Sequence[int | None]:
+        """Returns the place of each argument among the leaves, of which None is not one."""
+        args, kwargs = self._structure.unflatten(range(count))
+        if kwargs or not all(value is None or type(value) is int for value in args):
             raise TypeError(
-                f"{self._name}(): takes arrays and numbers, got None, a container or an unknown "
+                f"{self._name}(): takes arrays and plain values, got a container or an unknown "
                 f"keyword. The library accepts:\n  {export._overloads[0]['signature']}"
             )
-        return plans.plan_for(export, call, dense=True)
+        return args
 
     def _from_trace(
         self, function: Function[..., object], call: ExampleCall, arrays: Arrays
     ) -> DecodedPlan:
         @functools.wraps(function._wrapper, (), ())
         def call_on_tensors(*tensors: torch.Tensor) -> object:
-            args, kwargs = self.arguments(tensors, _for_torch)
+            args, kwargs = self.arguments(tensors, for_torch)
             return call_wrapper(function._wrapper, *args, **kwargs)
 
         def record_for_any_gpu(request: Request) -> Recording:
@@ -247,7 +251,7 @@ class CustomCall:
         return tuple(found.get(place) for place in self._places)
 
 
-def _for_torch(value: object) -> object:
+def for_torch(value: object) -> object:
     """Turns a dtype of JAX or NumPy into torch's, and leaves any other value as it is."""
     is_scalar_type = isinstance(value, type) and hasattr(value, "dtype")
     is_dtype = is_scalar_type or isinstance(value, numpy.dtype)

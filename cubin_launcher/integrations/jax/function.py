@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...callables.function import Function, names_of
-from ...library.format.manifest import written_parameters
+from ...library.format.manifest import omissible_count, written_parameters
 from ...library.loaded import Export
 from ...pickling import Reduced, public
 from ...shim.objects import Category, category_of, plain_scalar
 from .. import contract
-from .custom_call import Arrays, CustomCall, Leaf, is_array, jax
+from .custom_call import Arrays, CustomCall, Leaf, for_torch, is_array, jax
 
 _MAX_CUSTOM_CALLS = 4096
 
@@ -50,8 +50,9 @@ class JaxFunction:
             first = [parameter["name"] for parameter in function._overloads[0]["parameters"]]
             self._names = first + [name or "" for name in function._keywords[len(first) :]]
             self._unclear = contract.unclear_keywords(function)
+            self._omissible = range(len(first) - omissible_count(function._overloads), len(first))
         else:
-            self._unclear = ()
+            self._unclear, self._omissible = (), range(0)
             self.__name__, self._names = names_of(function)
         self._writes, self._is_explicit = writes, writes is not None
         # The parameters whose new values are returned, by position, else by keyword.
@@ -65,10 +66,12 @@ class JaxFunction:
         return to_jax, (self._function, self._backward, self._writes), {"_returned": self._returned}
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
-        if kwargs:
+        if kwargs or len(args) in self._omissible:
             contract.check_keywords(self.__name__, kwargs, self._unclear)
-            while len(args) < len(self._names) and self._names[len(args)] in kwargs:
-                args = (*args, kwargs.pop(self._names[len(args)]))
+            for position, name in enumerate(self._names[len(args) :], len(args)):
+                if name not in kwargs and position not in self._omissible:
+                    break
+                args = (*args, kwargs.pop(name, None))
         values, structure = jax.tree_util.tree_flatten((args, kwargs))
         arrays, parts = [], [structure]
         for value in values:
@@ -111,7 +114,7 @@ class JaxFunction:
 
     def _prepare(self, args: tuple[object, ...], kwargs: dict[str, object]) -> _Prepared:
         if isinstance(self._function, Export):
-            args = tuple(contract.plain_number(plain_scalar(value)) for value in args)
+            args = tuple(contract.plain_for_export(for_torch(plain_scalar(x))) for x in args)
         for value in jax.tree_util.tree_leaves((args, kwargs)):
             is_fixed = type(value).__hash__ is not object.__hash__ and not inspect.ismethod(value)
             if not (is_array(value) or is_fixed or category_of(value) == Category.CONSTANT):
@@ -187,7 +190,11 @@ class JaxFunction:
             labels = sorted(map(self._label, others))
             raise contract.refuse_new_write("to_jax", self.__name__, labels)
         owners = [leaf.owner for leaf in call.arrays]
-        if self._is_explicit and (unknown := self._returned - set(owners)):
+        declared = (
+            self._function._overloads[0]["parameters"] if isinstance(self._function, Export) else ()
+        )
+        optional = {position for position, each in enumerate(declared) if "optional" in each}
+        if self._is_explicit and (unknown := self._returned - {*owners, *optional}):
             raise ValueError(
                 f"{self.__name__}(): 'writes' must list parameters that hold arrays, got "
                 f"{sorted(map(self._label, unknown))}; choose from {[*map(self._label, owners)]}"

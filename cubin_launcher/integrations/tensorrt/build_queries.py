@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...library.format.engines import TENSORRT
-from ...library.format.manifest import OverloadFields, ParameterFields
+from ...library.format.manifest import OverloadFields, ParameterFields, signatures_of
 from ...shim import devices
 from ...specs import Dim, TensorSpec
 from ..torch.operator_plans import ExportedPlans, TracedPlans
@@ -203,7 +203,7 @@ class ExportedAnswers:
             raise ValueError(
                 f"{self._name}(): the plugin's inputs must fit overloads that agree on their "
                 f"results, got {given}, which fit {len(found)}. The library accepts:\n  "
-                + "\n  ".join(overload["signature"] for overload in self._overloads)
+                + "\n  ".join(signatures_of(self._overloads))
             )
         return found[0]
 
@@ -225,6 +225,10 @@ def _fits(overload: OverloadFields, values: Sequence[object]) -> bool:
         return size in range(dim["min"], dim["max"] + 1, dim["multiple_of"])
 
     def accepts(parameter: ParameterFields, value: Any) -> bool:
+        if "choices" in parameter:
+            return value in parameter["choices"][parameter["chosen"]]["spellings"]
+        if parameter.get("absent"):
+            return False
         if "shape" not in parameter:
             return allows(parameter.get("dim"), value)
         is_alike = (parameter["dtype"], len(parameter["shape"])) == (value.dtype, len(value.sizes))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Error
 from ...pickling import public
 from ...shim.objects import plain_scalar
+from ..contract import plain_for_export
 from ..torch.custom_operator import Operator, operator_behind
 from ..torch.operator_plans import TracedPlans
 from ..torch.schema import flatten, map_tensors
@@ -141,7 +142,10 @@ class Plugin:
             tensors.append(tensor)
             return A_TENSOR
 
-        marked = map_tensors(mark, [*map(plain_scalar, values)])
+        plain = [*map(plain_scalar, values)]
+        if not isinstance(plans, TracedPlans):
+            plain = [x if isinstance(x, bool) else plain_for_export(x) for x in plain]
+        marked = map_tensors(mark, plain)
         for parameter, value in zip(plans.parameters, marked, strict=True):
             if not parameter.type.startswith("Tensor") and A_TENSOR in flatten([value]):
                 raise TypeError(

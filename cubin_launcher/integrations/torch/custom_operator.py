@@ -122,10 +122,10 @@ class Operator:
         count = len(parameters) if can_skip else -1
         run = self._marking_writes(self.plans.checking_copies(self.plans.entry))
         is_compiling, is_observed = torch.compiler.is_dynamo_compiling, torch_operators.is_observed
-        is_grad_enabled = torch.is_grad_enabled
+        is_grad_enabled, required = torch.is_grad_enabled, len(parameters) - self.plans.omissible
 
         def call(*args: Any, **kwargs: object) -> object:
-            if kwargs:
+            if kwargs or required <= len(args) < len(parameters):
                 args = self.positional(args, kwargs)
             if is_compiling() or len(args) != count or is_observed():
                 return self.call(args)
@@ -147,6 +147,8 @@ class Operator:
         rest = self._names[len(args) :]
         if isinstance(self.plans, ExportedPlans):
             contract.check_keywords(self.plans.name, kwargs, self.plans.unclear_keywords)
+        omissible = self._names[len(self._names) - self.plans.omissible :]
+        kwargs = {**{name: None for name in rest if name in omissible}, **kwargs}
         if len(args) > len(self._names) or sorted(kwargs) != sorted(rest):
             raise TypeError(
                 f"{self.plans.name}(): the operator takes ({', '.join(self._names)}), got "
@@ -175,7 +177,7 @@ class Operator:
             )
         if isinstance(self.plans, ExportedPlans):
             args = args if is_compiling else tuple(map(plain_scalar, args))
-            args = tuple([contract.plain_number(x) for x in args])
+            args = tuple([contract.plain_for_export(x) for x in args])
         if self._copied:
             args = self._with_copies(args)
         if is_compiling and self._written and not torch.compiler.is_exporting():

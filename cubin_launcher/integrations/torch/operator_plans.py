@@ -15,7 +15,7 @@ from ... import disk_cache, dtypes, limits
 from ...callables.function import Function, names_of
 from ...callables.plan_cache import PlanCache
 from ...compat import torch_api, torch_operators
-from ...library.format.manifest import written_parameters
+from ...library.format.manifest import omissible_count, written_parameters
 from ...library.loaded import Export
 from ...plan.decoding import DecodedPlan
 from ...plan.plan import Input, Plan, expressions_in
@@ -57,6 +57,7 @@ class Plans:
     copied: frozenset[int] = frozenset()  # The caller must copy these written ones first.
     copied_by_plans: frozenset[int] = frozenset()  # Some plan so far writes a copy of these.
     may_copy = False  # Whether any plan could ever write a copy.
+    omissible = 0  # A call may leave out this many of the last parameters, which are then None.
     _source: PlanCache | Export
 
     def __init__(self) -> None:
@@ -325,7 +326,6 @@ class ExportedPlans(Plans):
         super().__init__()
         self._source = self._export = export
         self.name, self.overloads = export.__name__, export._overloads
-        types = {"tensor": "Tensor", "int": "SymInt", "float": "float"}
         forms = {
             (tuple(p["kind"] for p in overload["parameters"]), len(overload["result_tensors"]))
             for overload in export._overloads
@@ -335,8 +335,12 @@ class ExportedPlans(Plans):
                 f"to_torch(): the overloads of {self.name} must agree in their kinds of parameter "
                 "and their number of result tensors, got several; export them under other names"
             )
+        lists = [overload["parameters"] for overload in self.overloads]
         first, self.unclear_keywords = export._overloads[0], contract.unclear_keywords(export)
-        self.parameters = [Parameter(p["name"], types[p["kind"]]) for p in first["parameters"]]
+        self.parameters = [
+            schema.from_manifest(self.name, alike) for alike in zip(*lists, strict=True)
+        ]
+        self.omissible = omissible_count(self.overloads)
         self.output_count = len(first["result_tensors"])
         # A built plan cannot be changed, so the operator admits every write, and its caller copies.
         actual, chosen = frozenset(written_parameters(self.overloads)), self._positions(writes)

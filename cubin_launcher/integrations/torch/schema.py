@@ -10,9 +10,10 @@ import torch
 
 from ...compat import torch_compiler
 from ...containers import sequences
+from ...library.format.manifest import ParameterFields
 from ...library.format.names import labels_for, parameter_name
 from ...shim import objects
-from ...shim.arguments import row_major
+from ...shim.arguments import plain_layout
 from ...specs import TensorSpec
 from ..plans import ExampleTensor
 
@@ -33,7 +34,8 @@ class Parameter(NamedTuple):
             return float(value)
         found = type_of(value)
         is_empty_list = self.type.endswith("[]") and isinstance(value, (list, tuple)) and not value
-        if found != self.type and (self.type, found) != ("Tensor?", "Tensor") and not is_empty_list:
+        is_allowed = self.type.endswith("?") and (value is None or self.type == f"{found}?")
+        if not (found == self.type or is_allowed or is_empty_list):
             raise TypeError(
                 f"{function}(): '{self.name}' must be {self.type}, as in the operator's example, "
                 f"got {found or value.__class__.__name__}; register another operator for this call"
@@ -73,7 +75,9 @@ def from_example(example: object, names: Sequence[str]) -> tuple[list[Parameter]
     values = []
     for label, keyword, value in given + [(key, key, value) for key, value in kwargs.items()]:
         values.append(value := objects.plain_scalar(value))
-        if (kind := type_of(value)) is None:
+        if (
+            kind := "Tensor?" if getattr(value, "optional", None) is True else type_of(value)
+        ) is None:
             raise TypeError(
                 f"to_torch(): '{label}' must be a tensor, None, a number, text, a dtype, or a list "
                 f"of tensors or numbers, got {type(value).__name__}; bind it with functools.partial"
@@ -82,6 +86,22 @@ def from_example(example: object, names: Sequence[str]) -> tuple[list[Parameter]
         name = label if is_usable else parameter_name(label, [p.name for p in parameters])
         parameters.append(Parameter(name, kind, keyword, value.__class__))
     return parameters, values
+
+
+def from_manifest(function: str, alike: Sequence[ParameterFields]) -> Parameter:
+    """Returns the parameter that serves one position of all overloads of an export."""
+    name, kind = alike[0]["name"], alike[0]["kind"]
+    if kind != "choice":
+        mark = "?" * any("optional" in each for each in alike)
+        return Parameter(name, {"tensor": "Tensor", "int": "SymInt", "float": "float"}[kind] + mark)
+    values = [choice["spellings"][0] for each in alike for choice in each["choices"]]
+    types = {type_of(value) for value in values if value is not None} or {"str"}
+    if len(types) > 1:
+        raise TypeError(
+            f"to_torch(): the values of '{name}' of {function} must be of one type or None, got "
+            f"{[*dict.fromkeys(values)]}; export them under other names"
+        )
+    return Parameter(name, f"{types.pop()}" + "?" * (None in values))
 
 
 def schema_text(parameters: Sequence[Parameter], written: Collection[int], outputs: int) -> str:
@@ -144,8 +164,7 @@ def with_plain_sizes(
 
     def plain(value: object) -> object:
         if isinstance(value, TensorSpec):
-            shape = tuple(map(hint, value.shape))
-            return ExampleTensor(getattr(torch, value.dtype), shape, row_major(shape))
+            return ExampleTensor(getattr(torch, value.dtype), *plain_layout(value))
         if not isinstance(value, torch.Tensor):
             return hint(value)
         shape, strides = (tuple(map(hint, extents)) for extents in (value.shape, value.stride()))

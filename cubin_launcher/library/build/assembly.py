@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ... import disk_cache, dtypes
-from ...specs import Dim, TensorSpec
+from ...specs import Dim, DimExpression, Extent, TensorSpec, bounds_of, text_of
 from ...version import __version__
+from ..declare.choices import Choices
 from ..declare.overload import Overload, Parameter
 from ..format import interfaces
 from ..format.archive import FORMAT
@@ -38,7 +39,8 @@ def assemble(
 
     versions = {package: version(package) for package in ("apache-tvm-ffi", "triton")}
     manifest: Manifest = {
-        "format": FORMAT,
+        # An older release would ignore what format 2 adds, and so accept calls that do not fit.
+        "format": FORMAT if any(map(_needs_format_2, overloads)) else 1,
         "name": name,
         "built_with": {"cubin-launcher": __version__, **versions},
         "archs": {f"sm_{n}": {"oldest_driver": _oldest_driver(n, targets[n])} for n in targets},
@@ -46,6 +48,10 @@ def assemble(
         "cubins": cubins,
     }
     return manifest, {"manifest": json.dumps(manifest).encode(), **parts}
+
+
+def _needs_format_2(overload: Overload) -> bool:
+    return bool(overload.case or overload.solution().relations())
 
 
 def _check_into_is_unambiguous(name: str, overloads: Sequence[OverloadFields]) -> None:
@@ -86,13 +92,19 @@ def _overload(
     outline = merge_outlines(overload.name, [built.outline for built in by_arch.values()])
     by_result = zip(*(built.shapes for built in by_arch.values()), strict=True)
     shapes = [each[0] if each.count(each[0]) == len(each) else None for each in by_result]
-    return {
+    specs = [spec for _, spec in overload.parameters]
+    extents = [extent for spec in specs for extent in getattr(spec, "shape", [spec])]
+    ranged: list[Dim | DimExpression] = [
+        *overload.dims.values(),
+        *(x for x in extents if isinstance(x, DimExpression)),
+    ]
+    fields: OverloadFields = {
         "signature": str(overload),
-        "dims": {
-            name: {"min": dim.min, "max": dim.max, "multiple_of": dim.multiple_of}
-            for name, dim in overload.dims.items()
-        },
-        "parameters": [_parameter(parameter) for parameter in overload.parameters],
+        "dims": {text_of(extent): _range(extent) for extent in ranged},
+        "parameters": [
+            _parameter(parameter, overload.case.get(position))
+            for position, parameter in enumerate(overload.parameters)
+        ],
         "result": outline.type,
         "result_tensors": [
             {"optional": is_copy, "dtypes": sorted(names), "shape": shape}
@@ -100,18 +112,38 @@ def _overload(
         ],
         "targets": {arch: built.fields for arch, built in by_arch.items()},
     }
+    if relations := overload.solution().relations():
+        fields["relations"] = relations
+    return fields
 
 
-def _parameter(parameter: Parameter) -> ParameterFields:
+def _range(extent: Dim | DimExpression) -> dict[str, int]:
+    low, high = bounds_of(extent)
+    return {"min": low, "max": high, "multiple_of": getattr(extent, "multiple_of", 1)}
+
+
+def _spelled(extents: Sequence[Extent]) -> list[int | str]:
+    return [extent if isinstance(extent, int) else text_of(extent) for extent in extents]
+
+
+def _parameter(parameter: Parameter, case: int | None) -> ParameterFields:
     name, spec = parameter
     if isinstance(spec, TensorSpec):
-        return {
+        fields: ParameterFields = {
             "name": name,
             "kind": "tensor",
             "dtype": spec.dtype,
             "dlpack_dtype": dtypes.BY_NAME[spec.dtype].packed,
-            "shape": [size.name if isinstance(size, Dim) else size for size in spec.shape],
+            "shape": _spelled(spec.shape),
         }
+        if spec.strides:
+            fields["strides"] = _spelled(spec.strides)
+        if spec.optional:
+            fields["optional"], fields["absent"] = True, case is not None
+        return fields
+    if isinstance(spec, Choices):
+        choices = [choice.fields for choice in spec.options]
+        return {"name": name, "kind": "choice", "choices": choices, "chosen": case or 0}
     if spec is float:
         return {"name": name, "kind": "float"}
-    return {"name": name, "kind": "int", "dim": spec.name if isinstance(spec, Dim) else None}
+    return {"name": name, "kind": "int", "dim": None if isinstance(spec, type) else text_of(spec)}

@@ -100,7 +100,7 @@ def _made_up(argument: FlatArgument, gpu: Device) -> torch.Tensor | None:
     """Returns random floats for a tensor, or else zeros, since 0 is always a valid index."""
     if argument.kind != "tensor":
         return None
-    shape, dtype = argument.tensor.shape, dtypes.BY_PACKED[argument.tensor.dtype]
+    shape, dtype = (argument.tensor.span,), dtypes.BY_PACKED[argument.tensor.dtype]
     device = f"cuda:{gpu.ordinal}"
     if "float" in dtype.name and dtype.bits >= 16:
         return torch.rand(shape, dtype=torch_api.DTYPES[dtype], device=device)

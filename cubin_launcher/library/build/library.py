@@ -44,8 +44,8 @@ class Library:
     def add(self, name: str, wrapper: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Exports `wrapper(*args, **kwargs)`. Adding a name again adds an overload.
 
-        Each TensorSpec, Dim, `int` and `float` among the arguments becomes a parameter, in the
-        order given. Any other value is built in.
+        Each TensorSpec, Dim, `int`, `float`, `bool`, `Literal` and enum among the arguments becomes
+        a parameter, in the order given. Any other value is built in.
         """
         name = check_name("Library.add", name)
         for taken in {overload.name for overload in self._overloads} - {name}:
@@ -55,6 +55,8 @@ class Library:
                     f"{name!r} beside {taken!r}; choose another"
                 )
         overload = Overload(name, wrapper, args, kwargs)
+        for case in overload.cases():
+            case.solution()  # Raises if a call cannot tell some Dim's value.
         for other in self._overloads:
             if other.name == name and other.hides(overload):
                 raise ValueError(
@@ -121,8 +123,9 @@ class Library:
         finished = worker_pool.run_workers(self._name, jobs, keep)
         targets = dict(zip(capabilities, finished, strict=True))
 
+        cases = [case for overload in self._overloads for case in overload.cases()]
         for capability, built in targets.items():
-            if [each.signature for each in built.overloads] != list(map(str, self._overloads)):
+            if [each.signature for each in built.overloads] != list(map(str, cases)):
                 raise ValueError(
                     f"Library.build(): the exports must be the same for every architecture, got "
                     f"others for sm_{capability}; build a library for each"
@@ -130,7 +133,7 @@ class Library:
             for warning in built.warnings:
                 warnings.warn(warning, stacklevel=2)
         text = "".join(f"{each.text}\n" for built in targets.values() for each in built.overloads)
-        manifest, parts = assembly.assemble(self._name, self._overloads, targets)
+        manifest, parts = assembly.assemble(self._name, cases, targets)
         return output.write_library(root / self._name, manifest, parts, text, engines)
 
     def __reduce__(self) -> Reduced:

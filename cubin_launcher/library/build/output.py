@@ -23,7 +23,7 @@ TVM_FFI_FILE = "libtvm_ffi.so"
 
 
 def _link(
-    file_name: str, source: str, parts: Mapping[str, bytes], symbols: Sequence[str], **extra: bytes
+    file_name: str, source: str, packed: bytes, symbols: Sequence[str], **extra: bytes
 ) -> bytes:
     from ...shim import build
 
@@ -31,7 +31,7 @@ def _link(
         "library.cc": source.encode(),
         **build.runtime_objects(),
         **{f"{name}.o": data for name, data in extra.items()},
-        "archive.bin": archive.pack(parts),
+        "archive.bin": packed,
         "exports.map": f"{{ global: {'; '.join(symbols)}; local: *; }};".encode(),
         "flags.txt": _LINKER_FLAGS.format(file_name=file_name).encode(),
     }
@@ -61,16 +61,17 @@ def write_library(
         warnings.warn(f"{clash}, so only Python can load it; choose another name", stacklevel=3)
     host = header_names.names_for_host(name)
     files = {folder / cubin["file"]: parts[digest] for digest, cubin in manifest["cubins"].items()}
+    packed = archive.pack(parts, manifest["format"])
     for engine, headers in engines:
-        nodes = describe_nodes(engine, manifest, disk_cache.digest(archive.pack(parts)))
+        nodes = describe_nodes(engine, manifest, disk_cache.digest(packed))
         adapter = build.engine_object(engine.name, headers, engine.header)
         file, source = engine.file_name(name), sources.archive_source()
-        with_nodes = {**parts, "nodes": nodes}
+        with_nodes = archive.pack({**parts, "nodes": nodes}, manifest["format"])
         files[folder / file] = _link(file, source, with_nodes, engine.symbols, engine=adapter)
     if engines:  # Nothing else in an engine's process would have loaded tvm-ffi.
         files[folder / TVM_FFI_FILE] = (home / "lib" / TVM_FFI_FILE).read_bytes()
     contents = [
-        _link(f"lib{name}.so", sources.library_source(manifest), parts, _SYMBOLS),
+        _link(f"lib{name}.so", sources.library_source(manifest), packed, _SYMBOLS),
         sources.header(name, manifest["exports"], host).encode(),
         sources.cmake_package(manifest, home, host).encode(),
         sources.stub(manifest).encode(),

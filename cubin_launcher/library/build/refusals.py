@@ -65,6 +65,8 @@ class Refusals:
         context += f" with {values}" if (values := calls.describe(point)) else ""
         if any(point[leaf] != calls.space.typical[leaf] for leaf in calls.dims):
             context += "; every size in range must work, so narrow the Dim"
+        elif calls.overload.case:
+            context += "; every combination must work, so add overloads with narrower Literals"
         if str(error) != "".join(map(str, error.args[:1])):  # Its message is not its argument.
             error = ValueError(repr(error)).with_traceback(error.__traceback__)
         error.args = (f"{error}\n({context})".lstrip(),)

@@ -1,14 +1,15 @@
 """The text that a build generates: the library's few lines, its header, CMake package and stub."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
 from ..format.archive import SECTION
-from ..format.interfaces import Typed, cxx_type, distinct, keywords, python_type
+from ..format.interfaces import ParameterType, Typed, cxx_type, distinct, keywords, python_type
 from ..format.manifest import ExportFields, Manifest
-from ..format.names import FORMS, unique_symbol
+from ..format.names import FORMS, parameter_name, unique_symbol
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -62,6 +63,12 @@ def header(library: str, exports: Mapping[str, ExportFields], host: HostNames) -
         for form in overloads
     ]
     parameters = [name for *_, overloads in functions for form in overloads for name in form.names]
+    enums = _enums(p for *_, overloads in functions for form in overloads for p in form.parameters)
+    if enums:
+        definitions[:0] = [_cxx_enums(enums, taken=names)]
+        parameters += [
+            name for kind, members in enums.items() for name in (kind, *members.values())
+        ]
     return _fill(
         "library.h.in",
         name=library,
@@ -70,6 +77,35 @@ def header(library: str, exports: Mapping[str, ExportFields], host: HostNames) -
         preload=unique_symbol(library, "preload"),
         functions=_without_macros(names + parameters, "\n" + "\n\n".join(definitions) + "\n"),
     )
+
+
+def _enums(parameters: Iterable[ParameterType]) -> dict[str, dict[str, str]]:
+    """Returns, for each enum class, the C++ name of each member by its name in Python."""
+    found: dict[str, dict[str, str]] = {}
+    for parameter in parameters:
+        for choice in parameter.choices if parameter.enum else ():
+            members = found.setdefault(str(parameter.enum), {})
+            member = next(each for each in choice["spellings"] if isinstance(each, str))
+            members.setdefault(member, parameter_name(member, members.values()))
+    return found
+
+
+def _cxx_enums(enums: Mapping[str, Mapping[str, str]], taken: Collection[str]) -> str:
+    """Each class is in a namespace of its own too, since a function may have taken its name."""
+    lines = ["namespace detail::enums {"]
+    for kind, members in enums.items():
+        lines.append(f"enum class {kind} {{ {', '.join(members.values())} }};")
+        lines.append(f"inline const char* name_(enum {kind} member) {{")
+        for name, member in members.items():
+            literal = "".join(c if c.isascii() and c.isalnum() else _octal(c) for c in name)
+            lines.append(f'  if (member == decltype(member)::{member}) return "{literal}";')
+        lines += ['  return "";', "}"]
+    aliases = [f"using {kind} = enum detail::enums::{kind};" for kind in enums if kind not in taken]
+    return "\n".join([*lines, "}  // namespace detail::enums", *aliases])
+
+
+def _octal(character: str) -> str:
+    return "_" if character == "_" else "".join(f"\\{byte:03o}" for byte in character.encode())
 
 
 def _without_macros(names: Iterable[str], code: str) -> str:
@@ -82,10 +118,9 @@ def _without_macros(names: Iterable[str], code: str) -> str:
 def _cxx_function(symbol: str, name: str, form: Typed) -> str:
     pairs = list(zip(form.parameters, form.names, strict=True))
     declared = [
-        f"{'tvm::ffi::TensorView' if kind == 'tensor' else cxx_type(kind)} {parameter}"
-        for kind, parameter in pairs
+        f"{each.cxx} {given}" + " = std::nullopt" * each.has_default for each, given in pairs
     ]
-    passed = [f"detail::Pass({given})" if kind == "optional" else given for kind, given in pairs]
+    passed = [_passed(each, given) for each, given in pairs]
     call = f"detail::Call({', '.join([f'::{symbol}', *passed])})"
     result = "void" if form.result == "none" else cxx_type(form.result)
     bodies = {
@@ -96,6 +131,12 @@ def _cxx_function(symbol: str, name: str, form: Typed) -> str:
     body = bodies.get(result, f"return detail::As<{result}>({call})")
     comment = "".join(f"// {line}\n" for line in form.doc.splitlines())
     return f"{comment}inline {result} {name}({', '.join(declared)}) {{\n  {body};\n}}"
+
+
+def _passed(parameter: ParameterType, name: str) -> str:
+    if parameter.enum:
+        return f"detail::enums::name_({name})"
+    return f"detail::Pass({name})" if parameter.kind == "optional" else name
 
 
 def cmake_package(manifest: Manifest, tvm_ffi_root: Path, host: HostNames) -> str:
@@ -115,12 +156,12 @@ def stub(manifest: Manifest) -> str:
         by_name = keywords(exports[index]["overloads"], FORMS[form])
         is_positional = FORMS[form] == "_resolve"  # A function of tvm-ffi takes no keyword.
         for typed in overloads:
-            kinds = zip(typed.names, map(python_type, typed.parameters), strict=True)
-            declared = [f"{given}: {kind}" for given, kind in kinds]
+            pairs = zip(typed.names, typed.parameters, strict=True)
+            declared = [f"{given}: {p.python}" + " = ..." * p.has_default for given, p in pairs]
             if unnamed := [i for i in range(len(declared)) if is_positional or not by_name[i]]:
                 declared.insert(unnamed[-1] + 1, "/")
             parameters = ", ".join(["self", *declared])
-            doc = typed.doc.replace("\n", "\n        ")
+            doc = re.sub(r'["\\]', r"\\\g<0>", typed.doc).replace("\n", "\n        ")
             methods.append(
                 "    @overload\n" * (len(overloads) > 1)
                 + f"    def {name}({parameters}) -> {python_type(typed.result)}:\n"

@@ -71,6 +71,7 @@ class Target:
         self._built = Built()
 
     def build(self, overloads: Sequence[Overload]) -> Built:
+        overloads = [case for overload in overloads for case in overload.cases()]
         # Survey every overload first, so that one which needs too much stops the build early.
         surveys = [self._survey(overload) for overload in overloads]
         if self._tune([coverage for coverage, _ in surveys]):

@@ -6,15 +6,16 @@ from dataclasses import replace
 from ... import dtypes
 from ...compat import torch_api
 from ...plan.text import Printer
-from ...shim.arguments import FlatArgument, dense_argument
+from ...shim.arguments import FlatArgument, example_tensor
 from ...shim.devices import Device
 from ...shim.request import Request
-from ...specs import Dim, TensorSpec
+from ...specs import Dim, DimExpression, TensorSpec
 from ...symbolic import expr
 from ...symbolic.expr import Expr, Number, leaves_of
 from ...symbolic.scope import Guard
 from ...symbolic.search import Point, Space
 from ...symbolic.spans import ANY_FLOAT, ANY_INT, Span
+from .choices import Choices
 from .overload import Overload
 
 MULTIPROCESSORS = expr.fact("multiprocessors")
@@ -34,20 +35,27 @@ class DeclaredCalls:
         self, overload: Overload, device: Device, multiprocessors: tuple[int, int]
     ) -> None:
         self.overload, self.device = overload, device
-        self.subject = f"{overload.name} for sm_{device.capability}"  # For messages.
+        self.subject = f"{overload.title} for sm_{device.capability}"  # For messages.
         self._labels = tuple(parameter.name for parameter in overload.parameters)
         self.dims: dict[Expr, Dim] = {}
         self.numbers: list[Expr] = []  # The int and float parameters, which have no range.
         self.addresses: list[Expr] = []
         self._ranges = {MULTIPROCESSORS: Span.between(*multiprocessors)}
         self._typical: dict[Expr, Number] = {MULTIPROCESSORS: device.multiprocessors}
+        self._solution = overload.solution()
+        for dim, leaf in self._solution.leaves.items():
+            step = dim.multiple_of
+            self.dims[leaf], self._ranges[leaf] = dim, Span.between(dim.min, dim.max, step)
+            self._typical[leaf] = min(max(_TYPICAL_SIZE // step * step, step, dim.min), dim.max)
         self._declared = [self._declare(index) for index in range(len(overload.parameters))]
         self.space = Space(self._ranges, self._typical)
 
     def _declare(self, index: int) -> tuple[Expr, ...]:
         spec = self.overload.parameters[index].spec
-        if isinstance(spec, Dim):
-            return (self._size(spec, "scalar", index),)
+        if index in self.overload.case or isinstance(spec, Choices):
+            return ()
+        if isinstance(spec, (Dim, DimExpression)):
+            return (self._solution.expression(spec),)
         if not isinstance(spec, TensorSpec):
             self.numbers.append(leaf := expr.scalar(index, spec.__name__))
             self._ranges[leaf] = ANY_FLOAT if spec is float else ANY_INT
@@ -57,27 +65,18 @@ class DeclaredCalls:
         last = _FIRST_ADDRESS + len(self.overload.parameters) * _ADDRESS_SPACING
         self._ranges[leaf] = Span.between(_FIRST_ADDRESS, last, leaf.multiple)
         self._typical[leaf] = _FIRST_ADDRESS + index * _ADDRESS_SPACING
-        return tuple(self._size(size, "size", index, dim) for dim, size in enumerate(spec.shape))
-
-    def _size(self, size: int | Dim, op: str, *place: int) -> Expr:
-        """Returns the expression of a size. A Dim is one leaf, read where it first appears."""
-        if not isinstance(size, Dim) or size.min == size.max:
-            return expr.const(size.min if isinstance(size, Dim) else size)
-        if known := [leaf for leaf, dim in self.dims.items() if dim == size]:
-            return known[0]
-        step = size.multiple_of
-        leaf = expr.node(op, (), place, bounds=(size.min, size.max), multiple=step)
-        self.dims[leaf], self._ranges[leaf] = size, Span.between(size.min, size.max, step)
-        self._typical[leaf] = min(max(_TYPICAL_SIZE // step * step, step, size.min), size.max)
-        return leaf
+        return tuple(map(self._solution.expression, (*spec.shape, *(spec.strides or ()))))
 
     def request(self, point: Point) -> Request:
         values, arguments = expr.Values(point.__getitem__), []
         for index, (_, spec) in enumerate(self.overload.parameters):
             given = values.each(self._declared[index])
-            if isinstance(spec, TensorSpec):
-                address = values[_address(index, spec)]
-                arguments.append(dense_argument(index, spec.dtype, given, address))
+            if index in self.overload.case:  # The overload itself gives the wrapper that value.
+                arguments.append(FlatArgument("none", 0, 0, None))
+            elif isinstance(spec, TensorSpec):
+                address, rank = values[_address(index, spec)], len(spec.shape)
+                layout = given[:rank], given[rank:]
+                arguments.append(example_tensor(index, spec.dtype, *layout, address))
             else:
                 kind = "float" if spec is float else "int"
                 arguments.append(FlatArgument(kind, 0, expr.bits_of(given[0]), None))
@@ -86,14 +85,16 @@ class DeclaredCalls:
         return Request(name, arguments, self._labels, device, 0, facts, self._declared)
 
     def sizes_of(self, index: int) -> tuple[Expr, ...]:
-        return self._declared[index]
+        return self._declared[index][
+            : len(getattr(self.overload.parameters[index].spec, "shape", ()))
+        ]
 
     def printer(self) -> Printer:
         return Printer(self._labels, {leaf: dim.name for leaf, dim in self.dims.items()})
 
     def input_bytes(self, point: Point) -> int:
         infos = [each.tensor for each in self.request(point).arguments if each.kind == "tensor"]
-        return sum(math.prod(i.shape) * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
+        return sum(i.span * dtypes.BY_PACKED[i.dtype].itemsize for i in infos)
 
     def differ_outside_ranges(self, point: Point, other: Point) -> bool:
         """Whether two calls differ in an address, or in a parameter with no range."""

@@ -2,38 +2,53 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeAlias
 
+from ... import limits
 from ...callables.function import check_wrapper, names_of
 from ...shim import objects
-from ...specs import Dim, TensorSpec
+from ...specs import Dim, DimExpression, TensorSpec, dims_in, text_of
 from ...tracing.trace import call_wrapper
 from ..format.names import labels_for, parameter_name
+from .choices import Choices, is_choice_type, read_choices
+from .solving import Solution
+
+_Spec: TypeAlias = TensorSpec | Dim | DimExpression | Choices | type[int] | type[float]
 
 
 class Parameter(NamedTuple):
     name: str
-    spec: TensorSpec | Dim | type[int] | type[float]
+    spec: _Spec
 
     @property
     def dims(self) -> list[Dim]:
-        sizes = self.spec.shape if isinstance(self.spec, TensorSpec) else [self.spec]
-        return [size for size in sizes if isinstance(size, Dim)]
+        if isinstance(self.spec, TensorSpec):
+            return dims_in(*self.spec.shape, *self.spec.strides or ())
+        return dims_in(self.spec) if isinstance(self.spec, (Dim, DimExpression)) else []
 
     def __str__(self) -> str:
-        if isinstance(self.spec, TensorSpec):
-            sizes = ", ".join(str(getattr(size, "name", size)) for size in self.spec.shape)
-            return f"{self.name}: {self.spec.dtype}[{sizes}]"
-        kind = self.spec.name if isinstance(self.spec, Dim) else self.spec.__name__
-        return f"{self.name}: {kind}"
+        name, spec = self
+        if isinstance(spec, TensorSpec):
+            text = f"{name}: {spec.dtype}[{', '.join(map(text_of, spec.shape))}]"
+            text += (
+                f" with strides [{', '.join(map(text_of, spec.strides))}]" if spec.strides else ""
+            )
+            return text + " or None" * spec.optional
+        return f"{name}: {getattr(spec, '__name__', None) or getattr(spec, 'name', spec)}"
 
 
-def _is_parameter(value: object) -> TypeGuard[TensorSpec | Dim | type[int] | type[float]]:
-    return isinstance(value, (TensorSpec, Dim)) or value is int or value is float
+def is_parameter(value: object) -> bool:
+    is_number = value is int or value is float
+    return isinstance(value, (TensorSpec, Dim, DimExpression)) or is_number or is_choice_type(value)
 
 
 class Overload:
+    """The wrapper is traced for each of its `cases`, which are Overloads too."""
+
     def __init__(
         self, name: str, wrapper: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
@@ -52,6 +67,43 @@ class Overload:
                     f"Library.add({name!r}): Dims of one name must be equal, got "
                     f"{self.dims[dim.name]!r} and {dim!r}; rename one"
                 )
+        # By position: the index of each choice's value, and 0 for each tensor that is absent.
+        self.case: dict[int, int] = {}
+
+    def cases(self) -> list[Overload]:
+        """Returns a copy for each way to fix the choices, and to pass or omit optional tensors."""
+        ways: dict[int, Sequence[int | None]] = {}
+        for position, (_, spec) in enumerate(self.parameters):
+            if isinstance(spec, Choices):
+                ways[position] = range(len(spec.options))
+            elif isinstance(spec, TensorSpec) and spec.optional:
+                ways[position] = (None, 0)
+        if (count := math.prod(map(len, ways.values()))) > limits.MAX_CASES:
+            raise ValueError(
+                f"{self.name}: its choices and optional tensors may have at most "
+                f"{limits.MAX_CASES} combinations, got {count}; build some in, or add an overload "
+                "for each combination that is used"
+            )
+        made = [copy.copy(self) for _ in range(count)]
+        for each, chosen in zip(made, itertools.product(*ways.values()), strict=True):
+            each.case = {at: way for at, way in zip(ways, chosen, strict=True) if way is not None}
+        return made
+
+    def solution(self) -> Solution:
+        specs = [None if at in self.case else spec for at, (_, spec) in enumerate(self.parameters)]
+        return Solution(self.title, specs)
+
+    @property
+    def title(self) -> str:
+        """The name and the case, for messages."""
+        fixed = ", ".join(f"{self.parameters[at].name}={self._fixed(at)[1]}" for at in self.case)
+        return f"{self.name}({fixed})" if fixed else self.name
+
+    def _fixed(self, position: int) -> tuple[object, str]:
+        if isinstance(spec := self.parameters[position].spec, Choices):
+            value, fields = spec.options[self.case[position]]
+            return value, fields["label"]
+        return None, "None"
 
     def __str__(self) -> str:
         ranges = ", ".join(map(str, self.dims.values()))
@@ -61,7 +113,7 @@ class Overload:
         """Whether the parameters alone show that this overload takes every call of `later`."""
 
         def takes(ours: object, theirs: object) -> bool:
-            is_number = theirs is int or isinstance(theirs, Dim)
+            is_number = theirs is int or isinstance(theirs, (Dim, DimExpression))
             return bool(ours == theirs or (ours in (int, float) and is_number))
 
         specs = ([parameter.spec for parameter in each.parameters] for each in (self, later))
@@ -69,22 +121,24 @@ class Overload:
 
     def __call__(self, *values: object) -> object:
         """Calls the wrapper with `values` in the places of the parameters."""
-        remaining = iter(values)
+        remaining = (self._fixed(at)[0] if at in self.case else x for at, x in enumerate(values))
         args, kwargs = objects.groups.map_call(
-            lambda leaf: next(remaining) if _is_parameter(leaf) else leaf, self.args, self.kwargs
+            lambda leaf: next(remaining) if is_parameter(leaf) else leaf, self.args, self.kwargs
         )
         return call_wrapper(self.__wrapped__, *args, **kwargs)
 
-    def _find_parameters(self, label: str, value: object) -> None:
-        if _is_parameter(value):
+    def _find_parameters(self, label: str, value: Any) -> None:
+        if is_parameter(value):
+            if is_choice_type(value):
+                value = read_choices(f"Library.add({self.name!r}): '{label}'", value)
             taken = [parameter.name for parameter in self.parameters]
             self.parameters.append(Parameter(parameter_name(label, taken), value))
-        elif hasattr(type(value), "__dlpack__") or value is bool or value is str:
+        elif hasattr(type(value), "__dlpack__") or value is str:
             got = f"the type {value.__name__}" if isinstance(value, type) else "a real tensor"
             raise TypeError(
                 f"Library.add({self.name!r}): '{label}' must be a TensorSpec, a Dim, int, float, "
-                f"or a value to build in, got {got}; give a TensorSpec for a tensor, and add an "
-                "export for each value of a flag"
+                f"bool, a Literal, an enum or a value to build in, got {got}; give a TensorSpec "
+                "for a tensor, and a Literal for text"
             )
         elif group := objects.group_of(value):
             keys = objects.field_names(type(value))

@@ -18,7 +18,7 @@ from ... import limits
 from ...errors import Error
 from .manifest import Manifest
 
-FORMAT = 1
+FORMAT = 2
 SECTION = ".cubin_launcher"
 
 _ROOM_FOR_CODE = 2**25  # The limit on reading applies to the whole file, which also holds code.
@@ -32,11 +32,11 @@ class Archive:
     manifest: Manifest
 
 
-def pack(parts: Mapping[str, bytes]) -> bytes:
+def pack(parts: Mapping[str, bytes], format_number: int = 1) -> bytes:
     body = b"".join(parts.values())
     limits.check_size("a library", len(body) + _ROOM_FOR_CODE)
     sizes = {name: len(part) for name, part in parts.items()}
-    table = {"format": FORMAT, "adler32": zlib.adler32(body), "parts": sizes}
+    table = {"format": format_number, "adler32": zlib.adler32(body), "parts": sizes}
     return json.dumps(table).encode() + b"\n" + body
 
 
@@ -60,10 +60,10 @@ def unpack(data: bytes, path: Path = Path("<bytes>")) -> Archive:
     with reading(path):
         line, _, body = data.partition(b"\n")
         table = json.loads(line)
-        if table["format"] != FORMAT:
+        if table["format"] not in range(1, FORMAT + 1):
             raise Error(
-                f"{path} has library format {table['format']!r}, and this release reads {FORMAT}; "
-                "upgrade cubin_launcher"
+                f"{path} has library format {table['format']!r}, and this release reads up to "
+                f"{FORMAT}; upgrade cubin_launcher"
             )
         if zlib.adler32(body) != table["adler32"] or sum(table["parts"].values()) != len(body):
             raise ValueError("its checksum is wrong")

@@ -4,13 +4,13 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ... import dtypes
 from ...errors import CompileError
-from .manifest import ExportFields, Manifest, written_parameters
+from .manifest import ExportFields, Manifest, ParameterFields, written_parameters
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Engine:
     symbols: tuple[str, ...]  # What the engine looks up in the shared library.
     dtypes: Mapping[str, int]  # The engine's number for each dtype that it supports.
     max_rank: int | None = None  # Set only if the engine needs every shape as a formula.
+    has_optional_inputs: bool = False
 
     def file_name(self, library: str) -> str:
         return f"lib{library}_{self.name}.so"
@@ -59,6 +60,7 @@ ONNXRUNTIME = Engine(
     source="conda-forge's onnxruntime-cpp, Debian's libonnxruntime-dev or a release's archive",
     symbols=("RegisterCustomOps",),
     dtypes={name: i for i, name in enumerate(_ONNX_DTYPES.split()) if name in dtypes.BY_NAME},
+    has_optional_inputs=True,
 )
 
 _TENSORRT_DTYPES = "float32 float16 int8 int32 bool uint8 float8_e4m3fn bfloat16 int64"
@@ -93,24 +95,33 @@ def describe_nodes(engine: Engine, manifest: Manifest, digest: str) -> bytes:
     return json.dumps(nodes).encode()
 
 
+def _node_parameter(parameter: ParameterFields) -> dict[str, object]:
+    if "choices" not in parameter:
+        return {"name": parameter["name"], "kind": parameter["kind"]}
+    is_text = any(isinstance(choice["spellings"][0], str) for choice in parameter["choices"])
+    return {"name": parameter["name"], "kind": "text" if is_text else "int", "choice": True}
+
+
 def _node_types(engine: Engine, name: str, export: ExportFields) -> list[dict[str, object]]:
     """Returns a node type for each combination of input dtypes that the export takes."""
 
     def refuse(need: str, got: str, remedy: str) -> ValueError:
         return ValueError(f"for {engine.title}, {name}() must {need}, got {got}; {remedy}")
 
-    def tensors(names: tuple[str, ...]) -> list[dict[str, int]]:
+    def tensors(names: tuple[str, ...], optional: Collection[int] = ()) -> list[dict[str, int]]:
         if missing := [dtype for dtype in names if dtype not in engine.dtypes]:
             raise refuse("use dtypes that the engine has", missing[0], "view it as integers")
         return [
             {"dtype": dtypes.BY_NAME[dtype].packed, "engine_dtype": engine.dtypes[dtype]}
-            for dtype in names
+            | ({"optional": True} if at in optional else {})
+            for at, dtype in enumerate(names)
         ]
 
     written, outlines = written_parameters(export["overloads"]), set()
     shapes_for: dict[tuple[str, ...], list[object]] = {}
     outputs_for: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for overload in export["overloads"]:
+    optional: set[int] = set()  # Among the inputs.
+    for index, overload in enumerate(export["overloads"]):
         parameters, results = overload["parameters"], overload["result_tensors"]
         signature = overload["signature"]
         scalars = ("" if "dtype" in p else p["name"] + p["kind"] for p in parameters)
@@ -119,6 +130,13 @@ def _node_types(engine: Engine, name: str, export: ExportFields) -> list[dict[st
             need = "have overloads with the same parameters and as many results"
             raise refuse(need, signature, "export that one under another name")
         inputs = tuple(parameter["dtype"] for parameter in parameters if "dtype" in parameter)
+        are_optional = [p.get("optional") for p in parameters if "dtype" in p]
+        optional |= {at for at, is_optional in enumerate(are_optional) if is_optional}
+        if optional and not engine.has_optional_inputs:
+            raise refuse("have no optional tensor", signature, "add an export for each case")
+        if optional and (all(are_optional) or any("optional" in parameters[at] for at in written)):
+            need = "have a tensor that is not optional, and write none that is"
+            raise refuse(need, signature, "add an export for each case")
         outputs = tuple(dtype for result in results for dtype in result["dtypes"])
         has_several_dtypes = len(outputs) > len(results)
         outputs += tuple(parameters[position]["dtype"] for position in written)
@@ -133,7 +151,9 @@ def _node_types(engine: Engine, name: str, export: ExportFields) -> list[dict[st
         for at in written:
             output_shapes.append([["size", at, i] for i in range(len(parameters[at]["shape"]))])
         input_shapes = [parameter["shape"] for parameter in parameters if "shape" in parameter]
-        shapes_for.setdefault(inputs, []).append({"inputs": input_shapes, "outputs": output_shapes})
+        shapes_for.setdefault(inputs, []).append(
+            {"overload": index, "inputs": input_shapes, "outputs": output_shapes}
+        )
         shapes = (*input_shapes, *output_shapes)
         if engine.max_rank and any(s is None or len(s) > engine.max_rank for s in shapes):
             raise refuse(
@@ -145,8 +165,8 @@ def _node_types(engine: Engine, name: str, export: ExportFields) -> list[dict[st
     declared = export["overloads"][0]["parameters"]
     return [
         {
-            "parameters": [{"name": p["name"], "kind": p["kind"]} for p in declared],
-            "inputs": tensors(inputs),
+            "parameters": [*map(_node_parameter, declared)],
+            "inputs": tensors(inputs, optional),
             "outputs": tensors(outputs),
             "written": written,
             "shapes": shapes_for[inputs],

@@ -1,5 +1,6 @@
 """The fields of a library's manifest, as JSON holds them. docs/formats.md says what each means."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -9,16 +10,38 @@ from ...symbolic.formulas import Formula
 ResultType = str | tuple["ResultType", ...]
 
 
+# How a call may give one value of a choice. A list holds the DLPack code of a dtype.
+Spelling = bool | int | str | list[int] | None
+
+
+class ChoiceFields(TypedDict):
+    kind: str  # "none", "bool", "int", "text", "dtype" or "enum".
+    label: str  # As Python code writes it.
+    spellings: list[Spelling]
+
+
+class RelationFields(TypedDict):
+    place: Formula  # A size, a stride or an integer parameter.
+    declared: str
+    formula: Formula  # What it must equal.
+
+
 class _NamedParameter(TypedDict):
     name: str
-    kind: str  # "tensor", "int" or "float".
+    kind: str  # "tensor", "int", "float" or "choice".
 
 
 class ParameterFields(_NamedParameter, total=False):
     dtype: str  # Only a tensor has this field and the next two.
     dlpack_dtype: int
-    shape: list[int | str]  # Each size is fixed, or is the name of a Dim.
+    shape: list[int | str]  # Each size is fixed, or is a key of the overload's "dims".
     dim: str | None  # Only an integer has this: the name of its Dim, or None if it has no range.
+    # The rest are of format 2.
+    strides: list[int | str]
+    optional: bool
+    absent: bool  # This overload serves the calls that pass None for the tensor.
+    choices: list[ChoiceFields]
+    chosen: int  # This overload serves the calls that pass that one of the choices.
 
 
 class ResultFields(TypedDict):
@@ -45,7 +68,11 @@ class TargetFields(TypedDict):
     dense_plans: list[str]
 
 
-class OverloadFields(TypedDict):
+class _Relations(TypedDict, total=False):
+    relations: list[RelationFields]  # Of format 2.
+
+
+class OverloadFields(_Relations):
     signature: str
     dims: dict[str, dict[str, int]]
     parameters: list[ParameterFields]
@@ -77,6 +104,20 @@ class Manifest(TypedDict):
     archs: dict[str, dict[str, int | None]]
     exports: dict[str, ExportFields]
     cubins: dict[str, CubinFields]
+
+
+def signatures_of(overloads: Sequence[OverloadFields]) -> list[str]:
+    """The cases of one declared overload share a signature, which is listed once."""
+    return [*dict.fromkeys(overload["signature"] for overload in overloads)]
+
+
+def omissible_count(overloads: Sequence[OverloadFields]) -> int:
+    """Returns how many of the last parameters a call may leave out. Export::AddOmitted agrees."""
+    lists = [overload["parameters"] for overload in overloads]
+    if len({len(parameters) for parameters in lists}) > 1:
+        return 0
+    are_optional = (all(p.get("optional") for p in alike) for alike in zip(*lists, strict=True))
+    return len([*itertools.takewhile(bool, reversed([*are_optional]))])
 
 
 def written_parameters(overloads: Sequence[OverloadFields]) -> list[int]:
