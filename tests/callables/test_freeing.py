@@ -31,7 +31,7 @@ class Model:
     def run(self, x, setting=None):
         self.kept = x.new_empty(len(x)), len(x)
         if setting == "real call":
-            self.kept = x.exp()
+            self.kept = x.cos()
         if setting == "untraceable":
             return time.time() > 0
         return scaled(x), self.result

@@ -44,7 +44,7 @@ def test_operator_between_launches_gets_and_gives_real_tensors(on_gpu):
     def wrapper(x, w):
         y = torch.empty_like(x)
         note[1, 1](y, len(x), 1.0)
-        z = torch.cat([y, x]) @ w
+        z = torch.vstack([y, x]) @ w
         note[1, 1](z[1:], z.numel(), 2.0)
         return y, z
 
@@ -57,15 +57,15 @@ def test_operator_between_launches_gets_and_gives_real_tensors(on_gpu):
     assert jitted.trace_count == 1
     assert python_frames_of(lambda: jitted(x, w)) == []
     text = jitted.explain()
-    assert "then a real call:\n    cat()  # " in text and "plan 3, for sm_90, after plan 2" in text
+    assert "then a real call:\n    vstack()  # " in text and "plan 3, for sm_90, after plan 2" in text
 
 
 OPERATORS = {
     "function": lambda x, i: torch.cumsum(x, 0),
     "method with sizes": lambda x, i: x.repeat(len(x), 2),
-    "python function": lambda x, i: F.pad(x, (0, len(x))),
-    "operators": lambda x, i: (~(x > 0) & (i % 2 == 0)[:, None], 2**x, x @ x.mT),
-    "index": lambda x, i: (x[i], x[x > 0], x[[0, 1]], x[i[0] :]),
+    "python function": lambda x, i: F.normalize(x, eps=len(x) / 1000),
+    "operators": lambda x, i: (x ** len(x), x % 2, 2**x, x @ x.mT),
+    "index": lambda x, i: (x[x.signbit()], x[[0, 1]], x[i[0] :]),
     "assignment": lambda x, i: x.__setitem__(i[:1], 7.0),
     "in place": lambda x, i: x.exp_() is x,
     "in place on a view": lambda x, i: x[1:].clamp_(min=0).shape,
@@ -118,7 +118,7 @@ def test_argument_that_no_plan_can_take_reaches_real_calls(on_gpu, convert):
 
 def test_number_that_is_read_is_symbolic(on_gpu):
     def wrapper(x, lengths):
-        rows, longest = len(x), int(lengths.max())
+        rows, longest = len(x), int(lengths.cummax(0)[0][-1])
         first, second = lengths.tolist()
         note[1, 1](x[:longest], rows + first * second, x[0].item() / 2)
 
@@ -293,11 +293,11 @@ def test_helper_with_a_cache_of_tensors_is_really_called(on_gpu, cache):
     @cache
     def longest(lengths):
         misses.append(1)
-        return lengths.max().item()
+        return lengths.prod().item()
 
     @cache
     def other(lengths):
-        return lengths.min().item()
+        return lengths.median().item()
 
     jitted = cl.jit(
         lambda x, lengths: note[1, 1](x, longest(lengths), other(lengths) * 1.0) and None
@@ -366,23 +366,23 @@ def test_function_with_too_many_paths_runs_as_plain_python(on_gpu):
 def test_strict_callers_refuse_a_real_call(on_gpu):
     def wrapper(x):
         note[1, 1](x, 1, 0.0)
-        return x.exp()
+        return x.cos()
 
     jitted, x = cl.jit(wrapper), torch.ones(2)
     jitted(x), on_gpu.reset()
     strict = cl.jit(wrapper, strict=True)
     for call in (strict, functools.partial(jitted.compile, "sm_90"), cl.jit(strict)):
-        with pytest.raises(cl.TraceError, match="torch's exp is not one of"):
+        with pytest.raises(cl.TraceError, match="torch's cos is not one of"):
             call(x)
     for call in (jitted, jitted.ffi):
-        with pytest.raises(cl.TraceError, match="torch's exp"):
+        with pytest.raises(cl.TraceError, match="torch's cos"):
             call(foreign(2))
-    with pytest.raises(cl.TraceError, match="torch's exp"), cl.stream(0):
+    with pytest.raises(cl.TraceError, match="torch's cos"), cl.stream(0):
         jitted(x)
     with pytest.raises(cl.TraceError, match="scaled.. is marked with cl.untraced"):
         cl.jit(cl.untraced(scaled), strict=True)(x)
-    with pytest.raises(cl.TraceError, match="exp"):
-        pickle.loads(pickle.dumps(cl.jit(torch.exp, strict=True)))(x)
+    with pytest.raises(cl.TraceError, match="cos"):
+        pickle.loads(pickle.dumps(cl.jit(torch.cos, strict=True)))(x)
     assert not on_gpu.launches
 
 

@@ -55,7 +55,7 @@ def test_other_value_is_refused(monkeypatch, make):
         (lambda x: x.add_(1) is None, "argument 0 differs .* in 3 of 3"),
         (lambda x: setattr(x, "next", x + 1), "argument 0.next differs"),
         (lambda x: types.SimpleNamespace(y=x + 1), "result.y differs"),
-        (lambda x: torch.cat([x + 1, x.new_tensor([-3e38])]), "result differs .* in 3 of 4"),
+        (lambda x: torch.hstack([x + 1, x.new_tensor([-3e38])]), "result differs .* in 3 of 4"),
         (lambda x: x.long(), "result differs .* in 2 of 3"),
         (lambda x: int((x + 1).max()), "result is 0, and in plain Python 3"),
         (lambda x: (x + 1).nonzero(), r"result is a torch.int64 tensor of shape \(0, 1\)"),
@@ -89,7 +89,7 @@ def test_state_changes_once_and_draws_are_eagers():
         def wrapper(x):
             global CALLS
             CALLS += 1
-            state.cache = x.exp_() if state.cache is None else torch.cat([state.cache, x])
+            state.cache = x.exp_() if state.cache is None else torch.hstack([state.cache, x])
             state.seen.append(CALLS), table.cos_(), x.unsqueeze_(0)
             return norm(torch.randn(3, 2)), torch.rand(1, generator=generator), random.random()
 

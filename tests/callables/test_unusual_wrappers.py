@@ -257,7 +257,7 @@ def test_trace_that_is_not_kept_is_counted_and_explained(on_gpu):
 
 
 def test_grid_may_hold_a_tensor(on_gpu):
-    jitted = cl.jit(lambda x, counts: increment[counts.max(), 1](x, len(x), 8) and None)
+    jitted = cl.jit(lambda x, counts: increment[counts.median(), 1](x, len(x), 8) and None)
     for count in (2, 3, 5):
         jitted(torch.ones(8), torch.ones(count, dtype=torch.int64).cumsum(0)[-1:])
         assert on_gpu.launches[-1].grid[0] == count

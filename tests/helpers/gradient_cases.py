@@ -85,7 +85,7 @@ class Marking(Function):
     def backward(ctx, grad, _, other, __):
         ctx.seen.append(other is None)
         ctx.turns = getattr(ctx, "turns", 0) + 1
-        return torch.maximum(grad, ctx.saved_tensors[0]), None
+        return torch.fmax(grad, ctx.saved_tensors[0]), None
 
 
 def matmul_for(device):

@@ -451,14 +451,14 @@ SHOWN = _NAMES.split()
 
 # Each of these lines makes a real call. `y` is a tensor and `k` a number that outlive it.
 REAL_CALLS = [
-    "y = torch.cat([y, x]); note[1, 1](x, len(y), 0.0)",
+    "y = torch.hstack([y, x]); note[1, 1](x, len(y), 0.0)",
     "y = y.exp()[1:]",
     "k = k + data[0].item(); out.append(k)",
-    "if data[0] > 2: note[1, 1](x, k, 1.0); y = y[1:]",
+    "if data[0].fmod(2): note[1, 1](x, k, 1.0); y = y[1:]",
     "out.append([5, 6, 7, 8, 9][data[0]])",
-    "out.append(data[data > 2].tolist())",
+    "out.append(data[torch.isin(data, 3)].tolist())",
     "out.append(torch.rand(len(y)).tolist())",
-    "out.append(steps.abs_().tolist()); steps.index_put_((FIRST,), ONE, accumulate=True)",
+    "out.append(steps.floor_().tolist()); steps.index_put_((FIRST,), ONE, accumulate=True)",
     "out.append(touch(k, out, y))",
     "out.append(guarded(y, k))",
     "out.append(sum_of(data))",

@@ -200,7 +200,7 @@ def guarded(array, number):
 
 def sum_of(array):
     if sums.get("key") != (id(array), array._version):
-        sums.update(key=(id(array), array._version), array=array, value=array.cumsum(0)[-1].item())
+        sums.update(key=(id(array), array._version), array=array, value=array.cumprod(0)[-1].item())
     return sums["value"]
 
 
