@@ -13,6 +13,7 @@ INCLUDES = $(shell $(PYTHON) -c 'import triton, tvm_ffi.libinfo as info; \
 INCLUDES += $(addprefix -isystem ,$(ONNXRUNTIME_INCLUDE_DIR) $(TENSORRT_INCLUDE_DIR))
 UNCHECKED = $(if $(ONNXRUNTIME_INCLUDE_DIR),,csrc/engines/onnxruntime.cc) \
 	$(if $(TENSORRT_INCLUDE_DIR),,csrc/engines/tensorrt.cc)
+CHECK_CXX = $(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
 
 tests = $(foreach name,$(1),$(or \
 	$(filter-out tests/gpu/%,$(wildcard tests/test_$(name).py tests/*/test_$(name).py)),\
@@ -77,9 +78,9 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(shell command -v $(PYTHON)))clang-format --dry-run -Werror $(CXX_FILES)
-	printf '#include "%s"\n' $(filter-out $(UNCHECKED),$(wildcard csrc/*.cc csrc/*/*.cc)) \
-		benchmarks/unchecked_shim.cc | \
-		$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror $(INCLUDES) -xc++ -
+	printf '#include "%s"\n' $(filter-out $(UNCHECKED) csrc/wheel/%,$(wildcard csrc/*.cc csrc/*/*.cc)) \
+		benchmarks/unchecked_shim.cc | $(CHECK_CXX)
+	printf '#include "%s"\n' $(wildcard csrc/wheel/*.cc) | $(CHECK_CXX) -DPy_LIMITED_API=0x030A0000
 
 # Each has a shim of its own, since the compiler's command is in the key. A sanitizer's dlopen
 # ignores its caller's rpath, by which NVRTC finds its other half.

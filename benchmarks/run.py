@@ -8,7 +8,7 @@ from pathlib import Path
 
 SECTIONS = (
     *("launch", "outside", "wrappers", "real_calls", "compilers", "graphs", "decode", "training"),
-    *("plans", "first_call", "memory", "library", "frameworks", "operators"),
+    *("plans", "first_call", "memory", "library", "wheel_calls", "frameworks", "operators"),
 )
 
 

@@ -29,6 +29,8 @@ class Export final : public Function {
 
   const std::deque<Overload>& overloads() const { return overloads_; }
 
+  [[noreturn]] void ThrowMismatch(std::span<const Argument> arguments, Results results) const;
+
   // Returns the signatures for a message, each on a new line.
   std::string Signatures() const;
 
@@ -42,7 +44,6 @@ class Export final : public Function {
  private:
   const Plan& SelectFor(Results results, Frame& frame) const;
   void CheckFlags(const Overload& overload, const Plan& plan, const Call& call) const;
-  [[noreturn]] void ThrowMismatch(std::span<const Argument> arguments, Results results) const;
   [[noreturn]] void ThrowUnusable(const Overload& overload, const Call& call) const;
 
   std::deque<Overload> overloads_;

@@ -6,6 +6,8 @@
 #include <unordered_map>
 
 #include "../executor.h"
+#include "cupy.h"
+#include "keywords.h"
 #include "torch.h"
 
 namespace cubin_launcher::python {
@@ -88,12 +90,6 @@ const TypeInfo& Classify(PyTypeObject* type) {
   return *last_info;
 }
 
-// Returns a dtype of 0 bits if DLPack lacks this one.
-DLDataType CupyDType(PyObject* dtype) {
-  static PyObject* packed = CUBIN_LAUNCHER_CALLBACK("PACKED_NUMPY_DTYPES").release();
-  return UnpackDType(AsInt(Ref(PyObject_GetItem(packed, dtype))));
-}
-
 // Some producers set the attribute on each array, so a look at the type would not find it.
 // The object's __getattr__ is not asked: a module's takes a microsecond to say no.
 bool HasArrayInterface(PyObject* object) {
@@ -108,16 +104,6 @@ bool HasArrayInterface(PyObject* object) {
   std::vector<Argument> alone = {tensor};
   return !(tensor.tag & (kLazyNegative | kLazyConjugate)) &&
          CommonDevice(alone) != kUnusableTensors;
-}
-
-Py_ssize_t FindName(std::span<PyObject* const> names, PyObject* name) {
-  auto found = std::ranges::find(names, name);  // Names are nearly always interned.
-  if (found == names.end() && name != Py_None) {
-    found = std::ranges::find_if(names, [&](PyObject* other) {
-      return other != Py_None && PyUnicode_Compare(other, name) == 0;
-    });
-  }
-  return found == names.end() ? -1 : found - names.begin();
 }
 
 Ref DescribeTensor(const DLTensor& tensor) {
@@ -148,34 +134,9 @@ Ref DescribePayload(const Argument& argument) {
 const DLPackExchangeAPI* TorchApiOf(PyObject* object) { return Classify(Py_TYPE(object)).api; }
 
 void ArgumentReader::Read(PyObject* const* arguments, size_t positional, PyObject* keyword_names) {
-  for (size_t i = 0; i < positional; ++i) Add(arguments[i]);
-
-  const auto names = ItemsOf(spelling_.names);
-  const auto defaults = ItemsOf(spelling_.defaults);
-  const auto keywords = keyword_names ? ItemsOf(keyword_names) : std::span<PyObject* const>();
-  size_t unbound = keywords.size();
-  size_t bound = positional;
-  for (; bound < names.size(); ++bound) {
-    if (Py_ssize_t keyword = FindName(keywords, names[bound]); keyword >= 0) {
-      Add(arguments[positional + keyword]);
-      --unbound;
-    } else if (names.size() - bound <= defaults.size()) {
-      Add(defaults[defaults.size() - (names.size() - bound)]);
-    } else {
-      break;  // Calling the wrapper will raise Python's own error.
-    }
-  }
-  if (unbound == 0) return;
-
-  call_.Add(Kind::kGroup, static_cast<int64_t>(2 * unbound)).tag = kKeywords;
-  for (size_t i = 0; i < keywords.size(); ++i) {
-    const bool was_bound =
-        bound > positional &&
-        FindName(names.subspan(positional, bound - positional), keywords[i]) >= 0;
-    if (was_bound) continue;
-    Add(keywords[i]);
-    Add(arguments[positional + i]);
-  }
+  const Objects keywords = keyword_names ? ItemsOf(keyword_names) : Objects();
+  AddInOrder(ItemsOf(spelling_.names), ItemsOf(spelling_.defaults), arguments, positional, keywords,
+             call_, [this](PyObject* object) { Add(object); });
 }
 
 void ArgumentReader::Add(PyObject* object) {
@@ -254,7 +215,8 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     case Category::kTorchTensor:
       return AddTorchTensor(object, info.api, info.tag != 0);
     case Category::kCupyArray:
-      return AddCupyArray(object);
+      if (!AddCupyArray(object, call_, geometries_)) return AddOpaque(object);
+      return void(kinds_ |= kCupy);
     case Category::kJaxArray:
       return AddForeignTensor(object, kJax);
     case Category::kForeignTensor:
@@ -322,37 +284,6 @@ void ArgumentReader::AddTorchTensor(PyObject* object, const DLPackExchangeAPI* a
     torch_api_ = api;
     torch_device_ = tensor.device.device_id;
   }
-}
-
-// Reading the array's attributes costs a fraction of __dlpack__, and waits for no stream.
-void ArgumentReader::AddCupyArray(PyObject* object) {
-  const Ref memory(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("data")));
-  const Ref shape(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("shape")));
-  DLTensor tensor{};
-  tensor.dtype = CupyDType(Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("dtype"))));
-  const int64_t item_bytes = ItemBytes(tensor.dtype);
-  if (item_bytes == 0) return AddOpaque(object);
-  tensor.data = AsPointer(Ref(PyObject_GetAttr(memory, CUBIN_LAUNCHER_NAME("ptr"))));
-  const int64_t ordinal = AsInt(Ref(PyObject_GetAttr(memory, CUBIN_LAUNCHER_NAME("device_id"))));
-  tensor.device = {kDLCUDA, static_cast<int32_t>(ordinal)};
-  tensor.ndim = static_cast<int32_t>(ItemsOf(shape).size());
-
-  if (call_.geometries.size() == geometries_) call_.geometries.emplace_back();
-  std::vector<int64_t>& geometry = call_.geometries[geometries_++];
-  geometry.resize(2 * tensor.ndim);
-  tensor.shape = geometry.data();
-  for (int dim = 0; dim < tensor.ndim; ++dim) tensor.shape[dim] = AsInt(ItemsOf(shape)[dim]);
-  if (Ref(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("_c_contiguous"))) != Py_True) {
-    const Ref strides(PyObject_GetAttr(object, CUBIN_LAUNCHER_NAME("strides")));
-    tensor.strides = geometry.data() + tensor.ndim;
-    for (int dim = 0; dim < tensor.ndim; ++dim) {
-      const int64_t bytes = AsInt(ItemsOf(strides)[dim]);
-      if (bytes % item_bytes != 0) return AddOpaque(object);
-      tensor.strides[dim] = bytes / item_bytes;
-    }
-  }
-  call_.AddTensor(object).tensor = tensor;
-  kinds_ |= kCupy;
 }
 
 PyObject* ArgumentReader::Keep(Ref object) {

@@ -63,7 +63,6 @@ class ArgumentReader {
   bool AddAsStruct(PyObject* object, int32_t tag, PyObject* reader);
   void AddByCategory(PyObject* object);
   void AddTorchTensor(PyObject* object, const DLPackExchangeAPI* api, bool has_own_rules);
-  void AddCupyArray(PyObject* object);
   void AddForeignTensor(PyObject* object, TensorKinds kind);
   void AddOpaque(PyObject* object);
   PyObject* Keep(Ref object);

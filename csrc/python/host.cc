@@ -1,10 +1,9 @@
 #include "host.h"
 
-#include <unistd.h>
-
 #include "../outputs.h"
 #include "../text.h"
 #include "arguments.h"
+#include "results.h"
 #include "torch.h"
 
 namespace cubin_launcher::python {
@@ -24,7 +23,7 @@ PythonHost::PythonHost(Frame& frame, PyObject* framework, PyObject* torch_tensor
 }
 
 PythonHost::~PythonHost() {
-  HoldGil();
+  gil_.Hold();
   for (size_t i = 0; i < frame_.owned.size(); ++i) Release(static_cast<int>(i));
   frame_.owned.clear();
 }
@@ -37,7 +36,7 @@ void PythonHost::Begin(const Plan& plan) {
 void PythonHost::Launch(const Plan& plan) {
   Begin(plan);
   if (!plan.steps.empty() || !plan.buffers.empty()) Run(plan, frame_);
-  HoldGil();
+  gil_.Hold();
   BumpVersions(plan);
 }
 
@@ -64,7 +63,7 @@ void PythonHost::FreeOnTheWay(PyObject* spent, Findings& found) {
 }
 
 void PythonHost::FreeInputsAfter(size_t step) {
-  HoldGil();
+  gil_.Hold();
   for (PyObject* pair : ItemsOf(spent_)) {
     if (static_cast<size_t>(AsInt(ItemsOf(pair)[0])) == step)
       found_->Put(AsInt(ItemsOf(pair)[1]), nullptr);
@@ -101,7 +100,7 @@ Ref PythonHost::ExecuteAsOperator(const Plan& plan, bool copies_views) {
 Ref PythonHost::ExecuteInto(const Plan& plan) {
   Launching();
   RunInto(plan, frame_);
-  HoldGil();
+  gil_.Hold();
   BumpVersions(plan);
   return Ref::Borrow(Py_None);
 }
@@ -155,7 +154,7 @@ bool PythonHost::IsTemporary(size_t index) const {
 }
 
 uint64_t PythonHost::Allocate(int index, const Layout& layout) {
-  HoldGil();
+  gil_.Hold();
   uint64_t address;
   frame_.owned[index] = torch_argument_ != nullptr && IsTemporary(index)
                             ? NewTorchStorage(torch_argument_, BytesOf(layout), address)
@@ -178,56 +177,15 @@ Ref PythonHost::NewTensor(const Layout& layout, bool is_temporary, uint64_t& add
 void PythonHost::Release(int index) {
   void* owned = std::exchange(frame_.owned[index], nullptr);
   if (owned == nullptr) return;
-  HoldGil();
+  gil_.Hold();
   if (torch_argument_ != nullptr && IsTemporary(index)) return ReleaseTorchStorage(owned);
   Py_DECREF(static_cast<PyObject*>(owned));
 }
 
-// A launch blocks while the stream's queue is full, and what would drain it may need the GIL.
-void PythonHost::Launching() {
-  if (released_ == nullptr) released_ = PyEval_SaveThread();
-}
-
-void PythonHost::HoldGil() {
-  if (released_ == nullptr) return;
-  try {
-    PyEval_RestoreThread(std::exchange(released_, nullptr));
-  } catch (...) {
-    // At exit Python ends daemon threads here, by an unwinding that destructors cannot survive.
-    while (true) pause();
-  }
-}
-
 Ref PythonHost::MakeResult(const Plan& plan, const ResultNode*& next) {
-  const ResultNode& node = *next++;
-  switch (node.kind) {
-    case Kind::kNone:
-      return Ref::Borrow(Py_None);
-    case Kind::kBool:
-      return Ref(PyBool_FromLong(node.value));
-    case Kind::kInt:
-      return FromInt(frame_.slots[node.value]);
-    case Kind::kUnsigned:
-      return Ref(PyLong_FromUnsignedLongLong(frame_.slots[node.value]));
-    case Kind::kFloat:
-      return Ref(PyFloat_FromDouble(std::bit_cast<double>(frame_.slots[node.value])));
-    case Kind::kText:
-      return Ref(PyUnicode_FromStringAndSize(node.data.data(), node.data.size()));
-    case Kind::kBytes:
-      return Ref(PyBytes_FromStringAndSize(node.data.data(), node.data.size()));
-    case Kind::kDType:
-      return TorchDType(node.value);
-    case Kind::kTensor:
-      return MakeTensor(plan, node.value);
-    case Kind::kConstant:
-      return Invoke(CUBIN_LAUNCHER_CALLBACK("constant"), FromInt(node.value));
-    case Kind::kGroup: {
-      Ref items = MakeTuple(node.value, [&](size_t) { return MakeResult(plan, next); });
-      if (node.tag == kTuple) return items;
-      return Invoke(CUBIN_LAUNCHER_CALLBACK("make_group"), FromInt(node.tag), items);
-    }
-  }
-  __builtin_unreachable();
+  return BuildResult(next, frame_.slots.data(), [&](const ResultNode& node) {
+    return node.kind == Kind::kTensor ? MakeTensor(plan, node.value) : TorchDType(node.value);
+  });
 }
 
 Ref PythonHost::MakeTensor(const Plan& plan, size_t index) {

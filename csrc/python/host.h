@@ -5,6 +5,7 @@
 
 #include "../executor.h"
 #include "checklist.h"
+#include "gil.h"
 
 namespace cubin_launcher::python {
 
@@ -41,11 +42,10 @@ class PythonHost final : public Host {
   int64_t Ask(Fact fact) override;
   uint64_t Allocate(int index, const Layout& layout) override;
   void Release(int index) override;
-  void Launching() override;
+  void Launching() override { gil_.Release(); }
   void FreeInputsAfter(size_t step) override;
 
  private:
-  void HoldGil();
   void Begin(const Plan& plan);
   void Launch(const Plan& plan);
   Ref NewTensor(const Layout& layout, bool is_temporary, uint64_t& address);
@@ -62,7 +62,7 @@ class PythonHost final : public Host {
   const Plan* plan_ = nullptr;
   PyObject* spent_ = nullptr;
   Findings* found_ = nullptr;
-  PyThreadState* released_ = nullptr;
+  LentGil gil_;
 };
 
 }  // namespace cubin_launcher::python

@@ -40,13 +40,6 @@ class Ref {
   PyObject* object_ = nullptr;
 };
 
-template <typename... Objects>
-Ref Invoke(PyObject* callable, const Objects&... objects) {
-  PyObject* arguments[] = {nullptr, objects...};
-  return Ref(PyObject_Vectorcall(callable, arguments + 1,
-                                 sizeof...(objects) | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr));
-}
-
 inline Ref FromInt(int64_t value) { return Ref(PyLong_FromLongLong(value)); }
 
 inline int64_t AsInt(PyObject* object) {
@@ -75,18 +68,47 @@ inline std::string_view AsBytes(PyObject* bytes) {
   return {data, static_cast<size_t>(size)};
 }
 
+// A wheel's module has only the stable ABI of Python 3.10, which is slower at these.
+#ifdef Py_LIMITED_API
+template <typename... Objects>
+Ref Invoke(PyObject* callable, const Objects&... objects) {
+  return Ref(PyObject_CallFunctionObjArgs(callable, static_cast<PyObject*>(objects)..., nullptr));
+}
+
+template <typename... Objects>
+Ref CallMethod(PyObject* self, PyObject* name, const Objects&... objects) {
+  return Ref(PyObject_CallMethodObjArgs(self, name, static_cast<PyObject*>(objects)..., nullptr));
+}
+
+inline PyObject* ItemOf(PyObject* tuple, size_t index) { return PyTuple_GetItem(tuple, index); }
+
+inline void SetItem(PyObject* tuple, size_t index, Ref item) {
+  PyTuple_SetItem(tuple, index, item.release());
+}
+#else
+template <typename... Objects>
+Ref Invoke(PyObject* callable, const Objects&... objects) {
+  PyObject* arguments[] = {nullptr, objects...};
+  return Ref(PyObject_Vectorcall(callable, arguments + 1,
+                                 sizeof...(objects) | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr));
+}
+
 inline std::span<PyObject* const> ItemsOf(PyObject* tuple) {
   return {&PyTuple_GET_ITEM(tuple, 0), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
+
+inline PyObject* ItemOf(PyObject* tuple, size_t index) { return ItemsOf(tuple)[index]; }
+
+inline void SetItem(PyObject* tuple, size_t index, Ref item) {
+  PyTuple_SET_ITEM(tuple, index, item.release());
+}
+#endif
 
 // Returns a tuple of `make(0)` to `make(size - 1)`.
 template <typename Make>
 Ref MakeTuple(size_t size, Make make) {
   Ref tuple(PyTuple_New(size));
-  for (size_t i = 0; i < size; ++i) {
-    Ref item = make(i);
-    PyTuple_SET_ITEM(tuple.get(), i, item.release());
-  }
+  for (size_t i = 0; i < size; ++i) SetItem(tuple, i, make(i));
   return tuple;
 }
 

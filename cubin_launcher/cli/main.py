@@ -57,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
         "--multiprocessors", action="append", type=_arch_and_count, metavar="ARCH=N", help=purpose
     )
     build.add_argument("--max-cubins", type=int, metavar="N", help="for each overload and arch")
+    purpose = "also write a wheel; default VERSION: one that is made from its contents"
+    build.add_argument(
+        "--wheel", nargs="?", const=True, default=False, metavar="VERSION", help=purpose
+    )
     for engine in ENGINES:
         purpose = f"also build a library for {engine.title}; HEADERS has {engine.header}"
         build.add_argument(
@@ -107,6 +111,7 @@ def _build(arguments: argparse.Namespace) -> None:
             max_cubins=library.MAX_CUBINS if arguments.max_cubins is None else arguments.max_cubins,
             onnxruntime=arguments.onnxruntime,
             tensorrt=arguments.tensorrt,
+            wheel=arguments.wheel,
         )
     print(path)
 

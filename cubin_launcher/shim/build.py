@@ -26,6 +26,7 @@ MODULE_NAME = "cubin_launcher_shim"
 # Older releases of tvm-ffi would compile as C++17.
 _FLAGS = ["-std=c++20", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt"]
 _FLAGS += [installation.abi_flag()]
+_STABLE_ABI_FLAG = "-DPy_LIMITED_API=0x030A0000"
 _RUNTIME_FOLDERS = (".", "library")
 # The runtime and the CPython module are each compiled as one unit, so that a call is inlined across
 # files. These files are not on a call's path, so they form a second unit that compiles in parallel.
@@ -96,6 +97,23 @@ def engine_object(engine: str, headers: Path, header: str) -> bytes:
     return build_once(item, compile_adapter, announce=f"the adapter for {engine}")[".o"]
 
 
+def wheel_module() -> bytes:
+    """Returns a wheel's CPython module, which has its own runtime and needs only the stable ABI."""
+
+    def build() -> dict[str, bytes]:
+        sources = [
+            *(s for s in _sources(["wheel"]) if s.endswith(".cc")),
+            "python/ffi_functions.cc",
+        ]
+        unit = _compile_unit(sources, {"python": installation.python_headers()}, [_STABLE_ABI_FLAG])
+        exported = b"{ global: PyInit__native; __tvm_ffi_*; local: *; };"
+        files = {"module.o": unit, **runtime_objects(announce=None), "exports.map": exported}
+        return {".so": link("native", files, ["-Wl,--version-script=exports.map"])}
+
+    item = _item("wheel", (*_RUNTIME_FOLDERS, "python", "wheel"))
+    return build_once(item, build, announce="the wheel's module")[".so"]
+
+
 def link(
     name: str,
     files: Mapping[str, bytes],
@@ -150,7 +168,9 @@ def _compile_folders(folders: Sequence[str], includes: Mapping[str, Path]) -> di
         return dict(zip(units, built, strict=True))
 
 
-def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes:
+def _compile_unit(
+    sources: Sequence[str], includes: Mapping[str, Path], flags: Sequence[str] = ()
+) -> bytes:
     from tvm_ffi.cpp import build_inline
 
     # Naming the compiler's own folder again would break the order that its headers rely on.
@@ -159,7 +179,7 @@ def _compile_unit(sources: Sequence[str], includes: Mapping[str, Path]) -> bytes
         built = build_inline(
             "unit",
             cpp_sources=[f'#include "csrc/{source}"' for source in sources],
-            extra_cflags=[*_FLAGS, *(f"-isystem {name}" for name in includes)],
+            extra_cflags=[*_FLAGS, *flags, *(f"-isystem {name}" for name in includes)],
             build_directory=str(folder),
             output="unit.o",
         )

@@ -1,15 +1,13 @@
 """Tensors that are not torch's: importing them, and their framework's stream and memory."""
 
 import functools
-import importlib
-import operator
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
 from .. import dtypes
+from ..compat.standalone.cupy_arrays import CupyArrays, PackedDtypes, numpy_dtype
 from ..compat.tvm_ffi_api import address_of, tvm_ffi
 from .arguments import GPU_DEVICE_TYPES
 from .loader import native
@@ -47,11 +45,8 @@ class Cupy:
     """Serves calls on CuPy arrays. Their results are CuPy arrays from its memory pool."""
 
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
-        self.current_stream = self._cupy.cuda.get_current_stream  # The shim calls it too.
-
-    def stream_of(self, ordinal: int) -> int:
-        return int(self.current_stream(ordinal).ptr)
+        self._arrays = CupyArrays()
+        self.current_stream, self.stream_of = self._arrays.current_stream, self._arrays.stream_of
 
     def allocate(
         self,
@@ -66,48 +61,21 @@ class Cupy:
         # The pool would hand a temporary out again while the graph still uses it at every replay.
         if is_temporary and native().is_capturing(ordinal, stream):
             return TVM_FFI.allocate(shape, strides, dtype, ordinal, stream, is_temporary, function)
-        cuda, kind = self._cupy.cuda, _numpy_dtype(dtype)
-        steps = [stride * kind.itemsize for stride in strides]
-        last_offset = sum(map(operator.mul, shape, steps)) - sum(steps)
-        size = 0 if 0 in shape else last_offset + kind.itemsize
-        if cuda.runtime.getDevice() == ordinal and self.current_stream(ordinal).ptr == stream:
-            memory = cuda.alloc(size)
-        else:  # The pool keeps its blocks by device and by stream.
-            with cuda.Device(ordinal), cuda.Stream.from_external(_RawStream(stream)):
-                memory = cuda.alloc(size)
-        return self._cupy.ndarray(shape, kind, memory, steps), memory.ptr
+        return self._arrays.allocate(shape, strides, _numpy_dtype(dtype), ordinal, stream)
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, dtype: int, byte_offset: int) -> object:
-        kind = _numpy_dtype(dtype)
-        memory = base.data + byte_offset if base.data.ptr else base.data
-        return self._cupy.ndarray(shape, kind, memory, [step * kind.itemsize for step in strides])
-
-
-class _RawStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
-class _PackedDtypes(dict[object, int]):
-    def __missing__(self, dtype: "numpy.dtype[numpy.generic]") -> int:
-        known = dtypes.BY_NAME.get(dtype.name) if dtype.isnative else None
-        return self.setdefault(dtype, known.packed if known else 0)
+        return self._arrays.view(base, shape, strides, _numpy_dtype(dtype), byte_offset)
 
 
 Framework = TvmFfi | Cupy
 TVM_FFI = TvmFfi()
-PACKED_NUMPY_DTYPES = _PackedDtypes()
+PACKED_NUMPY_DTYPES = PackedDtypes({name: dtype.packed for name, dtype in dtypes.BY_NAME.items()})
 cupy_framework = functools.cache(Cupy)
 
 
 @functools.cache
 def _numpy_dtype(packed: int) -> "numpy.dtype[numpy.generic]":
-    name = dtypes.BY_PACKED[packed].name
-    if name not in numpy.sctypeDict:
-        importlib.import_module("ml_dtypes")  # It teaches NumPy bfloat16 and float8.
-    return numpy.dtype(name)
+    return numpy_dtype(dtypes.BY_PACKED[packed].name)
 
 
 def framework_of(tensors: Sequence[object]) -> Framework:

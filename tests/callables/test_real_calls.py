@@ -57,7 +57,9 @@ def test_operator_between_launches_gets_and_gives_real_tensors(on_gpu):
     assert jitted.trace_count == 1
     assert python_frames_of(lambda: jitted(x, w)) == []
     text = jitted.explain()
-    assert "then a real call:\n    vstack()  # " in text and "plan 3, for sm_90, after plan 2" in text
+    assert (
+        "then a real call:\n    vstack()  # " in text and "plan 3, for sm_90, after plan 2" in text
+    )
 
 
 OPERATORS = {

@@ -25,6 +25,7 @@ from ..format.engines import ONNXRUNTIME, TENSORRT
 from ..format.names import FORMS, check_library_name, check_name
 from . import assembly, output, transport, worker_pool
 from .target import Options
+from .wheel import check_option
 from .worker import Job
 
 MAX_CUBINS = 256
@@ -76,6 +77,7 @@ class Library:
         max_cubins: int = MAX_CUBINS,
         onnxruntime: bool | str | os.PathLike[str] = False,
         tensorrt: bool | str | os.PathLike[str] = False,
+        wheel: bool | str = False,
     ) -> Path:
         """Writes `directory/<name>/lib<name>.so` with its companions, and returns that path.
 
@@ -85,7 +87,7 @@ class Library:
         count of the one GPU model that an architecture is for. An overload that needs more than
         `max_cubins` for an architecture raises ValueError before anything is compiled.
         `onnxruntime` and `tensorrt` also write a library for that engine: each is True, or the
-        folder of its headers.
+        folder of its headers. `wheel` also writes a wheel there: it is True, or the version.
         """
         definition_file.intercept_build(self)
         if os.environ.get(worker_pool.IN_WORKER):
@@ -100,6 +102,7 @@ class Library:
             raise ValueError(f"Library.build(): {self._name!r} has no export; call .add() first")
         if not isinstance(max_cubins, numbers.Integral) or max_cubins < 1:
             raise ValueError(f"Library.build(): 'max_cubins' must be 1 or more, got {max_cubins!r}")
+        check_option(self._name, wheel)
         wanted = [(ONNXRUNTIME, onnxruntime), (TENSORRT, tensorrt)]
         engines = [(engine, engine.find_headers(given)) for engine, given in wanted if given]
         root = Path(directory).expanduser().absolute()
@@ -134,7 +137,7 @@ class Library:
                 warnings.warn(warning, stacklevel=2)
         text = "".join(f"{each.text}\n" for built in targets.values() for each in built.overloads)
         manifest, parts = assembly.assemble(self._name, cases, targets)
-        return output.write_library(root / self._name, manifest, parts, text, engines)
+        return output.write_library(root / self._name, manifest, parts, text, engines, wheel)
 
     def __reduce__(self) -> Reduced:
         added = [(each.name, each.__wrapped__, each.args, each.kwargs) for each in self._overloads]

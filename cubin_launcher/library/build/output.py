@@ -11,6 +11,7 @@ from ..format import archive
 from ..format.engines import ENGINES, Engine, describe_nodes
 from ..format.manifest import Manifest
 from . import sources
+from .wheel import make_wheel, wheels_in
 
 # These go in a response file, where neither ninja nor the shell expands $ORIGIN. Only the exports
 # are visible, so that libraries of different releases never bind to each other's runtime. A library
@@ -44,10 +45,12 @@ def write_library(
     parts: Mapping[str, bytes],
     plans_text: str,
     engines: Sequence[tuple[Engine, Path]],
+    wheel: bool | str = False,
 ) -> Path:
     """Writes every file whole, or changes none of them. Returns the shared library's path.
 
-    `engines` are those to write a library for, each with the folder of its headers.
+    `engines` are those to write a library for, each with the folder of its headers. `wheel` is as
+    for Library.build.
     """
     from ...compat.tvm_ffi_api import tvm_ffi
     from ...shim import build
@@ -79,6 +82,12 @@ def write_library(
         json.dumps(manifest, indent=1).encode(),
     ]
     files |= zip(_main_files(folder), contents, strict=True)
+    if wheel:
+        library, header, _, stub, _, _ = contents
+        own = [library, header, sources.cmake_package(manifest, None, host).encode()]
+        inside = {path.name: data for path, data in zip(_main_files(folder), own, strict=False)}
+        file, data = make_wheel(manifest, inside, stub, build.wheel_module(), wheel)
+        files[folder / file] = data
     try:
         (folder / "cubins").mkdir(parents=True, exist_ok=True)
         outdated = [path for path in own_files(folder) if path not in files]
@@ -109,4 +118,9 @@ def own_files(folder: Path) -> list[Path]:
     drafts = filter(disk_cache.is_draft, [*folder.glob(".*"), *folder.glob("cubins/.*")])
     engines = [path for e in ENGINES if (path := folder / e.file_name(folder.name)).is_file()]
     engines += [folder / TVM_FFI_FILE] if engines else []
-    return list(filter(Path.is_file, [*cubins, *drafts, *engines, *_main_files(folder)[::-1]]))
+    return list(
+        filter(
+            Path.is_file,
+            [*cubins, *drafts, *engines, *wheels_in(folder), *_main_files(folder)[::-1]],
+        )
+    )

@@ -139,9 +139,11 @@ def _passed(parameter: ParameterType, name: str) -> str:
     return f"detail::Pass({name})" if parameter.kind == "optional" else name
 
 
-def cmake_package(manifest: Manifest, tvm_ffi_root: Path, host: HostNames) -> str:
+def cmake_package(manifest: Manifest, tvm_ffi_root: Path | None, host: HostNames) -> str:
+    """With no `tvm_ffi_root`, the package is installed, and tvm-ffi lies beside it."""
     fence = "=" * (str(tvm_ffi_root).count("=") + 1)  # The path cannot close so long a bracket.
     hint, folder = f"[{fence}[{tvm_ffi_root}]{fence}]", "${CMAKE_CURRENT_LIST_DIR}"
+    hint = hint if tvm_ffi_root else f'"{folder}/../tvm_ffi"'
     if host.is_in_include_path:
         search = f'INTERFACE_INCLUDE_DIRECTORIES "{folder}"'
     else:
