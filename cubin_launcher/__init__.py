@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import integrations, old_pickles
+from . import integrations, old_pickles, warming
 from .disk_cache import set_build_dir
 from .errors import CompileError, DriverError, Error, TraceError
 from .specs import Dim, TensorSpec
@@ -73,6 +73,7 @@ _MODULES = {
 }
 
 integrations.register_adapters()
+warming.register()
 old_pickles.register_old_modules()
 
 

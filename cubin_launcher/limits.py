@@ -11,6 +11,7 @@ MAX_PATHS = 64  # This counts the traces of one function that have real calls.
 MAX_RETRACES = 32  # This counts the traces of a patched function that one value has caused.
 MAX_PATCHED_PLANS = 128  # Past this, a patched function's traces cost more than they save.
 MAX_CASES = 256  # This counts the combinations of one overload's choices and optional tensors.
+MAX_WARMED = 1024  # This counts the plans, and also the CUBINs, of one case of a warm-up.
 MAX_FILE_BYTES = 2**30
 
 

@@ -27,13 +27,21 @@ class Override:
         self._users: list[int] = []  # A thread's id for each open `applied`.
         self._saved = _ABSENT  # What the owner's own __dict__ held under the name.
         self._thread = threading.local()
+        self._check: Callable[..., None] | None = None
+
+    def check_first(self, check: Callable[..., None]) -> None:
+        """From now on, every thread calls `check`, which may raise, before the original."""
+        with locks.between_forks:
+            if not (self._users or self._check):
+                self._install()
+            self._check = check
 
     @contextlib.contextmanager
     def applied(self, replacement: Callable[..., object] | None) -> Iterator[None]:
         """With None as `replacement`, this thread sees the original inside the block."""
         outer = getattr(self._thread, "replacement", None)
         with locks.between_forks:
-            if not self._users:
+            if not (self._users or self._check):
                 self._install()
             self._users.append(threading.get_ident())
         try:
@@ -59,13 +67,16 @@ class Override:
 
         @functools.wraps(function)
         def switch(*args: object, **kwargs: object) -> object:
-            return (getattr(self._thread, "replacement", None) or function)(*args, **kwargs)
+            replacement = getattr(self._thread, "replacement", None)
+            if self._check and not replacement:
+                self._check(*args, **kwargs)
+            return (replacement or function)(*args, **kwargs)
 
         self._saved = vars(self._owner).get(self._name, _ABSENT)
         setattr(self._owner, self._name, property(switch, original.fset) if is_property else switch)
 
     def _restore_if_unused(self) -> None:
-        if self._users:
+        if self._users or self._check:
             return
         if self._saved is _ABSENT:
             delattr(self._owner, self._name)

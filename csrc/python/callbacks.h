@@ -13,6 +13,9 @@ inline PyObject* callbacks_module = nullptr;
 // True on a thread while it runs a wrapper symbolically.
 inline thread_local bool tracing = false;
 
+// The name of the outermost frozen function that this thread is calling, or null. It is owned.
+inline thread_local PyObject* frozen_caller = nullptr;
+
 // Gives `text` as a Python string, interned once for each use of the macro.
 #define CUBIN_LAUNCHER_NAME(text)                             \
   ([] {                                                       \

@@ -64,6 +64,7 @@ struct EntryState {
   Ref on_jax;    // Called in the entry's place for JAX arrays, unless it is None.
   bool uses_graphs;
   std::optional<JitCaller> jit;  // A jit function's calls from Python go here, not to `function`.
+  Ref frozen_name;
 };
 
 struct Entry {
@@ -119,6 +120,22 @@ PyObject* CallJitEntry(PyObject* entry, PyObject* const* arguments, size_t count
     return Ref(PyObject_Vectorcall(state.on_jax, arguments, count, keywords));
   });
   return result != nullptr || has_begun ? result : state.jit->Recover(given);
+}
+
+// Only a frozen function's calls pay for telling Python, should they get there, that they are.
+PyObject* CallFrozenEntry(PyObject* entry, PyObject* const* arguments, size_t count,
+                          PyObject* keywords) {
+  if (tracing || frozen_caller != nullptr) return CallJitEntry(entry, arguments, count, keywords);
+  frozen_caller = Py_NewRef(StateOf(entry).frozen_name.get());
+  PyObject* result = CallJitEntry(entry, arguments, count, keywords);
+  Py_CLEAR(frozen_caller);
+  return result;
+}
+
+PyObject* SetFrozen(PyObject* entry, PyObject* name) {
+  StateOf(entry).frozen_name = Ref::Borrow(name);
+  reinterpret_cast<Entry*>(entry)->vectorcall = name == Py_None ? CallJitEntry : CallFrozenEntry;
+  Py_RETURN_NONE;
 }
 
 PyObject* UseChecklists(PyObject* entry, PyObject* arguments) {
@@ -320,6 +337,7 @@ Ref MakeEntryType() {
        "strict."},
       {"take_structs", TakeStructs, METH_NOARGS,
        "Has each call read structs, as a CUDA kernel takes them."},
+      {"set_frozen", SetFrozen, METH_O, "Takes a frozen jit function's name, or None to thaw it."},
       {"stay_plain", StayPlain, METH_NOARGS, "Has each later miss call the wrapper itself."},
       {"call_plain_after_errors", CallPlainAfterErrors, METH_O,
        "Has an error about the arguments go to this callable, and the wrapper itself be called."},

@@ -23,6 +23,15 @@ PyObject* SwapTracing(PyObject*, PyObject* flag) {
   return PyBool_FromLong(std::exchange(tracing, flag == Py_True));
 }
 
+PyObject* GetFrozenCaller(PyObject*, PyObject*) {
+  return Py_NewRef(frozen_caller ? frozen_caller : Py_None);
+}
+
+PyObject* SwapFrozenCaller(PyObject*, PyObject* name) {
+  PyObject* outer = std::exchange(frozen_caller, name == Py_None ? nullptr : Py_NewRef(name));
+  return outer ? outer : Py_NewRef(Py_None);
+}
+
 PyObject* SwapStream(PyObject*, PyObject* handle) {
   return Guarded([&] {
     std::optional<cu::Stream> stream;
@@ -195,6 +204,8 @@ PyMethodDef module_methods[] = {
     {"is_torch_observed", AskIsTorchObserved, METH_NOARGS, nullptr},
     {"is_cpu_autocast_on", AskIsCpuAutocastOn, METH_NOARGS, nullptr},
     {"swap_tracing", SwapTracing, METH_O, nullptr},
+    {"frozen_caller", GetFrozenCaller, METH_NOARGS, nullptr},
+    {"swap_frozen_caller", SwapFrozenCaller, METH_O, nullptr},
     {"swap_stream", SwapStream, METH_O, nullptr},
     {"describe_device", DescribeDevice, METH_O, nullptr},
     {"current_device", GetCurrentDevice, METH_NOARGS, nullptr},

@@ -34,11 +34,16 @@ class _Nodes(dict[Jit, NativeNode]):
         return type(None), ()  # A class that is pickled by value leaves it behind.
 
 
+def _is_current(node: NativeNode, methods: Methods) -> bool:
+    """A node that was frozen with one function must not keep another from being traced."""
+    return node.methods == methods and not any(f._plan_cache.is_frozen for f in node.functions)
+
+
 def node_for(kind: type[torch.autograd.Function], methods: Methods, jit: Jit) -> NativeNode:
     holder: Any = torch_autograd.node_class(kind)
     if (nodes := vars(holder).get("native_nodes")) is None:
         nodes = holder.native_nodes = _Nodes()
-    if jit not in nodes or nodes[jit].methods != methods:
+    if jit not in nodes or not _is_current(nodes[jit], methods):
         named = methods._asdict().items()
         jitted = Methods(*(each and jit(each, f"{kind.__name__}.{name}") for name, each in named))
         backward = native().as_method(jitted.backward)

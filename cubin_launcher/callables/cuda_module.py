@@ -54,7 +54,7 @@ class CudaModule(NeverCopied):
     def variable(self, name: str) -> torch.Tensor:
         """Returns a tensor over a __device__ or __constant__ variable on the current GPU."""
         trace, device = active_trace(), present_device()
-        if trace and (trace.outside.is_frozen or device.is_stand_in):
+        if trace and (trace.outside.is_sealed or device.is_stand_in):
             what = f"the variable {name} is used, whose memory only this process has"
             raise refuse(what, _PASS_A_TENSOR)
         with suspended():

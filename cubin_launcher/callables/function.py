@@ -6,7 +6,17 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    get_origin,
+    overload,
+)
 
 import torch
 import triton
@@ -17,7 +27,10 @@ from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
 from ..outside.state import Forwarding
 from ..pickling import Reduced, public
+from ..shim import frozen, objects
 from ..shim.ffi_functions import as_ffi
+from ..specs import Dim, DimExpression, TensorSpec, dims_in
+from . import adapters
 from .jit_plans import JitPlans
 from .lessons import Counts
 from .module import JitModule, jit_module
@@ -82,6 +95,7 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
             graphs=self._graphs,
         )
         self._plan_cache.attach(entry)
+        entry.set_frozen(self._plan_cache.name if self._plan_cache.is_frozen else None)
         return entry
 
     @locks.cached_property
@@ -97,11 +111,27 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
     def compile(self, arch: str | None, /, *args: object, **kwargs: object) -> list[Cubin]:
         """Traces and compiles for `arch`, such as "sm_90", with no GPU; None is the current GPU.
 
-        A TensorSpec or a CPU tensor stands for a tensor. Returns the CUBIN of each launch.
+        A TensorSpec or a CPU tensor stands for a tensor. Returns the CUBIN of each launch. Dims,
+        Literals and optional tensors are ranges, of which every call is covered.
         """
+        if _has_ranges((args, kwargs)):
+            return adapters.warm_up(self, arch, args, kwargs)
         described = self._entry.describe_with_owners(*args, **kwargs)
         variants = self._plan_cache.compile(arch, *described)
         return [launch.cubin for variant in variants for launch in variant.launches]
+
+    def freeze(self) -> None:
+        """From now on, a call that would trace, compile or tune raises TraceError instead."""
+        self._set_frozen(True)
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        if is_frozen:
+            frozen.watch_triton()
+        for function in self._with_nodes():  # Autograd calls a backward from a thread of its own.
+            plans = function._plan_cache
+            plans.is_frozen = is_frozen
+            if entry := vars(function).get("_entry"):
+                entry.set_frozen(plans.name if is_frozen else None)
 
     def _counts(self) -> Counts:
         lessons, entry = self._plan_cache.lessons, vars(self).get("_entry")
@@ -164,7 +194,7 @@ class _BoundMethod(functools.partial[Any]):
         return self.func.compile(arch, *self.args, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("trace_count", "explain", "__name__", "__qualname__"):
+        if name not in ("trace_count", "explain", "freeze", "__name__", "__qualname__"):
             raise AttributeError(name)
         return getattr(self.func, name)
 
@@ -223,6 +253,18 @@ class _Jit(NamedTuple):
 
     def __call__(self, wrapper: Callable[..., object], name: str, /) -> Function[..., object]:
         return Function(wrapper, self.options, name)
+
+
+def _has_ranges(arguments: object) -> bool:
+    def is_range(value: object) -> bool:
+        if isinstance(value, TensorSpec):
+            return value.optional or bool(dims_in(*value.shape, *value.strides or ()))
+        return isinstance(value, (Dim, DimExpression)) or get_origin(value) is Literal
+
+    try:
+        return any(map(is_range, objects.groups.leaves(arguments)))
+    except RecursionError:  # An argument refers to itself, which a plain example may.
+        return False
 
 
 def _switch() -> str | None:

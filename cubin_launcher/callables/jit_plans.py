@@ -11,7 +11,7 @@ from ..lowering.checks import check_fit
 from ..outside.checklist import Checklist, Findings
 from ..plan import encoding
 from ..plan.plan import Plan, Variant
-from ..shim import devices
+from ..shim import devices, frozen
 from ..shim.arguments import Described, FlatArgument, as_examples, label_arguments, read_arguments
 from ..shim.loader import native
 from ..shim.objects import OPAQUE
@@ -24,6 +24,7 @@ from ..tracing.passage import Passage, Stage
 from ..tracing.planning import Traced
 from ..tracing.trace import tracing_lock
 from ..tracing.tracer import Finished, record, record_call
+from ..tuning.variants import Recording
 from .autograd_nodes import Jit
 from .lenient_call import LenientCall, why_patch_is_plain
 from .lessons import Lessons, reason_of
@@ -50,6 +51,13 @@ _NOT_REPEATABLE = Mismatch(
 class _Served(NamedTuple):
     found: Found
     group: Group
+    findings: Findings
+
+
+class Surveyed(NamedTuple):
+    recording: Recording
+    request: Request  # With the inputs that the wrapper finds outside its arguments.
+    checklist: Checklist
     findings: Findings
 
 
@@ -118,13 +126,26 @@ class JitPlans(PlanCache):
     ) -> list[Variant]:
         """Does for a stand-in GPU all that a first call does before it launches."""
         device = devices.stand_in(devices.capability_of(arch, self._name))
-        facts = [int(read()) for read in torch_api.FACTS.values()]
-        arguments, labels = self._checked(as_examples(read_arguments(described)))
-        request = Request(self._name, arguments, labels, device, 0, facts, None, False)
-        call = PythonCall(owners, is_example=True, history=self._history)
-        served = self._find_or_trace_call(request, call, None)
+        served = self._find_or_trace_call(*self.example(device, described, owners), None)
         assert isinstance(served, _Served)
         return served.found.variants
+
+    def example(
+        self, device: devices.Device, described: Described, owners: tuple[object, ...]
+    ) -> tuple[Request, PythonCall]:
+        facts = [int(read()) for read in torch_api.FACTS.values()]
+        arguments, labels = self._checked(as_examples(read_arguments(described), device.ordinal))
+        request = Request(self._name, arguments, labels, device, 0, facts, None, False)
+        return request, PythonCall(owners, is_example=True, history=self._history)
+
+    def survey(self, request: Request, call: PythonCall) -> Surveyed:
+        """Finds or traces the plan for real calls like this example, and compiles nothing."""
+        request = replace(request, is_survey=True)
+        served = self._find_or_trace_call(request, call, None)
+        assert isinstance(served, _Served)
+        found, group, findings = served
+        request = self._with_inputs(request, group, findings.values, call)
+        return Surveyed(found.recording, request, group.checklist, findings)
 
     def _checked(self, arguments: list[FlatArgument]) -> tuple[list[FlatArgument], Sequence[str]]:
         """Returns the arguments, less the objects that a plan must not keep, and their labels."""
@@ -179,7 +200,8 @@ class JitPlans(PlanCache):
                 self._check_fit(served.found.variants, request)
                 return self._answer(served.found.position, served.group, served.findings)
         except Exception as error:
-            if not (isinstance(staged, LenientCall) and staged.may_retry()):
+            is_refused = isinstance(error, frozen.Frozen)
+            if is_refused or not (isinstance(staged, LenientCall) and staged.may_retry()):
                 raise
             staged.give_up(error)
             served = None
@@ -197,6 +219,8 @@ class JitPlans(PlanCache):
                     check_fit(launch, launch.shared_bytes.constant, request.device)
 
     def _why_tracing_does_not_pay(self) -> str | None:
+        if self.is_frozen:
+            return None
         if self._keeps_retracing:
             return f"it keeps being traced: {self._keeps_retracing}"
         count = len(self.recordings)
@@ -233,7 +257,7 @@ class JitPlans(PlanCache):
             with tracing_lock:
                 if len(self.recordings) != count:  # Another thread has just traced.
                     continue
-                with self._tracing(mismatches):
+                with self._tracing(mismatches, counts=not request.is_survey):
                     traced = (
                         staged.trace(request, call)
                         if staged
@@ -261,7 +285,16 @@ class JitPlans(PlanCache):
         ):
             return served
         tried.clear()  # What the checks have found must not outlive its use in eager.
-        with tracing_lock, self._tracing(mismatches or [_NOT_REPEATABLE]):
+        mismatches = mismatches or [_NOT_REPEATABLE]
+        try:
+            self._refuse_if_frozen(mismatches)
+        except frozen.Frozen as refusal:
+            # The error must pass through the wrapper, which may hold a lock or have a `finally`.
+            staged.passage.fail_last_call(refusal)
+            with tracing_lock:
+                staged.trace(request, call)
+            raise
+        with tracing_lock, self._tracing(mismatches):
             finished = staged.trace(request, call)
         assert isinstance(finished, Finished)
         return finished
@@ -324,7 +357,7 @@ class JitPlans(PlanCache):
         for value in (findings[place] for place in places):
             argument = read_arguments(native().describe_input(value))[0]
             if call.is_example:
-                (argument,) = as_examples([argument], len(arguments))
+                (argument,) = as_examples([argument], request.device.ordinal, len(arguments))
             if argument.kind == "tensor" and not isinstance(value, TensorSpec):
                 argument = argument._replace(value=firsts.setdefault(id(value), len(arguments)))
             if argument.kind in ("group", "constant") or not _is_usable(argument, request):
@@ -339,7 +372,8 @@ class JitPlans(PlanCache):
         assert checklist is not None
         native = following.native if stage.real_call else None
         sequel = Sequel(stage.released, stage.keywords, native, stage, stage.is_idle(), stage.spent)
-        if not traced.is_reusable or (after and after.place.position is None):
+        is_kept = traced.is_reusable and not frozen.is_inside()
+        if not is_kept or (after and after.place.position is None):
             stage.place = Place(Group(checklist, None), None, following)
             checklist.sequels.append(sequel)  # type: ignore[union-attr]
             return stage

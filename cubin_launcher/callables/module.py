@@ -82,6 +82,10 @@ class JitModule(Forwarding):
         return memo[id(self)] if id(self) in memo else jit_module(function)
 
 
+def _freeze(module: JitModule) -> None:
+    module._entry.freeze()
+
+
 # By the id of a module's class, which the class that is made for it keeps alive.
 _classes = weakref.WeakValueDictionary[int, type]()
 
@@ -92,6 +96,8 @@ def jit_module(function: Any) -> JitModule:
     if (kind := _classes.get(id(base))) is None:
         names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
         members = {**names, "__slots__": ("_entry", "_wrapper", "_module")}
+        if not hasattr(base, "freeze"):  # Many models have one that is about their gradients.
+            members["freeze"] = _freeze
         kind = _classes[id(base)] = types.new_class(
             base.__name__, (JitModule, base), {}, lambda body: body.update(members)
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from ..errors import TraceError
 from ..plan import encoding
 from ..plan.plan import Input, Variant, expressions_in
 from ..plan.text import Printer, describe_plan
-from ..shim import devices
+from ..shim import devices, frozen
 from ..shim.arguments import (
     Described,
     FlatArgument,
@@ -52,6 +53,7 @@ class Found(NamedTuple):
 
 
 _OVERFLOW = Mismatch(0, "an overflow", "a value no longer fits in 64 bits")
+_ONLY_LACKS_CODE = sys.maxsize  # The progress of a plan that would serve a call that is not frozen.
 
 
 class PlanCache:
@@ -63,9 +65,12 @@ class PlanCache:
         *,
         traces: bool,
         review: Callable[[Recording, Request], Recording | None] = lambda *_: None,
+        frozen_with: "PlanCache | None" = None,
     ) -> None:
-        """`review` sees a recording before it serves a call, and may raise or return a new one."""
-        self._review = review
+        """`review` sees a recording before it serves a call, and may raise or return a new one.
+        `frozen_with` has the plans of the jit function for which an adapter keeps these."""
+        self._review, self._frozen_with = review, frozen_with
+        self.is_frozen = False
         self.recordings: list[Recording] = []
         self._index = PlanIndex()
         self._memos: dict[int, encoding.Memo] = defaultdict(encoding.Memo)  # By position.
@@ -73,6 +78,7 @@ class PlanCache:
         self._record, self._traces = record, traces
         self._lock = locks.new_lock()
         self._causes: Counter[str] = Counter()
+        self.latest_cause = "first call"  # Why the latest trace was made.
 
     def make_entry(
         self,
@@ -102,6 +108,16 @@ class PlanCache:
         request = Request(self._name, arguments, labels, device, 0, facts, None, has_data)
         _, recording, variants = self._prepare(request)
         return recording, variants
+
+    def add_variants(
+        self, recording: Recording, step: int, variants: list[Variant], spares: list[Variant]
+    ) -> None:
+        """Takes what a warm-up has compiled. Earlier variants, tuned on real data, come first."""
+        with self._lock, locks.between_forks:
+            known = {variant.conditions for variant in recording.plan.steps[step]}
+            for variant in (variant for variant in variants if variant.conditions not in known):
+                recording.add_variant(step, variant)
+            recording.spares.setdefault(step, []).extend(spares)
 
     def explain(self) -> str:
         with self._lock:
@@ -144,6 +160,11 @@ class PlanCache:
         return recording.revision, *encoding.encode(recording.plan, memo=self._memos[position])
 
     def _prepare(self, request: Request) -> Found:
+        is_frozen = (self._frozen_with or self).is_frozen
+        with frozen.call_of(self._name) if is_frozen else contextlib.nullcontext():
+            return self._find_reviewed(request)
+
+    def _find_reviewed(self, request: Request) -> Found:
         while True:
             position, recording, _ = found = self._find_or_trace(request)
             with tracing_lock:
@@ -177,9 +198,13 @@ class PlanCache:
                 recording = self.recordings[position]
                 mismatch = _mismatch(recording, request, inputs, values)
                 if mismatch is None:
-                    with contextlib.suppress(Fault):
+                    try:
                         return Found(position, recording, variants_for(recording, request, values))
-                mismatches.append(mismatch or _OVERFLOW)
+                    except Fault:
+                        mismatch = _OVERFLOW
+                    except frozen.Frozen as refusal:  # A later plan may have the code.
+                        mismatch = Mismatch(_ONLY_LACKS_CODE, "the code", refusal.need)
+                mismatches.append(mismatch)
         return None
 
     def _with_variants(self, position: int, request: Request) -> Found:
@@ -188,20 +213,29 @@ class PlanCache:
             variants = variants_for(recording, request, Values(request.read))
             return Found(position, recording, variants)
 
+    def _refuse_if_frozen(self, mismatches: list[Mismatch]) -> None:
+        closest = _closest(mismatches)
+        if closest and closest.progress == _ONLY_LACKS_CODE:
+            frozen.refuse(closest.text)
+        why = f"because {closest.text}" if closest else "which has none yet"
+        frozen.refuse(f"a {'trace' if self._traces else 'launch plan'} of {self._name}, {why}")
+
     @contextlib.contextmanager
-    def _tracing(self, mismatches: list[Mismatch]) -> Iterator[None]:
+    def _tracing(self, mismatches: list[Mismatch], *, counts: bool = True) -> Iterator[None]:
         """Logs why the block traces, and counts that cause. Raises if there are too many plans."""
-        closest = max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
+        self._refuse_if_frozen(mismatches)
+        closest = _closest(mismatches)
         if closest and self.trace_count >= limits.MAX_PLANS:
             raise TraceError(
                 f"{self._name}(): a function may have at most {limits.MAX_PLANS:,} plans, and this "
                 f"call needs another, because {closest.text}; pad or round what varies, or keep "
                 "the wrapper from needing its value"
             )
+        self.latest_cause = closest.text if closest else self.latest_cause
         if self._traces:
             _log.info("tracing %s: %s", self._name, closest.text if closest else "first call")
         yield
-        if closest and self._traces:
+        if closest and self._traces and counts:
             self._count_cause(closest)
 
     def _add(self, recording: Recording, *indices: PlanIndex) -> int:
@@ -221,6 +255,10 @@ class PlanCache:
                 "indexing a list all fix its value in the plan; see .explain()",
                 stacklevel=user_depth(),
             )
+
+
+def _closest(mismatches: list[Mismatch]) -> Mismatch | None:
+    return max(mismatches, key=lambda mismatch: mismatch.progress, default=None)
 
 
 def _mismatch(
@@ -255,5 +293,7 @@ def variants_for(recording: Recording, request: Request, values: Values) -> list
     plan = recording.plan
     for item in expressions_in((plan.memory, plan.result_tensors, plan.result)):
         values[item]  # This raises Fault if the runtime could not evaluate it either.
+    if request.is_survey:
+        return []
     with locks.delaying_forks():  # Triton, LLVM and NVRTC hold locks of their own.
         return choose_variants(recording, request, values)

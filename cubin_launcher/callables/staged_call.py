@@ -19,6 +19,7 @@ from ..errors import TraceError
 from ..lowering.sites import Site
 from ..outside.checklist import Findings
 from ..outside.kinds import is_a
+from ..shim import frozen
 from ..shim.loader import native
 from ..shim.request import Request
 from ..symbolic.expr import Values
@@ -94,7 +95,7 @@ class StagedCall:
                 # Its frames refer back to it, and hold tensors that must not wait for a collection.
                 abandoned.error.__traceback__ = abandoned.error.__context__ = None
                 continue
-            if isinstance(outcome, Finished):
+            if isinstance(outcome, Finished) and not frozen.is_inside():
                 self._lessons.unkept_traces += not (self._has_filed or self._is_finishing)
                 self._count_path()
             return outcome

@@ -31,6 +31,7 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import cache, driver
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
+from triton.runtime.errors import AutotunerError as AutotunerError
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITCallable, JITFunction, create_function_from_signature
 from triton.runtime.jit import TensorWrapper as TensorWrapper
@@ -43,6 +44,7 @@ from .triton_description import Description
 
 ACTIVE_DRIVER = (type(driver), "active")
 AUTOTUNER_BENCHMARK = (Autotuner, "_bench")
+COMPILATION = (JITFunction, "_do_compile")  # A launch calls this if it has no code in memory.
 DTYPE = triton.language.dtype
 SET_ALLOCATOR = triton.set_allocator
 DRIVER_MODULE = "cuda_utils"  # Triton builds this extension, through which it asks about the GPU.

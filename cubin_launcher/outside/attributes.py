@@ -31,7 +31,7 @@ def matters(state: State, owner: Any, name: str) -> bool:
             return known is not None and (
                 known.seen is not owner or _is_overridden(state, known, name)
             )
-        state.needs_owners |= known is None and state.is_frozen
+        state.needs_owners |= known is None and state.is_sealed
         return known is not None
     if kind is super or kind is types.FrameType:
         return True

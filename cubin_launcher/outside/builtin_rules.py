@@ -109,7 +109,7 @@ def has_plain_truth(value: object) -> bool:
 def _type(state: State, *args: Any) -> object:
     if len(args) == 1 and (known := state.known.get(id(args[0]))):
         return attributes.reveal_class(state, known)
-    state.needs_owners |= state.is_frozen and any(map(state.tracer.is_traced, args))
+    state.needs_owners |= state.is_sealed and any(map(state.tracer.is_traced, args))
     is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred))
     return args[0].__class__ if is_stand_in else NotImplemented
 
@@ -131,7 +131,7 @@ def _isinstance(state: State, value: Any, classes: Any) -> bool:
                 return True
             continue
         if is_a(kind, type) and kind is not torch.Tensor and not kinds.is_fixed(kind):
-            state.needs_owners |= known is None and state.is_frozen
+            state.needs_owners |= known is None and state.is_sealed
             if known is not None and kind in attributes.reveal_class(state, known).__mro__:
                 return True
         if state.run(isinstance, value, kind):
@@ -175,7 +175,7 @@ def expect_identities(state: State, first: Any, second: Any) -> tuple[object, ob
         state.real.leave_to_helper("a helper looks a tensor up among those that it has kept")
     if records[0] and records[1]:
         records[0].is_compared = records[1].is_compared = True
-    elif state.is_frozen and are_tensors:
+    elif state.is_sealed and are_tensors:
         state.needs_owners |= any(records)
     found = [state.origins.get(id(value)) for value in (first, second)]
     if found[0] and found[1]:  # Strings and tuples are otherwise guarded by what they hold.

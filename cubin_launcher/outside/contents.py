@@ -54,7 +54,7 @@ def is_new_key(state: State, key: Any) -> bool:
 def key_operand(state: State, key: Any) -> object:
     """Returns how a check gets a pinned key, or ABSENT if only this call can have that key."""
     if is_new_key(state, key):
-        state.needs_owners |= state.is_frozen
+        state.needs_owners |= state.is_sealed
         return ABSENT
     if is_plain(key):
         state.has_number_keys |= any(type_of(leaf) in (int, float) for leaf in leaves(key))

@@ -29,7 +29,7 @@ def close(state: State, returned: object) -> Ending:
     has_stores = bool(state.late_stores) or any(
         a.phase is Phase.EARLY and (a.is_store or a.test) for a in state.accesses
     )
-    if state.is_frozen:
+    if state.is_sealed:
         computed = logged.fixed(handover.opened(state, returned))
         _store_plain_values(state, warns=True)
         state.accesses = [access for access in state.accesses if access.phase is Phase.CHECKS]

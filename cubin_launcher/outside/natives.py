@@ -384,7 +384,7 @@ def _call_dependency(
         return function(*args, **kwargs)  # The answer is the wrapper's own setting.
     leaves = logged.leaves((args, kwargs))
     if torch_api.is_getter(name) and not any(is_a(leaf, torch.Tensor) for leaf in leaves):
-        is_setting = state.is_frozen and function in torch_api.SETTING_GETTERS
+        is_setting = state.is_sealed and function in torch_api.SETTING_GETTERS
         if is_setting or torch_api.is_autocast_getter(name):
             function(*args, **kwargs)  # The tracer makes it a fact, which needs no checklist.
         return _ask(state, function, args, kwargs)

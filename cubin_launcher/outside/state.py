@@ -145,10 +145,10 @@ class LateStore(NamedTuple):
 
 class State(abc.ABC):
     """`history` has, by place, the plain values that the function's earlier traces found. It is
-    None for a *frozen* trace, whose plan can have no inputs but its arguments, and no stores."""
+    None for a *sealed* trace, whose plan can have no inputs but its arguments, and no stores."""
 
     def __init__(self, tracer: Tracer, history: dict[Hashable, object] | None) -> None:
-        self.tracer, self.is_frozen = tracer, history is None
+        self.tracer, self.is_sealed = tracer, history is None
         self._history = {} if history is None else history
         self.known: dict[int, Known] = {}  # By the id of the object, and of what stands for it.
         self.aliases: list[object] = []  # The copies and the like that stand for a known object.
@@ -157,7 +157,7 @@ class State(abc.ABC):
         self.generators = weakref.WeakSet[Any]()  # Those of Python's that it has made.
         self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
         self.has_entered_autocast = False
-        self.needs_owners = False  # A frozen trace has had to guess about a tensor's object.
+        self.needs_owners = False  # A sealed trace has had to guess about a tensor's object.
         self.real: RealCalls | None = None
         self.stage = 0
         self.record: Record | None = None  # If this stage has run already, what it found.
@@ -384,7 +384,7 @@ class State(abc.ABC):
 
     def _see_plain(self, access: Access, varies: bool) -> object:
         value, kind = access.value, type_of(access.value)
-        can_vary = not self.is_frozen and access.phase is Phase.CHECKS
+        can_vary = not self.is_sealed and access.phase is Phase.CHECKS
         is_number = kind in (int, float) or (access.in_argument and is_a(value, numpy.number))
         if (
             can_vary
@@ -407,7 +407,7 @@ class State(abc.ABC):
         value = access.value
         if len(value) > _MAX_ITEMS_TO_OPEN and is_plain(value) and not access.in_argument:
             varies = varies or self.varies(access.label, access.value)
-            if self.is_frozen or not varies:
+            if self.is_sealed or not varies:
                 self.expect(access, Test.EQUAL, value)
                 return value
         self.expect_type(access)
@@ -430,7 +430,7 @@ class State(abc.ABC):
         return made
 
     def _see_array(self, access: Access) -> object:
-        can_be_input = not self.is_frozen and access.phase is Phase.CHECKS
+        can_be_input = not self.is_sealed and access.phase is Phase.CHECKS
         if can_be_input and self.stage and is_a(access.value, torch.Tensor):
             self.expect_type(access)  # Most such tensors only go on to another real call.
             return self.register(access, self.tracer.make_dormant()).seen
@@ -438,7 +438,7 @@ class State(abc.ABC):
         if made is None or isinstance(made, Exception):
             self.expect_type(access)
             self.register(access).unusable = made
-            self.needs_owners |= self.is_frozen
+            self.needs_owners |= self.is_sealed
             return access.value
         if not isinstance(access.value, TensorSpec):  # Each use of a spec is a tensor.
             self.register(access, made)

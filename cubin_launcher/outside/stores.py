@@ -267,8 +267,8 @@ class Builder:
         kwargs: Mapping[str, object],
         label: str = "",
     ) -> Access:
-        # A frozen trace repeats nothing, so nothing needs to be built for it.
-        given = () if self._state.is_frozen else (function, *args, *kwargs.values())
+        # A sealed trace repeats nothing, so nothing needs to be built for it.
+        given = () if self._state.is_sealed else (function, *args, *kwargs.values())
         access = self.add(Read.CALL, [self.operand(value) for value in given], label)
         access.keywords = tuple(kwargs)
         return access

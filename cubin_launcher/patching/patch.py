@@ -21,6 +21,7 @@ from .search import wrappers_in
 from .targets import Target, bind_applies_again, target_of
 
 _lock = locks.new_lock()
+_frozen: list[Patch] = []  # Patches may share functions, which stay frozen while any of them is.
 
 
 class Patch:
@@ -56,6 +57,23 @@ class Patch:
                 for target in self._targets:
                     target.uncover()
                 _bind_all_applies_again()
+                if self in _frozen:
+                    self._set_frozen(False)
+
+    def freeze(self) -> None:
+        """Until the patch is undone, a call of one of its functions that would trace, compile or
+        tune raises TraceError, and does not run as plain Python instead."""
+        with _lock:
+            if self._final_report is None:
+                self._set_frozen(True)
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        _frozen[:] = [other for other in _frozen if other is not self] + [self] * is_frozen
+        for target in () if is_frozen else self._targets:
+            if not any(target in other._targets for other in _frozen):
+                target.patched.function._set_frozen(False)
+        for target in (target for patch in _frozen for target in patch._targets):
+            target.patched.function._set_frozen(True)
 
     def report(self) -> str:
         """Returns a table of the functions that were called while the patch was on, with the
@@ -95,6 +113,8 @@ class Patch:
             if self._final_report is None:
                 self._take(module)
                 bind_applies_again(module)
+                if self in _frozen:
+                    self._set_frozen(True)
 
 
 def _modules() -> Iterator[tuple[str, types.ModuleType]]:

@@ -157,17 +157,19 @@ def plain_layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return shape, cast("tuple[int, ...]", spec.strides) or row_major(shape)
 
 
-def as_examples(arguments: list[FlatArgument], start: int = 0) -> list[FlatArgument]:
+def as_examples(
+    arguments: list[FlatArgument], ordinal: int = 0, start: int = 0
+) -> list[FlatArgument]:
     """Turns each TensorSpec, and each tensor on any device, into a GPU tensor to compile for.
     `start` is the index of the first argument."""
     examples = []
     for index, argument in enumerate(arguments, start):
         if argument.kind == "tensor":
-            argument = argument.with_tensor(device_type=CUDA, ordinal=0)
+            argument = argument.with_tensor(device_type=CUDA, ordinal=ordinal)
         elif argument.kind == "constant" and isinstance(spec := plain_value(argument), TensorSpec):
             argument = example_tensor(
                 index, spec.dtype, *plain_layout(spec), example_address(index)
-            )
+            ).with_tensor(ordinal=ordinal)
         examples.append(argument)
     return examples
 

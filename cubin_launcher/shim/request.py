@@ -114,10 +114,13 @@ class Request:
     # In a library, this has each argument's declared value, or its sizes and then any strides.
     declared: Sequence[tuple[expr.Expr, ...]] | None = None
     has_data: bool = True  # False for a compiler's example, whose addresses are made up.
+    is_survey: bool = False  # A warm-up wants the plan of such real calls, and no variant yet.
 
     def fact(self, name: str) -> int:
         if name == "capturing":  # An example is like a capture: nothing can be run on it.
-            return not self.has_data or native().is_capturing(self.device.ordinal, self.stream)
+            if not self.has_data:
+                return not self.is_survey
+            return native().is_capturing(self.device.ordinal, self.stream)
         of_device = {"device": self.device.ordinal, "multiprocessors": self.device.multiprocessors}
         return of_device[name] if name in of_device else self.facts[[*torch_api.FACTS].index(name)]
 

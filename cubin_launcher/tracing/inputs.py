@@ -26,6 +26,7 @@ from ..shim.loader import native
 from ..shim.request import check_usable
 from ..specs import TensorSpec
 from ..symbolic.numbers import Symbolic
+from ..symbolic.scope import Scope
 from .tensor import Gradient, History, TracedTensor, make_dormant
 from .trace import Trace, suspended
 
@@ -38,6 +39,9 @@ class PythonCall:
     is_torch: bool = True  # Whether torch makes the results.
     is_example: bool = False
     history: dict[Hashable, object] = field(default_factory=dict)  # See State.
+    scope: Scope | None = (
+        None  # That of an example's latest trace, which tells what led to an error.
+    )
 
 
 class Inputs:
@@ -45,6 +49,8 @@ class Inputs:
 
     def __init__(self, trace: Trace, call: PythonCall | None) -> None:
         self._trace, self._call = trace, call
+        if call and call.is_example:
+            call.scope = trace.scope
         trace.outside = CallingState(self, call.history if call else None)
         trace.wake = self._wake
         self._waking: TracedTensor | None = None
@@ -139,7 +145,7 @@ class Inputs:
         with suspended() if is_foreign else contextlib.nullcontext():
             (argument,) = read_arguments(native().describe_input(value))
         if call.is_example:
-            (argument,) = as_examples([argument], index)
+            (argument,) = as_examples([argument], request.device.ordinal, index)
         # To say what is wrong with a sparse tensor, say, the check must ask the real one.
         with suspended() if is_torchs and argument.kind != "tensor" else contextlib.nullcontext():
             check_usable(request.function, [argument], [label])

@@ -86,6 +86,11 @@ class Passage:
     registers: list[object] = field(default_factory=list)
     taken: list[tuple[Stage, list[FlatArgument]]] = field(default_factory=list)
 
+    def fail_last_call(self, error: Exception) -> None:
+        """Has a replay see `error` come from the last real call, unless that raised by itself."""
+        if self.registers[-1] is None:
+            self.registers[-2:] = None, error
+
     def for_replay(self) -> list[Replayed]:
         registers = Registers(self.registers)
         records = [Record(stage.notes, registers, arguments) for stage, arguments in self.taken]

@@ -188,7 +188,7 @@ def call_wrapper(wrapper: Callable[..., _T], /, *args: object, **kwargs: object)
         return wrapper(*args, **kwargs)
     state = trace.outside
     state.adopt(wrapper)
-    if state.is_frozen:  # The caller has built these in, so they outlive the call.
+    if state.is_sealed:  # The caller has built these in, so they outlive the call.
         for leaf in objects.groups.leaves((args, kwargs)):
             if not (isinstance(leaf, (Symbolic, torch.Tensor))):
                 state.adopt(leaf)

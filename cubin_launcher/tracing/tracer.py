@@ -77,7 +77,7 @@ class Abandoned(Exception):
 def record_call(
     function: Callable[..., object], request: Request, call: PythonCall | None
 ) -> Traced:
-    """Does as `record` for a jit function's own plans. With no `call`, the trace is frozen."""
+    """Does as `record` for a jit function's own plans. With no `call`, the trace is sealed."""
     return _trace(function, _growing_trace(request), call, None, False)
 
 
@@ -197,7 +197,7 @@ def _close(trace: Trace, binding: Binding, returned: object, dense: bool) -> Tra
     ending.expect_distinct(state)
     recording.checklist = checklist = Checklist(state.accesses, state.inputs, result)
     recording.leaves_out_stores = state.serves_one_call
-    if state.is_frozen:
+    if state.is_sealed:
         checklist.take_findings()
     is_reusable = not (state.serves_one_call or state.needs_owners)
     return Traced(recording, trace.request, is_reusable, gate_of(trace))
@@ -218,8 +218,8 @@ def in_new_thread(function: Callable[..., _T], *args: object) -> _T:
 
 def _run(function: Callable[..., object], binding: Binding, trace: Trace) -> object:
     state = trace.outside
-    # A frozen trace has only copies of the containers that it was given.
-    arguments = (binding.args, binding.kwargs) if state.is_frozen else ()
+    # A sealed trace has only copies of the containers that it was given.
+    arguments = (binding.args, binding.kwargs) if state.is_sealed else ()
     before = list(outline(arguments))
     if isinstance(function, Forwarding) or not trust.is_ours(function):
         name = getattr(function, "__name__", "self") if inspect.isroutine(function) else "self"

@@ -7,7 +7,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from ..compat import triton_api
 from ..compat.triton_api import Autotuner
 from ..errors import CompileError, UnfitKernel
 from ..lowering.triton_containers import kernel_arguments
+from ..shim import frozen
 from ..shim.devices import Device
 from .reach import Untunable
 from .trial_memory import Region, repeatable
@@ -30,7 +31,7 @@ _thread = threading.local()
 _log = logging.getLogger("cubin_launcher")
 
 # Each autotuner's winners by GPU model and autotune key, shared by all functions that launch it.
-_winners: weakref.WeakKeyDictionary[Autotuner, dict[Hashable, Config]] = weakref.WeakKeyDictionary()
+_winners = weakref.WeakKeyDictionary[Autotuner, dict[tuple[str, tuple[object, ...]], Config]]()
 
 
 def tuning_key(tuner: Autotuner, named: Mapping[str, object]) -> tuple[object, ...]:
@@ -44,12 +45,18 @@ def known_winner(tuner: Autotuner, device: Device, key: tuple[object, ...]) -> C
     """Returns the config that has already won for this key, or None."""
     if key in tuner.cache:  # Triton's own choice comes first, so that eager gives the same bits.
         return tuner.cache[key]
-    winners = _winners.setdefault(tuner, {})
-    if (device.name, key) not in winners and tuner.cache_results:
+    own = _winners.setdefault(tuner, {})
+    if (device.name, key) not in own and tuner.cache_results:
         stored = _item(tuner, device, key).read()
         if stored is not None:
-            winners[device.name, key] = tuner.configs[stored.metadata["config"]]
-    return winners.get((device.name, key))
+            own[device.name, key] = tuner.configs[stored.metadata["config"]]
+    return own.get((device.name, key))
+
+
+def winners(tuner: Autotuner, device: Device) -> dict[tuple[object, ...], Config]:
+    """Returns, by key, each config that has won in this process."""
+    own = {**_winners.get(tuner, {})}
+    return {key: config for (name, key), config in own.items() if name == device.name} | tuner.cache
 
 
 def remember(tuner: Autotuner, device: Device, key: tuple[object, ...], config: Config) -> None:
@@ -83,6 +90,7 @@ def choose(
     winner, obstacle = known_winner(tuner, device, key), None
     if winner is not None and winner in configs:
         return winner, use(winner)
+    frozen.refuse(f"{tuner.base_fn.__name__} to be tuned for the key {key}")
     if tune is not None:
         try:
             winner = tune()

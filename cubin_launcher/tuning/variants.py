@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from triton import Config
 
@@ -15,7 +15,9 @@ from ..lowering.sites import Candidate, Site
 from ..lowering.triton_containers import kernel_arguments
 from ..outside.checklist import Checklist
 from ..plan.plan import Launch, Plan, Variant, expressions_in
+from ..plan.text import Printer
 from ..plan.views import View
+from ..shim import frozen
 from ..shim.arguments import TensorInfo
 from ..shim.devices import Device
 from ..shim.request import Request
@@ -43,6 +45,13 @@ class Recording:
     checklist: Checklist | None = None  # What the wrapper did outside its arguments.
     leaves_out_stores: bool = False  # The wrapper changed state in a way that is not repeated.
     revision: int = 0  # It rises whenever the plan gains a variant.
+    # By step, variants that assume less than Triton's JIT would. Only a frozen call takes one.
+    spares: dict[int, list[Variant]] = field(default_factory=dict)
+
+    def add_variant(self, step: int, variant: Variant) -> None:
+        self.revision += 1  # Ctrl-C must not leave a new variant uncounted.
+        self.plan.steps[step].append(variant)
+        self.plan.steps[step].sort(key=lambda other: _WHILE_CAPTURING in other.conditions)
 
 
 def choose_variants(recording: Recording, request: Request, values: Values) -> list[Variant]:
@@ -62,23 +71,41 @@ class _Chooser:
         self._chosen: list[Variant] = []
 
     def choose_all(self) -> list[Variant]:
-        for site, variants in zip(self._recording.sites, self._recording.plan.steps, strict=True):
-            variant = next((v for v in variants if all_hold(v.conditions, self._values)), None)
-            if variant is None:
+        for step, site in enumerate(self._recording.sites):
+            variants = self._recording.plan.steps[step]
+            if (variant := self._first_that_holds(variants)) is None:
                 if len(variants) >= limits.MAX_PLANS:
                     raise ValueError(
                         f"{site.candidates[0].calls[-1].name}(): a launch may have at most "
                         f"{limits.MAX_PLANS:,} variants, and this call needs another; round its "
                         "constexprs and autotune keys, or make them ordinary arguments"
                     )
-                variant = self._make(site)
-                self._recording.revision += 1  # Ctrl-C must not leave a new variant uncounted.
-                variants.append(variant)
-                variants.sort(key=lambda other: _WHILE_CAPTURING in other.conditions)
+                variant = self._spare_if_frozen(step) or self._make(site)
+                self._recording.add_variant(step, variant)
             for item in expressions_in(variant.launches):
                 self._values[item]  # This raises Fault if a launch's value overflows.
             self._chosen.append(variant)
         return self._chosen
+
+    def _first_that_holds(self, variants: Iterable[Variant]) -> Variant | None:
+        return next((v for v in variants if all_hold(v.conditions, self._values)), None)
+
+    def _spare_if_frozen(self, step: int) -> Variant | None:
+        """Raises in a frozen call that no spare serves."""
+        if not frozen.is_inside():
+            return None
+        recording = self._recording
+        if (spare := self._first_that_holds(recording.spares.get(step, ()))) is None:
+            broken = (
+                [condition for condition in variant.conditions if not condition.holds(self._values)]
+                for variant in recording.plan.steps[step]
+            )
+            closest = min(broken, key=len, default=[])
+            site, show = recording.sites[step], Printer(recording.plan.labels)
+            why = f", because {show.guard(closest[0])} no longer holds" if closest else ""
+            work = "compiled or tuned" if len(site.candidates) > 1 else "compiled"
+            frozen.refuse(f"{site.candidates[0].calls[-1].name} to be {work}{why}")
+        return spare
 
     def _scope(self) -> Scope:
         return Scope(self._values, self._recording.scope)

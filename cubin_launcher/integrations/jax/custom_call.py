@@ -185,7 +185,10 @@ class CustomCall:
             is_aligned = all(at % BUFFER_ALIGNMENT == 0 for at in addresses)
             call = ExampleCall(flat, call.device, has_data=is_aligned)
         labels = [leaf.label for leaf in self.arrays]
-        return plans.plan_for(PlanCache(self._name, labels, record_for_any_gpu, traces=True), call)
+        cache = PlanCache(
+            self._name, labels, record_for_any_gpu, traces=True, frozen_with=function._plan_cache
+        )
+        return plans.plan_for(cache, call)
 
     def varying_alike(self, arrays: Arrays) -> Arrays:
         """Inside shard_map, marks each array as varying along every mesh axis that any does."""

@@ -161,7 +161,14 @@ class TracedPlans(Plans):
         # argument the position of its parameter.
         self._copies: dict[int, frozenset[int]] = {}
         self._owners: dict[int, list[int]] = {}
-        cache = PlanCache(self.name, [*self.names], self._record, traces=True, review=self._review)
+        cache = PlanCache(
+            self.name,
+            [*self.names],
+            self._record,
+            traces=True,
+            review=self._review,
+            frozen_with=function._plan_cache,
+        )
         self._source = self._plan_cache = cache
         self.entry = cache.make_entry(self._call_wrapper, self.names, graphs=function._graphs)
         self.find(schema.with_plain_sizes(schema.flatten(values)), gpu_of(values))

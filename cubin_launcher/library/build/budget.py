@@ -1,7 +1,7 @@
 """Stopping a build that would need too much, before it compiles, and saying what makes it so."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ...lowering.triton_containers import kernel_arguments
 from ...symbolic.algebra import build
@@ -18,9 +18,11 @@ class Budget:
         self._constexprs: dict[Expr, str] = {}
         self._pins: defaultdict[Expr, dict[Guard, str]] = defaultdict(dict)
 
-    def name_constexprs(self, constexprs: Mapping[str, object]) -> None:
+    def name_constexprs(
+        self, constexprs: Mapping[str, object], in_dims: Callable[[Expr], Expr]
+    ) -> None:
         for name, value in constexprs.items():
-            for item in map(expr_of, kernel_arguments.leaves(value, Symbolic)):
+            for item in map(in_dims, map(expr_of, kernel_arguments.leaves(value, Symbolic))):
                 self._constexprs.setdefault(build("bits", item) if item.is_float else item, name)
 
     def reason_for(self, pin: Guard, line: str) -> str:
@@ -60,8 +62,11 @@ class Budget:
                 f"{calls.printer().expr(pin.left)}, which varies with "
                 f"{' and '.join(causes) or 'an address'}"
             )
+        subject, last = "an overload", "or raise max_cubins"
+        if calls.overload.is_warm_up:
+            subject, last = "a warm-up", "or call .compile() for each part of the range"
         return ValueError(
-            f"{calls.overload.name}: an overload may need at most {self._limit} {what} for "
+            f"{calls.overload.name}: {subject} may need at most {self._limit} {what} for "
             f"sm_{calls.device.capability}, and this one needs more, {cause}; narrow the range, "
-            "round the value to a power of two, pass it as a plain argument, or raise max_cubins"
+            f"round the value to a power of two, pass it as a plain argument, {last}"
         )

@@ -4,12 +4,14 @@ A plan's guards say which calls it serves. For each guard, symbolic/search.py lo
 call that breaks it, which is traced in turn. The variants of each step are found the same way.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
-from ...errors import CompileError
+from ...errors import CompileError, Error
 from ...kernels.cubin import Cubin
 from ...lowering.checks import check_grids, check_shared_memory
 from ...lowering.sites import Candidate, Loose, Site
@@ -17,18 +19,16 @@ from ...lowering.triton_containers import kernel_arguments
 from ...plan.plan import Launch, Variant
 from ...shim.devices import Device
 from ...shim.request import Request
-from ...symbolic.expr import Values, leaves_of
+from ...symbolic.expr import Expr, Values, leaves_of
 from ...symbolic.numbers import Int, expr_of, peek
 from ...symbolic.scope import Guard, Scope, all_hold
 from ...symbolic.search import Point
-from ...tracing.hooks.device_hooks import StandIn
-from ...tracing.tracer import ZEROED_FACTS, record, scope_without
 from ...tuning import policy
 from ...tuning.variants import Recording
 from ..declare.calls import MULTIPROCESSORS, DeclaredCalls
 from ..format.manifest import AutotunedFields
 from ..format.tuning_record import Tuned
-from . import aliasing, recorded_configs
+from . import recorded_configs
 from .budget import Budget
 from .refusals import Refusals
 
@@ -41,82 +41,87 @@ _MAX_CODES_BY_MULTIPROCESSORS = 8
 _MAX_BOXES_FOR_SPECIALIZED = 2000
 
 
+def compile_all(
+    wanted: Iterable[Callable[[], Cubin]], threads: int, on_each: Callable[[], None] = lambda: None
+) -> None:
+    """Compiles into the build directory. An error recurs, and is judged, during lowering."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for done in as_completed(map(pool.submit, wanted)):
+            with contextlib.suppress(Error, ValueError):
+                done.result()
+            on_each()
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the whole list.
+
+
 class MultiprocessorsFixed(Exception):
     """The wrapper builds the number of multiprocessors into its code. The message says where."""
 
 
 @dataclass
 class Found:
+    """A plan. A library's is traced in terms of the Dims, and a jit function's is not."""
+
+    calls: DeclaredCalls
     recording: Recording
     point: Point  # The call at which the plan was traced.
-    is_dense: bool
+    is_dense: bool = field(default=False, kw_only=True)
+
+    def request_at(self, point: Point) -> Request:
+        return self.calls.request(point)
+
+    def in_dims(self, item: Expr) -> Expr:
+        """Returns one of the plan's expressions in terms of the leaves that a point has."""
+        return item
+
+    def scope_in_dims(self, scope: Scope) -> Scope:
+        return scope
+
+    @functools.cached_property
+    def guards(self) -> list[Guard]:
+        return [*self.scope_in_dims(self.recording.scope).guards]
+
+
+class Covering(NamedTuple):
+    variant: Variant
+    is_loose: bool  # Whether its code assumes less about some number than Triton's JIT would.
 
 
 class Coverage:
-    def __init__(self, calls: DeclaredCalls, stand_in: StandIn, max_cubins: int) -> None:
-        self.calls, self._stand_in = calls, stand_in
+    """Finds the variants of plans. A subclass finds the plans."""
+
+    def __init__(self, calls: DeclaredCalls, max_cubins: int) -> None:
+        self.calls = calls
         self.plans: list[Found] = []
         self.refusals = Refusals(calls)
-        self.distinct: set[tuple[int, int]] = set()  # Parameters that must not be one tensor.
         self.autotuned: dict[str, AutotunedFields] = {}  # By kernel, for the manifest.
         self._budget = Budget(calls, max_cubins)
 
-    def trace(self) -> None:
-        space = self.calls.space.fixing({})
-        for is_dense in (False, True):
-            space.cover((), space.typical, functools.partial(self._serve_plan, is_dense))
-            self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
-        self.refusals.note_undecided(space)
-
     def survey(self, tuned: Sequence[Tuned]) -> dict[Hashable, Callable[[], Cubin]]:
-        """Returns a function to compile each CUBIN that `complete` will need. Compiles nothing."""
+        """Returns a function to compile each CUBIN that `variants` will need. Compiles nothing."""
         wanted: dict[Hashable, Callable[[], Cubin]] = {}
 
-        def visit(site: Site, device: Device, loose: Loose, is_generic: bool) -> None:
+        def visit(found: Found, site: Site, device: Device, loose: Loose, is_generic: bool) -> None:
             for call in self._ranked(site, tuned, is_generic)[0][0].calls:
-                self._budget.name_constexprs(call.constexprs())
+                self._budget.name_constexprs(call.constexprs(), found.in_dims)
                 key, build = call.survey(device, loose)
                 wanted[key] = build
 
         for found in self.plans:
             for site in found.recording.sites:
-                self._cover_step(found, site, visit, lambda: len(wanted))
+                self._cover_step(found, site, functools.partial(visit, found), lambda: len(wanted))
         return wanted
 
-    def complete(self, tuned: Sequence[Tuned]) -> None:
-        """Gives every step its variants."""
-        lower = functools.partial(self._lower, tuned)
-        for found in self.plans:
-            for site, step in zip(found.recording.sites, found.recording.plan.steps, strict=True):
-                made = self._cover_step(found, site, lower, lambda: 0)
-                step[:] = [Variant(guards, *variant) for guards, variant in made.items()]
-        self.plans = [found for found in self.plans if all(found.recording.plan.steps)]
-        self.refusals.check_sizes_are_served([[*f.recording.plan.guards] for f in self.plans])
+    def variants(self, found: Found, site: Site, tuned: Sequence[Tuned]) -> list[Covering]:
+        made = self._cover_step(found, site, functools.partial(self._lower, tuned), lambda: 0)
+        return [
+            Covering(Variant(guards, *parts), is_loose)
+            for guards, (parts, is_loose) in made.items()
+        ]
 
-    def _serve_plan(self, is_dense: bool, point: Point) -> Iterable[Guard]:
-        request = self.calls.request(point)
-        scope = scope_without(request, *ZEROED_FACTS)
-        for found in self.plans:
-            guards = found.recording.plan.guards
-            if found.is_dense == is_dense and all_hold(guards, scope.values):
-                return guards
-
-        try:
-            recording = record(self.calls.overload, request, scope, self._stand_in, dense=is_dense)
-        except Exception as error:
-            if isinstance(error, LookupError):  # The key may be a number that the search made up.
-                self._check_pins(scope, point)
-            return self.refusals.judge(error, scope, point, is_promised=False)
-        self._check_pins(scope, point)
-        if not is_dense:
-            self.distinct |= aliasing.sensitive_pairs(self.calls, point, recording, self._record)
-        self.plans.append(Found(recording, point, is_dense))
-        self._budget.spend(scope, point, sum(found.is_dense == is_dense for found in self.plans))
-        return scope.guards
-
-    def _record(self, request: Request) -> Recording:
-        scope = scope_without(request, *ZEROED_FACTS)
-        return record(self.calls.overload, request, scope, self._stand_in)
+    def check_sizes_are_served(self) -> None:
+        self.refusals.check_sizes_are_served([found.guards for found in self.plans])
 
     def _cover_step(
         self,
@@ -124,31 +129,38 @@ class Coverage:
         site: Site,
         make: Callable[[Site, Device, Loose, bool], _T],
         count_cubins: Callable[[], int],
-    ) -> dict[tuple[Guard, ...], _T]:
-        """Calls `make` for each variant of a step, and returns its results by their conditions.
-        The code that Triton's JIT would run on aligned pointers comes first, then generic code."""
-        made: dict[tuple[Guard, ...], _T] = {}
+    ) -> dict[tuple[Guard, ...], tuple[_T, bool]]:
+        """Calls `make` for each variant of a step. Returns by their conditions its results, and
+        whether a number was loose. The code that Triton's JIT would run on aligned pointers comes
+        first, then generic code."""
+        made: dict[tuple[Guard, ...], tuple[_T, bool]] = {}
 
         def serve(is_generic: bool, own: list[tuple[Guard, ...]], point: Point) -> Iterable[Guard]:
-            request = self.calls.request(point)
-            scope = Scope(Values(request.read), found.recording.scope)
+            values = Values(point.__getitem__)
             for guards in own:
-                if all_hold(guards, scope.values):
+                if all_hold(guards, values):
                     return guards
+            request, answers = found.request_at(point), list[bool]()
+            recorded = Scope(Values(request.read), found.recording.scope)
+
+            def loose(value: Int) -> bool:
+                answers.append(self._is_loose(found, is_generic, expr_of(value)))
+                return answers[-1]
+
             try:
-                with scope.entered():
-                    loose = functools.partial(self._is_loose, is_generic)
+                with recorded.entered():
                     product = make(site, request.device, loose, is_generic)
             except (ValueError, CompileError) as error:
+                scope = found.scope_in_dims(recorded)
                 is_unusual = self.calls.differ_outside_ranges(point, found.point)
                 last = [guard for guard in scope.guards if guard not in scope.pins][-1:]
                 by_number = isinstance(error, ValueError) and any(map(self.calls.numbers_in, last))
                 is_promised = not (is_generic or is_unusual or by_number)
                 own.append(self.refusals.judge(error, scope, point, is_promised=is_promised))
                 return own[-1]
-            self._check_pins(scope, point)
+            self._check_pins(scope := found.scope_in_dims(recorded), point)
             own.append(tuple(scope.guards))
-            made.setdefault(own[-1], product)
+            made.setdefault(tuple(recorded.guards), (product, any(answers)))
             self._budget.spend(scope, point, count_cubins())
             return own[-1]
 
@@ -157,15 +169,17 @@ class Coverage:
         if all(call.is_built_in for call in site.candidates[0].calls):
             # A built-in step need not match Triton's JIT, and has too many variants if it tries.
             aligned = self.calls.round_sizes(aligned)
-        guards, everywhere = found.recording.plan.guards, self.calls.space.fixing({})
+        guards, everywhere = found.guards, self.calls.space.fixing({})
         aligned.cover(guards, found.point, functools.partial(serve, False, []))
         everywhere.cover(guards, found.point, functools.partial(serve, True, []))
         self.refusals.note_undecided(everywhere)
         return made
 
-    def _is_loose(self, is_generic: bool, value: Int) -> bool:
-        leaves = leaves_of(expr_of(value))
-        return any(is_generic or leaf in self.calls.numbers for leaf in leaves)
+    def _is_loose(self, found: Found, is_generic: bool, value: Expr) -> bool:
+        leaves = leaves_of(found.in_dims(value))
+        if is_generic:
+            return bool(leaves) or "address" in value.sources
+        return any(leaf in self.calls.numbers for leaf in leaves)
 
     def _ranked(
         self, site: Site, tuned: Sequence[Tuned], is_generic: bool
@@ -209,7 +223,7 @@ class Coverage:
                 if len(values) > _MAX_CODES_BY_MULTIPROCESSORS:
                     raise MultiprocessorsFixed(self._budget.reason_for(guard, line))
             elif numbers := self.calls.numbers_in(guard):
-                remedy = "add an export for each value" if numbers[0].is_float else "give a cl.Dim"
+                remedy = "declare each value by itself" if numbers[0].is_float else "give a cl.Dim"
                 raise TypeError(
                     f"{self.calls.overload.name}: '{self.calls.printer().expr(numbers[0])}' must "
                     f"have a range, because {self._budget.reason_for(guard, line)} needs its "

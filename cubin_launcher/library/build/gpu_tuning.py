@@ -12,6 +12,7 @@ from ...lowering.sites import Site
 from ...lowering.triton_containers import kernel_arguments
 from ...shim.arguments import FlatArgument
 from ...shim.devices import Device
+from ...shim.request import Request
 from ...symbolic.expr import Values
 from ...symbolic.numbers import peek
 from ...symbolic.scope import Scope, all_hold
@@ -33,10 +34,10 @@ def tune(coverage: Coverage, gpu: Device, known: Sequence[Tuned]) -> list[Tuned]
     for point in _tuning_points(calls):
         if not calls.space.ranges[MULTIPROCESSORS].is_single:
             point = {**point, MULTIPROCESSORS: gpu.multiprocessors}
-        values = Values(calls.request(point).read)
         for found in coverage.plans:
-            if not found.is_dense and all_hold(found.recording.plan.guards, values):
-                added += _tune_plan(found.recording, calls, point, gpu, [*known, *added])
+            if not found.is_dense and all_hold(found.guards, Values(point.__getitem__)):
+                request = replace(found.request_at(point), has_data=True, is_survey=False)
+                added += _tune_plan(found.recording, request, gpu, [*known, *added])
                 break
     return added
 
@@ -58,9 +59,8 @@ def _tuning_points(calls: DeclaredCalls) -> list[Point]:
 
 
 def _tune_plan(
-    recording: Recording, calls: DeclaredCalls, point: Point, gpu: Device, known: Sequence[Tuned]
+    recording: Recording, request: Request, gpu: Device, known: Sequence[Tuned]
 ) -> list[Tuned]:
-    request = calls.request(point)
     missing: list[tuple[Site, tuple[object, ...]]] = []
     for site in recording.sites:
         if len(site.candidates) > 1:
@@ -74,7 +74,8 @@ def _tune_plan(
     if not missing:
         return []
 
-    tensors = [_made_up(argument, gpu) for argument in request.arguments]
+    with torch_api.working_on(gpu.ordinal, request.stream):
+        tensors = [_made_up(argument, gpu) for argument in request.arguments]
     arguments = [
         each if x is None else each.with_tensor(address=x.data_ptr(), ordinal=gpu.ordinal)
         for each, x in zip(request.arguments, tensors, strict=True)
@@ -89,9 +90,7 @@ def _tune_plan(
     for site, key in missing:
         if (winner := policy.known_winner(site.tuner, gpu, key)) is None:
             continue  # The kernel could not be tuned safely, and a warning has said why.
-        config = recorded_configs.config_fields(winner)
-        name = recorded_configs.kernel_name(site)
-        tuned = Tuned(f"sm_{gpu.capability}", name, recorded_configs.plain(key), config, gpu.name)
+        tuned = recorded_configs.as_tuned(site, gpu, key, winner)
         added += [tuned] * (tuned not in added)
     return added
 
@@ -100,8 +99,9 @@ def _made_up(argument: FlatArgument, gpu: Device) -> torch.Tensor | None:
     """Returns random floats for a tensor, or else zeros, since 0 is always a valid index."""
     if argument.kind != "tensor":
         return None
-    shape, dtype = (argument.tensor.span,), dtypes.BY_PACKED[argument.tensor.dtype]
-    device = f"cuda:{gpu.ordinal}"
+    count, dtype = argument.tensor.span, dtypes.BY_PACKED[argument.tensor.dtype]
     if "float" in dtype.name and dtype.bits >= 16:
-        return torch.rand(shape, dtype=torch_api.DTYPES[dtype], device=device)
-    return torch.zeros((*shape, dtype.itemsize), dtype=torch.uint8, device=device)
+        made = torch_api.empty((count,), (1,), torch_api.DTYPES[dtype], gpu.ordinal)
+        # A warm-up must not draw from the program's own random numbers.
+        return made.uniform_(generator=torch.Generator(made.device))
+    return torch_api.empty((count * dtype.itemsize,), (1,), torch.uint8, gpu.ordinal).zero_()

@@ -7,6 +7,7 @@ from typing import Any
 from triton import Config
 
 from ...lowering.sites import Candidate, Site
+from ...shim.devices import Device
 from ..format.tuning_record import Tuned
 
 
@@ -28,6 +29,11 @@ def kernel_name(site: Site) -> str:
     assert site.tuner is not None
     function = site.tuner.base_fn
     return f"{function.__module__}." * (function.__module__[:2] != "__") + str(function.__name__)
+
+
+def as_tuned(site: Site, gpu: Device, key: Sequence[object], winner: Config) -> Tuned:
+    arch = f"sm_{gpu.capability}"
+    return Tuned(arch, kernel_name(site), plain(key), config_fields(winner), gpu.name)
 
 
 def nearest(site: Site, autotune_key: Sequence[object], tuned: Sequence[Tuned]) -> Candidate | None:

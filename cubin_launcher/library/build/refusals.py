@@ -61,12 +61,12 @@ class Refusals:
     def with_context(self, error: Exception, point: Point) -> Exception:
         """Returns the error, with a message that also says for which call it was raised."""
         calls = self._calls
-        context = f"while building {calls.subject}"
+        context = f"while {'warming' if calls.overload.is_warm_up else 'building'} {calls.subject}"
         context += f" with {values}" if (values := calls.describe(point)) else ""
         if any(point[leaf] != calls.space.typical[leaf] for leaf in calls.dims):
             context += "; every size in range must work, so narrow the Dim"
         elif calls.overload.case:
-            context += "; every combination must work, so add overloads with narrower Literals"
+            context += "; every combination must work, so declare groups with narrower Literals"
         if str(error) != "".join(map(str, error.args[:1])):  # Its message is not its argument.
             error = ValueError(repr(error)).with_traceback(error.__traceback__)
         error.args = (f"{error}\n({context})".lstrip(),)

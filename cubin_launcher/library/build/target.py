@@ -3,12 +3,10 @@
 import contextlib
 import json
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
 from ... import disk_cache
 from ...compat import torch_api
-from ...errors import Error
 from ...kernels import elf
 from ...kernels.cubin import Cubin
 from ...plan import encoding
@@ -24,7 +22,8 @@ from ..declare.overload import Overload
 from ..format.manifest import CubinFields, TargetFields
 from ..format.tuning_record import Tuned
 from . import gpu_tuning, results
-from .coverage import Coverage, MultiprocessorsFixed
+from .coverage import MultiprocessorsFixed, compile_all
+from .export_coverage import ExportCoverage
 
 # Tells the parent of progress: a count of CUBINs "wanted" or "compiled", or the winners "tuned".
 Report = Callable[[str, object], None]
@@ -81,14 +80,16 @@ class Target:
             self._built.overloads.append(self._describe(self._widen(self._complete(coverage))))
         return self._built
 
-    def _survey(self, overload: Overload) -> tuple[Coverage, dict[Hashable, Callable[[], Cubin]]]:
+    def _survey(
+        self, overload: Overload
+    ) -> tuple[ExportCoverage, dict[Hashable, Callable[[], Cubin]]]:
         device = self._stand_in.device
         counts = devices.whole_gpu_range(device)
         if self._options.multiprocessors or overload in self._fixed_at:
             device.require(devices.MULTIPROCESSORS)
             counts = (device.multiprocessors, device.multiprocessors)
         calls = DeclaredCalls(overload, device, counts)
-        coverage = Coverage(calls, self._stand_in, self._options.max_cubins)
+        coverage = ExportCoverage(calls, self._stand_in, self._options.max_cubins)
         try:
             coverage.trace()
             return coverage, coverage.survey(self._tuned)
@@ -96,7 +97,7 @@ class Target:
             self._fixed_at[overload] = str(fixed)
             return self._survey(overload)
 
-    def _complete(self, coverage: Coverage) -> Coverage:
+    def _complete(self, coverage: ExportCoverage) -> ExportCoverage:
         try:
             coverage.complete(self._tuned)
         except MultiprocessorsFixed as fixed:  # The survey looks only at each site's first config.
@@ -104,7 +105,7 @@ class Target:
             return self._complete(self._survey(coverage.calls.overload)[0])
         return coverage
 
-    def _widen(self, narrow: Coverage) -> Coverage:
+    def _widen(self, narrow: ExportCoverage) -> ExportCoverage:
         """Extends the coverage to MIG slices, unless that fails or changes what whole GPUs get."""
         overload, device = narrow.calls.overload, self._stand_in.device
         span = narrow.calls.space.ranges[MULTIPROCESSORS]
@@ -113,7 +114,7 @@ class Target:
         if is_fixed or counts == (span.low, span.high) or not _reads_multiprocessors(narrow):
             return narrow
         calls = DeclaredCalls(overload, device, counts)
-        wide = Coverage(calls, self._stand_in, self._options.max_cubins)
+        wide = ExportCoverage(calls, self._stand_in, self._options.max_cubins)
         try:
             wide.trace()
             self._compile(wide.survey(self._tuned))
@@ -127,7 +128,7 @@ class Target:
     def _fixed_by(self, overload: Overload) -> str | None:
         return self._stand_in.fixed_at or self._fixed_at.get(overload)
 
-    def _tune(self, coverages: Sequence[Coverage]) -> bool:
+    def _tune(self, coverages: Sequence[ExportCoverage]) -> bool:
         """Tunes on this machine's GPU, if it suits. Returns whether there are new winners."""
         sites = (s for c in coverages for found in c.plans for s in found.recording.sites)
         if not (self._options.may_tune and any(len(site.candidates) > 1 for site in sites)):
@@ -141,15 +142,10 @@ class Target:
         return len(self._tuned) > len(self._options.tuned)
 
     def _compile(self, wanted: dict[Hashable, Callable[[], Cubin]]) -> None:
-        """Compiles into the build directory. An error recurs, and is judged, during lowering."""
         self._report("wanted", len(wanted))
-        with ThreadPoolExecutor(self._options.threads) as pool:
-            for done in as_completed(map(pool.submit, wanted.values())):
-                with contextlib.suppress(Error, ValueError):
-                    done.result()
-                self._report("compiled", 1)
+        compile_all(wanted.values(), self._options.threads, lambda: self._report("compiled", 1))
 
-    def _describe(self, coverage: Coverage) -> BuiltOverload:
+    def _describe(self, coverage: ExportCoverage) -> BuiltOverload:
         overload, subject = coverage.calls.overload, coverage.calls.subject
         eager, dense = _portable_plans(coverage)
         launches = [launch for plan in eager + dense for launch in plan.launches()]
@@ -189,7 +185,7 @@ class Target:
             json.loads(json.dumps(fields)),
         )
 
-    def _multiprocessors(self, coverage: Coverage) -> dict[str, int]:
+    def _multiprocessors(self, coverage: ExportCoverage) -> dict[str, int]:
         subject, typical = coverage.calls.subject, self._stand_in.device.multiprocessors
         span = coverage.calls.space.ranges[MULTIPROCESSORS]
         fixed_at = self._fixed_by(coverage.calls.overload)
@@ -223,20 +219,20 @@ def _cubin_fields(launch: Launch) -> CubinFields:
     }
 
 
-def _portable_plans(coverage: Coverage) -> tuple[list[Plan], list[Plan]]:
+def _portable_plans(coverage: ExportCoverage) -> tuple[list[Plan], list[Plan]]:
     """Returns the plans that lay out their results as eager does, and then the dense plans."""
     eager = [results.portable(f.recording.plan) for f in coverage.plans if not f.is_dense]
     dense = [results.portable(f.recording.plan) for f in coverage.plans if f.is_dense]
     return eager, dense
 
 
-def _reads_multiprocessors(coverage: Coverage) -> bool:
+def _reads_multiprocessors(coverage: ExportCoverage) -> bool:
     plans = [found.recording.plan for found in coverage.plans]
     parts = [(*p.guards, p.memory, p.result_tensors, p.result, *map(tuple, p.steps)) for p in plans]
     return MULTIPROCESSORS in leaves_of(*expressions_in(tuple(parts)))
 
 
-def _promises(coverage: Coverage) -> tuple[object, ...]:
+def _promises(coverage: ExportCoverage) -> tuple[object, ...]:
     """Returns what headers and engines are told of an overload, and what its build warns about."""
     eager, dense = _portable_plans(coverage)
     return (

@@ -1,5 +1,6 @@
 """The calls that an overload declares, as a space to search and as requests to trace."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from ...shim.devices import Device
 from ...shim.request import Request
 from ...specs import Dim, DimExpression, TensorSpec
 from ...symbolic import expr
+from ...symbolic.algebra import build
 from ...symbolic.expr import Expr, Number, leaves_of
 from ...symbolic.scope import Guard
 from ...symbolic.search import Point, Space
@@ -88,6 +90,16 @@ class DeclaredCalls:
         return self._declared[index][
             : len(getattr(self.overload.parameters[index].spec, "shape", ()))
         ]
+
+    def declared(self, index: int, op: str, axis: int = 0) -> Expr:
+        """Returns a parameter's "scalar", or the "size" or the "stride" of one of its axes."""
+        declared, sizes = self._declared[index], self.sizes_of(index)
+        if op != "stride":
+            return declared[axis]
+        if strides := declared[len(sizes) :]:
+            return strides[axis]
+        inner = (build("max", size, expr.const(1)) for size in sizes[axis + 1 :])
+        return functools.reduce(functools.partial(build, "mul"), inner, expr.const(1))
 
     def printer(self) -> Printer:
         return Printer(self._labels, {leaf: dim.name for leaf, dim in self.dims.items()})

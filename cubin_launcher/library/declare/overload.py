@@ -50,10 +50,18 @@ class Overload:
     """The wrapper is traced for each of its `cases`, which are Overloads too."""
 
     def __init__(
-        self, name: str, wrapper: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        name: str,
+        wrapper: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        is_warm_up: bool = False,
     ) -> None:
+        """The arguments of a warm-up may hold real tensors, which are examples."""
         check_wrapper("Library.add", wrapper)
-        self.name, self.__wrapped__ = name, wrapper
+        self.name, self.__wrapped__, self.is_warm_up = name, wrapper, is_warm_up
+        self._caller = f"{name}.compile()" if is_warm_up else f"Library.add({name!r})"
         self.parameters: list[Parameter] = []
         labels = labels_for(names_of(wrapper)[1], len(args))
         for label, value in (*zip(labels, args, strict=False), *kwargs.items()):
@@ -64,7 +72,7 @@ class Overload:
         for dim in (dim for parameter in self.parameters for dim in parameter.dims):
             if self.dims.setdefault(dim.name, dim) != dim:
                 raise ValueError(
-                    f"Library.add({name!r}): Dims of one name must be equal, got "
+                    f"{self._caller}: Dims of one name must be equal, got "
                     f"{self.dims[dim.name]!r} and {dim!r}; rename one"
                 )
         # By position: the index of each choice's value, and 0 for each tensor that is absent.
@@ -121,22 +129,25 @@ class Overload:
 
     def __call__(self, *values: object) -> object:
         """Calls the wrapper with `values` in the places of the parameters."""
+        args, kwargs = self.arguments(values)
+        return call_wrapper(self.__wrapped__, *args, **kwargs)
+
+    def arguments(self, values: Sequence[object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         remaining = (self._fixed(at)[0] if at in self.case else x for at, x in enumerate(values))
-        args, kwargs = objects.groups.map_call(
+        return objects.groups.map_call(
             lambda leaf: next(remaining) if is_parameter(leaf) else leaf, self.args, self.kwargs
         )
-        return call_wrapper(self.__wrapped__, *args, **kwargs)
 
     def _find_parameters(self, label: str, value: Any) -> None:
         if is_parameter(value):
             if is_choice_type(value):
-                value = read_choices(f"Library.add({self.name!r}): '{label}'", value)
+                value = read_choices(f"{self._caller}: '{label}'", value)
             taken = [parameter.name for parameter in self.parameters]
             self.parameters.append(Parameter(parameter_name(label, taken), value))
-        elif hasattr(type(value), "__dlpack__") or value is str:
+        elif (hasattr(type(value), "__dlpack__") and not self.is_warm_up) or value is str:
             got = f"the type {value.__name__}" if isinstance(value, type) else "a real tensor"
             raise TypeError(
-                f"Library.add({self.name!r}): '{label}' must be a TensorSpec, a Dim, int, float, "
+                f"{self._caller}: '{label}' must be a TensorSpec, a Dim, int, float, "
                 f"bool, a Literal, an enum or a value to build in, got {got}; give a TensorSpec "
                 "for a tensor, and a Literal for text"
             )

@@ -12,6 +12,7 @@ from triton import Config
 
 from ...compat import triton_api
 from ...compat.triton_api import Autotuner, JITFunction, TensorWrapper
+from ...errors import Error
 from ...lowering.cuda_call import CudaCall
 from ...lowering.cuda_structs import normalized
 from ...lowering.sites import Candidate, Site
@@ -177,7 +178,7 @@ def record_candidates(
         attributes.assign(trace.outside, tuner, "best_config", config)
         return launch(config)
 
-    configs = triton_api.pruned_configs(tuner, named, kwargs)
+    configs = _pruned_configs(tuner, named, kwargs)
     if len(tuner.configs) > 1:  # A subclass may have loaded a config that is not on the list.
         loaded = tuner.cache.get(kernel_arguments.map(peek, key))
         configs += [loaded] if loaded is not None and loaded not in tuner.configs else []
@@ -196,6 +197,24 @@ def record_candidates(
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
     return _NotCompiledYet()
+
+
+def _pruned_configs(
+    tuner: Autotuner, named: dict[str, object], kwargs: dict[str, object]
+) -> list[Config]:
+    try:
+        return triton_api.pruned_configs(tuner, named, kwargs)
+    except triton_api.AutotunerError as error:
+        request = current_trace().request
+        if not request.device.is_stand_in or request.declared is not None:
+            raise
+        raise Error(
+            f"{request.function}.compile(): {tuner.base_fn.__name__} must have a config for "
+            f"sm_{request.device.capability}, and its pruning left none of {len(tuner.configs)}. "
+            f"{tuner.base_fn.__module__} may have made them on import, for another GPU or for "
+            "none; add the wrapper to a cl.Library, whose build imports it beside a stand-in for "
+            "the GPU, or compile on such a GPU"
+        ) from error
 
 
 def _tritons_choice(state: State, tuner: Autotuner, key: tuple[object, ...]) -> Any:
