@@ -274,7 +274,7 @@ def test_name_that_is_no_identifier_is_refused(name):
             lambda ops: ops.add("g", scaled, torch.empty(16)),
             "'x' must be a TensorSpec.*real tensor",
         ),
-        (lambda ops: ops.add("g", scaled, vector(16), bool), "got the type bool"),
+        (lambda ops: ops.add("g", scaled, vector(16), str), "got the type str"),
         (lambda ops: ops.add("g", scale, vector(16)), "got a Triton kernel"),
         (lambda ops: ops.add("g", scaled, cl.Dim("n", max=2), cl.Dim("n", max=3)), "must be equal"),
         (lambda ops: ops.build("out", "compute_90"), "virtual architecture"),
