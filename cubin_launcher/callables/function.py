@@ -116,6 +116,11 @@ class Function(NativeCallable, Forwarding, Generic[_P, _R]):
         """
         if _has_ranges((args, kwargs)):
             return adapters.warm_up(self, arch, args, kwargs)
+        return self._compile_example(arch, args, kwargs)
+
+    def _compile_example(
+        self, arch: str | None, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> list[Cubin]:
         described = self._entry.describe_with_owners(*args, **kwargs)
         variants = self._plan_cache.compile(arch, *described)
         return [launch.cubin for variant in variants for launch in variant.launches]

@@ -40,7 +40,7 @@ class TritonKernel(Launchable):
         def launch(*args: object, **kwargs: object) -> None:
             self._kernel[(1,)](*args, **kwargs)
 
-        return Function(launch).compile(arch, *args, **kwargs)[-1]
+        return Function(launch)._compile_example(arch, args, kwargs)[-1]
 
     def __reduce__(self) -> pickling.Reduced:
         function = self._function.fn

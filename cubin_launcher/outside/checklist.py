@@ -141,6 +141,12 @@ class Checklist:
         self._stores = [
             f"{as_written(a.label)}  # {a.line}" for a in kept if a.is_store and a.read is Read.CALL
         ]
+        self.late_stores = [
+            f"{as_written(a.label)} at {a.line}"
+            for a in kept[ends[1] :]
+            if a.is_store and a.read is Read.CALL
+        ]
+        self._arguments = {place for place, a in enumerate(kept) if a.read is Read.ARGUMENT}
         self._real_call = [
             f"{a.label}  # {a.line}" for a in kept if a.is_store and a.read is Read.TUPLE
         ]
@@ -171,6 +177,8 @@ class Checklist:
     def change_at(self, place: int, value: object) -> tuple[str, str]:
         """Takes a check that failed, and what it found. Returns what has changed, and how."""
         note, now = self._notes[place], _shown(value)
+        if value is None and place in self._arguments:  # The shim keeps no object for these.
+            now = "None, a bool, a number or bytes"
         change = f"was {note.expected} and is now {now}" if now != note.expected else "changed"
         return note.label, f"{note.label} {change}"
 

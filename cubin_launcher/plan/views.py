@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..dtypes import DType
 from ..symbolic import expr
-from ..symbolic.numbers import Int, larger, number
+from ..symbolic.numbers import Int, larger, number, peek
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +57,7 @@ class View:
         """Whether the view is dense in `order`, outermost first. A size of 1 allows any stride."""
         expected = 1
         for dim in reversed(range(self.rank) if order is None else order):
-            # The stride comes first, so that a dense tensor puts no guard on its sizes.
-            if self.strides[dim] != expected and self.shape[dim] != 1:
+            if not steps_by(expected, self.shape[dim], self.strides[dim]):
                 return self.is_empty()
             expected *= self.shape[dim]
         return True
@@ -66,6 +65,14 @@ class View:
 
 class Address(View):
     """A place that a wrapper has computed from data_ptr(). It has no dtype to check."""
+
+
+def steps_by(expected: Int, size: Int, stride: Int) -> bool:
+    """Whether an axis has this stride, or has size 1. Only the reason that holds becomes a guard,
+    and the stride comes first, so that a dense tensor puts no guard on its sizes."""
+    if peek(size) == 1 and peek(stride) != peek(expected):
+        return size == 1
+    return stride == expected or size == 1
 
 
 def dense_strides(shape: Sequence[Int], order: Sequence[int] | None = None) -> tuple[Int, ...]:

@@ -46,6 +46,12 @@ def test_a_new_call_raises_and_the_known_ones_go_on(driver, x, words):
     assert cl.jit(scaled)(x()) is not None  # No other function is frozen.
 
 
+def test_an_object_that_has_become_a_plain_value_is_named():
+    function = frozen_after(lambda x, option: option and None, empty(1), torch.float16)
+    with pytest.raises(cl.TraceError, match=r"option was torch\.float16 and is now None, a bool"):
+        function(empty(1), True)
+
+
 def test_compile_stays_allowed_and_a_copy_is_not_frozen(driver):
     (function := cl.jit(scaled)).freeze()
     with pytest.raises(cl.TraceError, match="a trace of scaled, which has none yet"):

@@ -290,7 +290,7 @@ def test_name_that_is_no_identifier_is_refused(name):
         (lambda ops: cl.Dim("n", max=4.5), "must be integers"),
         (lambda ops: cl.Dim("n", max=4, tune_at=[8]), r"'tune_at' must hold .*got \[8\]"),
         (lambda ops: vector(cl.Dim("n", min=-1, max=4)), "sizes must be from 0"),
-        (lambda ops: cl.jit(scaled).compile("sm_90", vector(cl.Dim("n", max=4))), "plain sizes"),
+        (lambda ops: cl.triton_kernel(scale).compile("sm_90", vector(cl.Dim("n", max=4))), "plain"),
     ],
 )
 def test_bad_declaration_is_refused(action, message):

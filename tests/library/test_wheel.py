@@ -121,6 +121,7 @@ def test_quick_allocation_serves_only_the_current_device(driver, ops):
 def test_keywords_choices_and_numbers_of_any_class(driver, ops):
     x = empty(5, 48)[:, :32]
     assert ops.f(x, mode=Mode.SAFE, causal=numpy.bool_(True)).shape == (6,)
+    assert ops.f(x, mode=numpy.str_("SAFE"), causal=True).shape == (6,)
     assert sent(driver) == (48, 1110)
     ops.f_into(x, False, "FAST", empty(32), empty(5), workspace=empty(1024))
     assert sent(driver) == (48, 101)

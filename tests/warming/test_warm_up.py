@@ -142,6 +142,48 @@ def test_a_cache_that_the_first_trace_fills(driver):
     assert sent(driver) == [5, 5]
 
 
+def test_a_stride_that_means_nothing_may_be_anything(driver):
+    def wrapper(x, y):
+        scale[(1,)](x, y, 1.0, x.stride(0), 16)
+        return x * 2, y.contiguous()
+
+    function, rows = cl.jit(wrapper), cl.Dim("rows", min=0, max=8)
+    function.compile(None, *[cl.TensorSpec((rows, 4, 1, 16), "float32")] * 2)
+    function.freeze()
+    last_token, decoding = empty(1, 7, 4, 1, 16)[:, -1], empty(3, 1, 4, 16).transpose(1, 2)
+    for x in (last_token, decoding, last_token.expand(1, 4, 1, 16)):
+        for y in (x.view_as(x), empty(*x.shape)):
+            assert x.is_contiguous()
+            for ours, eager in zip(function(x, y), cl.jit(wrapper)(x, y), strict=True):
+                assert ours.stride() == eager.stride()
+    assert driver.launches[0].unpack("QQfiQQ")[3] == 7 * 64
+
+
+def test_a_stride_that_is_built_into_the_code_is_named():
+    function = cl.jit(lambda x: scale[(1,)](x, x, 1.0, 1, x.stride(0)) and None)
+    with pytest.warns(UserWarning, match="size 1 has another stride.*constexpr BLOCK of scale"):
+        function.compile(None, cl.TensorSpec((N, 16), "float32"))
+    function.freeze()
+    function(empty(1, 16))
+
+
+def test_a_buffer_that_the_first_call_makes_is_named(driver):
+    buffers = {}
+
+    @cl.jit
+    def wrapper(x):
+        if "own" not in buffers:
+            buffers["own"] = x.new_empty(3)
+        note[1, 1](buffers["own"], len(x), 0.0)
+
+    with pytest.warns(UserWarning, match=r"keeps a new tensor in buffers\['own'\] at .*first make"):
+        wrapper.compile(None, VECTOR)
+    with plain_tensors_on_gpu():
+        wrapper(torch.ones(2)), wrapper.compile(None, VECTOR), wrapper.freeze()
+        wrapper(torch.ones(1)), wrapper(torch.ones(64))
+    assert sent(driver) == [2, 1, 64]
+
+
 def test_another_architecture_needs_no_such_gpu():
     assert {cubin.arch for cubin in cl.jit(scaled).compile("sm_80", VECTOR)} == {"sm_80"}
 

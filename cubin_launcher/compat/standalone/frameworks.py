@@ -91,6 +91,8 @@ def plain(value: Any) -> object:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, enum.Enum):
         return value.name
+    if isinstance(value, str):
+        return str(value)
     packages, name = _packages_of(type(value)), type(value).__name__
     if "torch" in packages and name == "dtype":
         return str(value).removeprefix("torch.")

@@ -118,7 +118,7 @@ class DeclaredCalls:
         for leaf, dim in self.dims.items():
             step = math.lcm(dim.multiple_of, 16)
             multiples = Span.between(dim.min // step * step, dim.max // step * step, step)
-            ranges[leaf] = multiples.within(dim.min, dim.max) or ranges[leaf]
+            ranges[leaf] = multiples.within(ranges[leaf].low, ranges[leaf].high) or ranges[leaf]
         return replace(space, ranges=ranges)
 
     def numbers_in(self, guard: Guard) -> list[Expr]:

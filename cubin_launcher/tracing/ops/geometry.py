@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...dtypes import DType
-from ...plan.views import View, dense_strides
+from ...plan.views import View, dense_strides, steps_by
 from ...symbolic.numbers import Int, always_equal, cdiv, larger, peek, pin, smaller
 
 Ints = Int | Sequence[Int]  # Torch takes sizes and dimensions one by one, or in a sequence.
@@ -64,7 +64,7 @@ def _even_runs(view: View) -> list[tuple[Int, Int]]:
     runs = [(view.shape[-1], view.strides[-1])]
     for size, stride in zip(view.shape[-2::-1], view.strides[-2::-1], strict=True):
         run_size, run_stride = runs[-1]
-        if stride == run_size * run_stride or size == 1:
+        if steps_by(run_size * run_stride, size, stride):
             runs[-1] = (run_size * size, run_stride)
         else:
             runs.append((size, stride))
