@@ -46,7 +46,8 @@ check: lint
 ENVIRONMENTS ?= build/environments
 OTHER_VERSIONS = test-oldest test-newest test-vllm test-sglang
 TRACER_TESTS = $(call tests,jit hooks refusals differential results fusion interrupts installation \
-	bytecode reads stores changing_state modules real_calls unusual_wrappers replays gradients switch patch)
+	bytecode reads stores changing_state modules real_calls unusual_wrappers replays gradients switch patch \
+	warm_up freeze)
 test-oldest: TESTS = $(TRACER_TESTS) $(call tests,compile triton_launch autotune corpus formats)
 test-newest: TESTS = $(TRACER_TESTS)
 test-vllm test-sglang: TESTS = tests
@@ -85,7 +86,7 @@ lint: $(SETUP)
 # Each has a shim of its own, since the compiler's command is in the key. A sanitizer's dlopen
 # ignores its caller's rpath, by which NVRTC finds its other half.
 RUNTIME_TESTS = $(call tests,runtime cuda_launch triton_launch expressions graphs library_calls \
-	argument_faults driver_faults formats reads stores real_calls gradients)
+	argument_faults driver_faults formats reads stores real_calls gradients freeze)
 NVRTC = $(shell $(PYTHON) -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; \
 	print(load("nvrtc").abs_path)')
 sanitized = LD_LIBRARY_PATH=$(dir $(NVRTC)) \
