@@ -18,6 +18,10 @@ _TensorT = TypeVar("_TensorT", bound=Tensor)
 
 DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 
+# Up to 2.13, a GPU divides by a number by multiplying with its reciprocal. Torch's source has since
+# stopped doing so for some numbers.
+ALWAYS_USES_RECIPROCAL = tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 13)
+
 _CPU = torch.device("cpu")
 SET_GRAD_MODE = "_set_grad_enabled"  # A TorchFunctionMode sees a change of grad mode by this name.
 VERSION = "_version"  # The attribute that counts a tensor's changes.

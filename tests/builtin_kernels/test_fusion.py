@@ -8,11 +8,19 @@ from fake_driver.tensors import empty, plain_tensors_on_gpu
 from sample_kernels import scaled
 
 import cubin_launcher as cl
+from cubin_launcher.compat import torch_api
 
 
 def symbols(driver, wrapper, *args):
     cl.jit(wrapper)(*args)
     return [launch.symbol.removesuffix("_step") for launch in driver.launches]
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_division_by_a_number_is_left_to_a_torch_that_may_differ(driver, monkeypatch, is_known):
+    monkeypatch.setattr(torch_api, "ALWAYS_USES_RECIPROCAL", is_known)
+    with plain_tensors_on_gpu():
+        assert symbols(driver, lambda x: x / 13, torch.ones(4)) == ["elementwise"] * is_known
 
 
 def test_few_zeros_are_written_by_the_driver(driver):

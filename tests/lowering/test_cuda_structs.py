@@ -229,6 +229,7 @@ def _in_another_table(table):
     [
         lambda x: torch.tensor([x.data_ptr(), np.int64(3)]).to(x.device, non_blocking=True),
         lambda x: torch.tensor([x.data_ptr()], pin_memory=True).cuda(),
+        lambda x: torch.tensor(data=[x.data_ptr()], device=x.device),
         lambda x: _in_another_table(torch.tensor([x.data_ptr()], device=x.device)),
         lambda x: torch.tensor([x.data_ptr()], device=x.device).view(torch.int32).clone(),
     ],

@@ -70,7 +70,7 @@ class TracingMode(TorchFunctionMode):
                 return or_real(name, METHODS[name], function)(*args, **kwargs)
             if name in OPERATIONS and function in [getattr(owner, name, None) for owner in owners]:
                 return or_real(name, OPERATIONS[name], function)(*args, **kwargs)
-            if rule := tables.rule_for(name, args):
+            if rule := tables.rule_for(name, [*args, *kwargs.values()]):
                 return or_real(name, rule, function)(*args, **kwargs)
             if torch_operators.is_python_operator(function):
                 return _call_python_operator(function, args, kwargs)

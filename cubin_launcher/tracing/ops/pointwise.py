@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...builtin_kernels.terms import COMPARISONS, Operand, applied, chosen, converted, widened
+from ...compat import torch_api
 from ...plan.views import View
 from ...shim.objects import plain_scalar
 from ...symbolic.numbers import always_equal, peek, to_float
@@ -158,7 +159,9 @@ def _divide(
         raise refuse(f"torch's div is not traced with {rounding_mode=}", LAUNCH_DIRECTLY)
     a, b = _checked(a, other)
     dtype = _common_dtype(a, b)
-    if not isinstance(b, Tensor):  # On a GPU, torch multiplies by the reciprocal.
+    if not isinstance(b, Tensor):
+        if not torch_api.ALWAYS_USES_RECIPROCAL:
+            prefer_torch("this torch may round a division by a number in its own way")
         b = to_float(b)
         return _multiply(a, 1.0 / b if b != 0 else math.copysign(math.inf, b), into=into)
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
