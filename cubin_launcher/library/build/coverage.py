@@ -223,7 +223,8 @@ class Coverage:
                 if len(values) > _MAX_CODES_BY_MULTIPROCESSORS:
                     raise MultiprocessorsFixed(self._budget.reason_for(guard, line))
             elif numbers := self.calls.numbers_in(guard):
-                remedy = "declare each value by itself" if numbers[0].is_float else "give a cl.Dim"
+                each = "call .compile()" if self.calls.overload.is_warm_up else "add an export"
+                remedy = f"{each} for each value" if numbers[0].is_float else "give a cl.Dim"
                 raise TypeError(
                     f"{self.calls.overload.name}: '{self.calls.printer().expr(numbers[0])}' must "
                     f"have a range, because {self._budget.reason_for(guard, line)} needs its "
