@@ -11,6 +11,11 @@ import cubin_launcher as cl
 from cubin_launcher.compat import torch_api
 
 
+@pytest.fixture(autouse=True)
+def division_is_a_step(monkeypatch):
+    monkeypatch.setattr(torch_api, "ALWAYS_USES_RECIPROCAL", True)
+
+
 def symbols(driver, wrapper, *args):
     cl.jit(wrapper)(*args)
     return [launch.symbol.removesuffix("_step") for launch in driver.launches]
