@@ -25,7 +25,7 @@ from .. import locks, pickling
 from ..compat import triton_api
 from ..compat.tvm_ffi_api import tvm_ffi
 from ..kernels.cubin import Cubin
-from ..outside.state import Forwarding
+from ..outside.identity import Forwarding
 from ..pickling import Reduced, public
 from ..shim import frozen, objects
 from ..shim.ffi_functions import as_ffi

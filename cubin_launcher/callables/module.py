@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..outside.state import Forwarding
+from ..outside.identity import Forwarding
 from ..shim.loader import native
 
 

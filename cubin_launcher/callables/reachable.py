@@ -15,8 +15,8 @@ from ..compat import torch_autograd
 from ..outside import kinds, trust
 from ..outside.checklist import as_written
 from ..outside.handover import names_in
+from ..outside.identity import Forwarding
 from ..outside.kinds import container_base, is_a, is_plain, items_of, type_of
-from ..outside.state import Forwarding
 from ..outside.trust import Trust
 from ..shim.loader import native
 from ..shim.objects import ABSENT, LRU_CACHE

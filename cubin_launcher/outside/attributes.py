@@ -14,8 +14,9 @@ from ..shim.objects import ABSENT
 from ..symbolic.scope import refuse_if_returning
 from . import contents, getters, kinds, stores, trust
 from .checklist import Read
+from .identity import Forwarding
 from .kinds import defined, is_a, is_fixed, type_of
-from .state import Forwarding, Known, State
+from .state import Known, State
 from .trust import Trust
 
 _NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)

@@ -8,8 +8,10 @@ from typing import Any
 
 from ..compat import torch_api, triton_api
 from . import attributes, contents, handover, kinds, logged, natives, stores, trust
+from .identity import Forwarding
+from .interfaces import RealCalls
 from .kinds import is_a, type_of
-from .state import Forwarding, RealCalls, State
+from .state import State
 from .trust import Trust
 
 # These look at the frame that calls them, or run code that is observed by itself.

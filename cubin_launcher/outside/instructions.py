@@ -32,9 +32,10 @@ from . import (
 )
 from .bytecode import Instruction
 from .handover import opened
+from .interfaces import RealCalls
 from .kinds import container_base, defined, is_a, type_of
 from .logged import Reading, Text
-from .state import Known, RealCalls, State
+from .state import Known, State
 from .trust import Trust
 
 Afterwards = Callable[[types.FrameType], object] | None

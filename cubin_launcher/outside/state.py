@@ -8,29 +8,27 @@ from __future__ import annotations
 
 import abc
 import enum
-import functools
 import sys
 import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from ..compat import torch_autograd, triton_api
 from ..shim import objects
 from ..shim.objects import ABSENT
 from ..specs import TensorSpec
 from ..symbolic.numbers import Symbolic, settle
 from ..symbolic.scope import Guard, active_scope
 from ..user_code import user_line
-from . import kinds, trust
+from . import identity, kinds, trust
 from .checklist import Access, Phase, Read, Test, as_written, weakly
-from .kinds import are_same, cell_value, is_a, is_fixed, is_plain, like, type_of
+from .interfaces import RealCalls, Tracer
+from .kinds import are_same, cell_value, is_a, is_plain, like, type_of
 from .logged import Text
 from .record import Record
 from .trust import Trust
@@ -42,60 +40,6 @@ _SCALAR_BASES: dict[type, Any] = {int: int.__int__, float: float.__float__, str:
 _SCALAR_BASES[bytes] = bytes.hex
 _DEFAULTS = [vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")]
 _OWNER, _NAME = (vars(types.BuiltinFunctionType)[name] for name in ("__self__", "__name__"))
-
-
-class Tracer(Protocol):
-    """What this layer needs from the one that traces tensors."""
-
-    def make_input(self, value: object, label: str, in_argument: bool) -> object:
-        """Returns a traced tensor or a symbolic number, or an Exception that says why not."""
-
-    def make_dormant(self) -> object:
-        """Returns a traced tensor that becomes an input only when a launch or a rule needs it."""
-
-    def is_traced(self, value: object) -> bool: ...
-
-    def suspended(self) -> AbstractContextManager[None]: ...
-
-
-class RealCalls(Protocol):
-    """What a trace that is not strict can do in place of refusing; see tracing/real_calls.py."""
-
-    @property
-    def is_finishing(self) -> bool: ...
-
-    @property
-    def enters_really(self) -> bool: ...
-
-    def call(
-        self,
-        function: Any,
-        args: Sequence[object],
-        kwargs: Any,
-        *,
-        is_operator: bool = False,
-        name: str = "",
-    ) -> Any: ...
-
-    def attempt(
-        self, rule: Callable[[], Any], function: object, args: Sequence[object], kwargs: Any
-    ) -> Any: ...
-
-    def use_lock(self, method: Any, args: Sequence[object], kwargs: Any) -> Any: ...
-
-    def check_no_lock_is_skipped(self) -> None: ...
-
-    def has_rule(self, name: str, args: Sequence[object]) -> bool: ...
-
-    def takes_whole(self, function: types.FunctionType) -> bool: ...
-
-    def leave_to_helper(self, what: str) -> None: ...
-
-
-class Forwarding:
-    """The base of callables that only call their `_wrapper`, which a trace then does itself."""
-
-    __slots__ = ()
 
 
 @dataclass(eq=False)
@@ -300,7 +244,11 @@ class State(abc.ABC):
     def find(self, value: Any) -> Known | None:
         """Returns the record of an outside object, or None for one that the call has made."""
         known = self.known.get(id(value))
-        if known is None and is_a(value, (types.ModuleType, type, enum.Enum)) and _is_named(value):
+        if (
+            known is None
+            and is_a(value, (types.ModuleType, type, enum.Enum))
+            and identity.is_named(value)
+        ):
             return self.adopt(value)
         return known
 
@@ -450,12 +398,12 @@ class State(abc.ABC):
         self.register(access)
         if kind is types.FunctionType:
             self._see_function(access)
-        elif kind is types.BuiltinFunctionType and _is_bound(value):
+        elif kind is types.BuiltinFunctionType and identity.is_bound(value):
             self.expect_type(access)
             for part in (_OWNER, _NAME):
                 label = f"{access.label}.{part.__name__}"
                 self.read(Read.DESCRIPTOR, [access, part], label, part.__get__(value))
-        elif _is_known_by_identity(value):
+        elif identity.is_known_by_identity(value):
             if not is_anchor:
                 self.expect_identity(access)
             self.adopt(kind)
@@ -465,7 +413,7 @@ class State(abc.ABC):
             if (
                 is_closed
                 and access.phase is Phase.CHECKS
-                and not (is_anchor or kinds.is_fixed(kind) or _is_libraries_data(value))
+                and not (is_anchor or kinds.is_fixed(kind) or identity.is_libraries_data(value))
             ):
                 self.expect_identity(access)  # Its methods read it unobserved.
             for base, convert in _SCALAR_BASES.items():
@@ -480,7 +428,7 @@ class State(abc.ABC):
         if level not in trust.OBSERVED:
             self.expect_identity(access)
             # It may be a decorator, whose own reads nobody will see.
-            cells = ((n, c if _holds_users_callable(c) else None) for n, c in cells)  # type: ignore[assignment]
+            cells = ((n, c if identity.holds_users_callable(c) else None) for n, c in cells)  # type: ignore[assignment]
         else:
             self.expect(access, Test.CODE, weakref.ref(function.__code__))
         for index, (name, cell) in enumerate(cells):
@@ -526,50 +474,3 @@ def _is_kept(access: Access) -> bool:
     holder = access.operands[0] if access.read is Read.ITEM else None
     in_tuple = isinstance(holder, Access) and is_a(holder.value, tuple)
     return (in_tuple or access.read is Read.CONTENTS) and not access.in_argument
-
-
-def _is_bound(builtin: Any) -> bool:
-    if torch_autograd.is_native_apply(builtin):
-        return True
-    owner = builtin.__self__
-    return not (owner is None or builtin.__module__ or is_a(owner, (types.ModuleType, type)))
-
-
-def _is_known_by_identity(value: object) -> bool:
-    """Whether another object of the same type would need a trace of its own anyway."""
-    if is_a(value, (types.ModuleType, type, enum.Enum, types.BuiltinFunctionType)):
-        return True
-    if is_a(value, (Forwarding, types.MethodType, torch_autograd.Context)):
-        return False
-    if objects.field_names(type_of(value)):
-        return False
-    is_code = callable(value) or type_of(value).__hash__ is object.__hash__
-    is_code = (is_code or is_a(value, triton_api.DTYPE)) and not objects.is_constexpr(
-        type_of(value)
-    )
-    return (is_code and trust.of(value) is Trust.UNOBSERVED) or type_of(value) is objects.LRU_CACHE
-
-
-def _is_libraries_data(value: object) -> bool:
-    """Whether it is a config, a context or the like, whose attributes are guarded when used."""
-    is_listed = is_a(value, (Forwarding, functools.partial, torch_autograd.Context))
-    return is_listed or trust.home_of(value).startswith("triton")
-
-
-def _holds_users_callable(cell: types.CellType) -> bool:
-    value = cell_value(cell)
-    is_wrapped = is_a(value, (torch.nn.Module, Forwarding)) or trust.of(value) is Trust.USERS
-    return callable(value) and is_wrapped
-
-
-def _is_named(value: Any) -> bool:
-    """Whether a module, class or enum member can be found by its name, unlike one made just now."""
-    if is_a(value, types.ModuleType):
-        return True
-    kind = value if is_a(value, type) else type_of(value)
-    if is_fixed(kind):
-        return True
-    found: object = sys.modules.get(kind.__module__)
-    for part in kind.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found is kind

@@ -10,7 +10,7 @@ from ..callables.function import Function
 from ..callables.lessons import reason_of
 from ..callables.options import Options, jit_mode
 from ..errors import Error
-from ..outside.state import Forwarding
+from ..outside.identity import Forwarding
 from ..pickling import Reduced
 from ..shim.loader import native
 

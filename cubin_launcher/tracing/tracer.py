@@ -16,8 +16,8 @@ from ..errors import TraceError
 from ..lowering.binding import Binding
 from ..outside import ending, trust, unseen
 from ..outside.checklist import Checklist, Read
+from ..outside.identity import Forwarding
 from ..outside.observer import Called
-from ..outside.state import Forwarding
 from ..shim.request import Request
 from ..symbolic import expr
 from ..symbolic.expr import Values
