@@ -9,7 +9,7 @@ from liger_kernel.ops.rms_norm import rms_norm_forward
 from liger_kernel.ops.rope import rope_forward
 from liger_kernel.ops.softmax import _softmax_forward
 from liger_kernel.ops.swiglu import swiglu_forward
-from measure import QUICK, print_table
+from measure import QUICK, print_table, torch_calls_of
 
 import cubin_launcher as cl
 
@@ -65,14 +65,17 @@ class Transformer:
             yield (token := step(self.embedding[token : token + 1], cos, sin, at).item())
 
 
-def replaying(step: Callable[..., torch.Tensor], model: Transformer) -> Callable[..., object]:
-    """Returns one CUDA graph of a middle position. It is the limit, and can decode no other."""
+def limits(step: Callable[..., torch.Tensor], model: Transformer) -> dict[str, Callable]:
+    """Returns what a jitted step cannot beat. Each repeats a middle position, and decodes none."""
     middle = (FIRST_TIMED + TOKENS) // 2
     given = model.embedding[:1], *model.rotations[middle], middle
-    step(*given)
+    alone = torch_calls_of(lambda: step(*given))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         token = step(*given)
-    return lambda *_: (graph.replay(), token)[1]
+    return {
+        "the step's calls of torch alone": lambda *_: alone(),
+        "a static CUDA graph": lambda *_: (graph.replay(), token)[1],
+    }
 
 
 @torch.inference_mode()
@@ -98,7 +101,7 @@ def main() -> None:
         start = time.perf_counter()
         sum(model.decode(compiled, FIRST_TIMED))
         print(f"torch.compile's first pass took {time.perf_counter() - start:.0f} s.")
-    candidates["a static CUDA graph"] = replaying(model.stepper(*wrappers), model)
+    candidates |= limits(cl.jit(model.stepper(*wrappers)), model)
 
     seconds, count = dict.fromkeys(candidates, 0.0), TOKENS - FIRST_TIMED
     tokens: dict[str, list[int]] = {name: [] for name in candidates}

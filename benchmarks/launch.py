@@ -30,6 +30,7 @@ def launchers(name: str, example: tuple[Any, ...], shim: Any) -> dict[str, Calla
     kernel = getattr(small_kernels, name)
     direct_triton = cl.triton_kernel(kernel)
     direct_cuda = cl.cuda_kernel(small_kernels.CUDA_SOURCE, name)
+    kept = direct_cuda[1, 128]  # As cuda.core keeps its LaunchConfig.
 
     def wrapper(*args: Any) -> None:
         kernel[(1,)](*args)
@@ -79,6 +80,7 @@ def launchers(name: str, example: tuple[Any, ...], shim: Any) -> dict[str, Calla
         "`cl.jit`, graphs": lambda *args: lambda: graphed(*args),
         "`cl.jit`, through `.ffi`": lambda *args: lambda: through_ffi(*args),
         "`cl.cuda_kernel`": lambda *args: lambda: direct_cuda[1, 128](*args),
+        "`cl.cuda_kernel`, with `kernel[grid, block]` kept": lambda *args: lambda: kept(*args),
         "`cl.triton_kernel`": lambda *args: lambda: direct_triton[(1,)](*args),
     }
 

@@ -1,5 +1,6 @@
 """Timing that the benchmarks share."""
 
+import functools
 import importlib.metadata
 import itertools
 import os
@@ -67,6 +68,29 @@ def host_microseconds(
     candidates: Mapping[str, Call | Sequence[Call]], *, calls: int, rounds: int
 ) -> dict[str, float]:
     return {name: t.host for name, t in timed(candidates, calls=calls, rounds=rounds).items()}
+
+
+def torch_calls_of(jitted: Call) -> Call:
+    """Returns what makes only the real calls of torch that a warm call makes, with the very
+    arguments that they had. No faster wrapper could save that time."""
+    made: list[Call] = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made.append(functools.partial(function, *args, **kwargs or {}))
+            return made[-1]()
+
+    jitted()
+    with Recorder():
+        jitted()
+
+    def repeat() -> object:
+        result = None
+        for call in made:
+            result = call()
+        return result
+
+    return repeat
 
 
 def machine() -> str:

@@ -6,7 +6,7 @@ import functools
 import corpus
 import torch
 from llama import decoder_layer
-from measure import host_microseconds, print_table
+from measure import host_microseconds, print_table, torch_calls_of
 
 import cubin_launcher as cl
 
@@ -21,7 +21,7 @@ def wrappers() -> None:
         rows.append(compared(name, case.wrapper, jitted, *given, exact=case.exact))
     layer, args, kwargs = decoder_layer(SIZE)
     rows.append(compared("Llama decoder layer", layer, cl.jit(layer), args, kwargs, exact=True))
-    print_table(["Host time", "Eager µs", "`cl.jit` µs", "Times faster"], rows)
+    print_table(["Host time", "Eager µs", "`cl.jit` µs", "Times faster", "Torch's calls µs"], rows)
 
 
 def compared(name, plain, jitted, args, kwargs, *, exact) -> list[object]:
@@ -29,8 +29,9 @@ def compared(name, plain, jitted, args, kwargs, *, exact) -> list[object]:
     corpus.assert_matches(*results, exact=exact)
     calls = {"eager": plain, "jit": jitted}
     calls = {key: functools.partial(f, *args, **kwargs) for key, f in calls.items()}
-    eager, ours = host_microseconds(calls, calls=20, rounds=40).values()
-    return [name, eager, ours, eager / ours]
+    calls["torch"] = torch_calls_of(calls["jit"])
+    eager, ours, torchs = host_microseconds(calls, calls=20, rounds=40).values()
+    return [name, eager, ours, eager / ours, torchs]
 
 
 def one_call() -> None:

@@ -131,6 +131,19 @@ def train(title: str, model: torch.nn.Module, loss_of: Loss, length: int) -> Non
         torch.compiler.reset()
 
 
+class Idle(torch.autograd.Function):
+    """Costs what torch's node for a Python function does, with the sum of the weight's parts."""
+
+    @staticmethod
+    def forward(ctx, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return grad, torch.empty_like(ctx.saved_tensors[1])
+
+
 def norm() -> None:
     x, grad = (torch.randn(16, 1024, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     x, weight = x.requires_grad_(), torch.ones_like(x[0], requires_grad=True)
@@ -144,6 +157,7 @@ def norm() -> None:
         "eager": functools.partial(layers, apply, weight, 1e-6),
         "`cl.jit` of `apply`": functools.partial(layers, cl.jit(apply), weight, 1e-6),
         "torch's `rms_norm`": functools.partial(layers, torch.rms_norm, (1024,), weight, 1e-6),
+        "a `Function` that launches nothing": functools.partial(layers, Idle.apply, weight),
     }
     corpus.assert_matches(calls["`cl.jit` of `apply`"](), calls["eager"](), exact=False)
     times = {name: t.sustained / 32 for name, t in timed(calls, calls=4, rounds=50).items()}

@@ -14,6 +14,10 @@ def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
+def is_own_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "cubin_launcher"
+
+
 def user_line() -> str:
     """The file and line of the innermost frame that is in none of _LIBRARIES."""
     frame: FrameType | None = sys._getframe(1)

@@ -43,11 +43,13 @@ def _truncated_remainder(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tens
 def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest, is_less = _truncated_remainder(a, b)
     if a.dtype.is_floating():
-        exact = _divide(a, b)
-        nearly_whole = _divide(a - rest, b) - is_less.to(a.dtype)
+        # A result of zero or infinity takes its sign from a / b, so one division serves all cases.
+        is_fraction = a == rest
+        quotient = _divide(tl.where(is_fraction | (b == 0), a, a - rest), b)
+        nearly_whole = tl.where(is_fraction, 0, quotient) - is_less.to(a.dtype)
         whole = libdevice.floor(nearly_whole)
         whole += (nearly_whole - whole > 0.5).to(a.dtype)
-        result = tl.where(b == 0, exact, tl.where(whole == 0, exact * 0, whole))
+        result = tl.where(b == 0, quotient, tl.where(whole == 0, quotient * 0, whole))
     else:
         result = a // b - is_less.to(a.dtype)
     return result

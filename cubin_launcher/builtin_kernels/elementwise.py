@@ -21,6 +21,8 @@ from .terms import Step, Walked
 
 _TILE = 2048
 _TRANSPOSED_COLUMNS = 64
+# Such a division branches, so a thread cannot overlap its elements. More threads hide the waits.
+_WARPS_FOR_DIVISION = 16
 
 
 @triton.jit
@@ -172,8 +174,10 @@ def call_for(step: Step) -> StepCall:
     walk = _walk(program.walked, len(step.stores))
     args = (*walk[:5], tuple(program.gather_strides) or None, program.words)
     kwargs = {"PROGRAM": program.text, "STORED": program.stored, **walk.tile, **OPTIONS}
-    if program.has_checks:
+    if program.has("check"):
         kwargs["debug"] = True  # Triton leaves assertions out otherwise.
+    if program.has("floor_divide", "remainder"):
+        kwargs["num_warps"] = _WARPS_FOR_DIVISION
     grid = (walk.count_tiles(walk.tile),)
     return StepCall(elementwise_step, grid, args, kwargs, step=step, walk=walk)
 

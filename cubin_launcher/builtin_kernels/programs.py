@@ -52,9 +52,8 @@ class Program:
     def words(self) -> Words | None:
         return Words(self._words) or None
 
-    @property
-    def has_checks(self) -> bool:
-        return any(instruction.startswith("check") for instruction in self._instructions)
+    def has(self, *names: str) -> bool:
+        return any(instruction.split()[0] in names for instruction in self._instructions)
 
     def _add(self, name: str, *fields: object) -> int:
         self._instructions.append(" ".join([name, *(str(x) for x in fields if x is not None)]))

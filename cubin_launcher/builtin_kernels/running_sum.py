@@ -17,6 +17,7 @@ from .terms import TRITON_TYPES
 
 # A first pass reads the input once more, which pays only if the GPU would otherwise be mostly idle.
 _PARTS_WORTH_A_PASS = 8
+_WARPS = 8
 
 
 @triton.jit(do_not_specialize=["tiles_in_part"])
@@ -97,7 +98,7 @@ def running_sum_into(out: Tensor, x: Tensor, dim: int) -> None:
         ACCUMULATOR=TRITON_TYPES[accumulator],
         KEPT=tiling.kept,
         SUMMED=tiling.reduced,
-        num_warps=8,
+        num_warps=_WARPS,
         **OPTIONS,
     )
     if is_split:

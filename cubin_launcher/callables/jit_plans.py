@@ -202,13 +202,13 @@ class JitPlans(PlanCache):
         except Exception as error:
             is_refused = isinstance(error, frozen.Frozen)
             if is_refused or not (isinstance(staged, LenientCall) and staged.may_retry()):
+                if staged is not None:
+                    staged.passage.let_go()
                 raise
             staged.give_up(error)
             served = None
         assert staged is not None
-        if served is None and staged.passage.taken:
-            served = staged.trace(request, call)
-        return (served.result if isinstance(served, Finished) else staged.call_plain(),)
+        return (staged.finish(served, request, call),)
 
     def _check_fit(self, variants: Sequence[Variant], request: Request) -> None:
         """A patched wrapper may catch Triton's OutOfResources and try smaller tiles. So this raises

@@ -138,7 +138,7 @@ class PlanCache:
 
     def _check(self, arguments: list[FlatArgument]) -> tuple[str, ...]:
         labels = label_arguments(arguments, self._parameter_names, has_config=not self._traces)
-        check_usable(self._name, arguments, labels)
+        check_usable(self._name, arguments, labels, is_direct=not self._traces)
         return labels
 
     def _serve(

@@ -100,6 +100,14 @@ class StagedCall:
                 self._count_path()
             return outcome
 
+    def finish(self, outcome: Finished | None, request: Request, call: PythonCall) -> object:
+        """Returns the call's result. Without an outcome, it first makes the rest of the call."""
+        try:
+            ended = self.trace(request, call) if outcome is None and self.passage.taken else outcome
+            return ended.result if isinstance(ended, Finished) else self.call_plain()
+        finally:
+            self.passage.let_go()
+
     def call_plain(self) -> object:
         self._lessons.plain_calls += 1
         return self._plans.wrapper(*self._given.args, **self._given.kwargs)

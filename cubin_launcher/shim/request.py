@@ -31,6 +31,7 @@ def check_usable(
     labels: Sequence[str],
     *,
     takes_objects: bool = False,
+    is_direct: bool = False,
 ) -> None:
     """Raises for an argument that no plan could take."""
     first: tuple[str, TensorInfo] | None = None
@@ -39,7 +40,7 @@ def check_usable(
         if argument.kind == "constant":
             _check_constant(subject, argument, takes_objects)
         elif argument.kind == "tensor":
-            _check_tensor(subject, argument)
+            _check_tensor(subject, argument, is_direct)
             first = first or (label, argument.tensor)
             if argument.tensor.ordinal != first[1].ordinal:
                 raise ValueError(
@@ -76,11 +77,12 @@ def _check_constant(subject: str, argument: FlatArgument, takes_objects: bool) -
         )
 
 
-def _check_tensor(subject: str, argument: FlatArgument) -> None:
+def _check_tensor(subject: str, argument: FlatArgument, is_direct: bool) -> None:
     info = argument.tensor
     if info.device_type not in GPU_DEVICE_TYPES:
         raise ValueError(
             f"{subject} must be on a CUDA device, got {info.device}; move it there, or pin it"
+            + is_direct * ", or pass a tuple of its numbers if the kernel takes them by value"
         )
     if info.dtype not in dtypes.BY_PACKED:
         raise TypeError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import traceback
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +13,10 @@ from triton import Config
 
 from ..compat.triton_api import Autotuner
 from ..lowering.sites import Site
+from ..outside.kinds import is_a
 from ..outside.record import Notes, Record, Registers, Source
 from ..shim.arguments import FlatArgument
+from ..user_code import is_own_frame
 from .modes import Modes
 from .planning import Traced
 
@@ -90,6 +94,17 @@ class Passage:
         """Has a replay see `error` come from the last real call, unless that raised by itself."""
         if self.registers[-1] is None:
             self.registers[-2:] = None, error
+
+    def let_go(self) -> None:
+        """Ends the call. A real call's exception refers to the tracer's frames, which refer back to
+        it. That cycle would keep all of the caller's frames, and their tensors, until a collection.
+        """
+        for error in (value for value in self.registers if is_a(value, BaseException)):
+            for frame, _ in traceback.walk_tb(error.__traceback__):  # type: ignore[attr-defined]
+                if is_own_frame(frame):
+                    with contextlib.suppress(RuntimeError):  # It is still running.
+                        frame.clear()
+        self.registers.clear()
 
     def for_replay(self) -> list[Replayed]:
         registers = Registers(self.registers)

@@ -1,6 +1,7 @@
 """What a user drops is freed, whatever it was used for, and what they keep goes on working."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import gc
@@ -136,6 +137,35 @@ def pass_subclass_of_tensor(model):
 )
 def test_model_is_freed_after(driver, use):
     assert is_freed_after(use)
+
+
+@cl.untraced
+def fail(x):
+    raise KeyError(len(x))
+
+
+def catching(x):
+    try:
+        fail(x)
+    except KeyError:
+        return scaled(x)
+
+
+@pytest.mark.parametrize("wrapper", [catching, lambda x: fail(x)], ids=["caught", "not caught"])
+def test_real_call_that_raises_in_a_trace_leaves_its_callers_frame_to_no_collection(
+    driver, wrapper
+):
+    def call():
+        local = empty(8)
+        with contextlib.suppress(KeyError):
+            cl.jit(wrapper)(empty(8))
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        assert call()() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("keeper", [lambda f: [f], lambda f: tvm_ffi.Array([f])])

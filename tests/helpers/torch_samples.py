@@ -49,7 +49,11 @@ def samples(name, dtype, device):
     if dtype in op.supported_dtypes("cuda") and dtype in op.supported_dtypes(device):
         for number, sample in enumerate(op.sample_inputs(device, dtype)):
             for form in [sample, sample.noncontiguous()][: 1 + number % 2]:
-                yield (form.input, *form.args), form.kwargs
+                # A strict caller takes no index on the host, which some samples have.
+                args = tree_map_only(torch.Tensor, lambda x: x.to(device), (form.input, *form.args))
+                if name == "__rmod__" and not dtype.is_floating_point:
+                    args[0].masked_fill_(args[0] == 0, 1)  # Division by zero is unspecified.
+                yield args, form.kwargs
 
 
 def error_samples(name, device):

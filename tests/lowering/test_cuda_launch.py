@@ -151,7 +151,7 @@ def test_vector_pointer_must_be_aligned(driver):
     ("x", "error", "message"),
     [
         (lambda: torch.empty(8), ValueError, "must be on a CUDA device, got cpu"),
-        (lambda: np.zeros(8, "f4"), ValueError, "must be on a CUDA device, got cpu"),
+        (lambda: np.zeros(8, "f4"), ValueError, ".* got cpu; .* a tuple of its numbers"),
         (lambda: empty(8, dtype=torch.half), TypeError, "must be float32, got float16; cast it"),
         (lambda: empty(8, device=1), ValueError, "must be on cuda:0, as 'x' is, got cuda:1"),
         (lambda: gpu(torch.empty(1, dtype=torch.cfloat).conj().imag), ValueError, ".*resolve_neg"),

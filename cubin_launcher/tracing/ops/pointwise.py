@@ -345,8 +345,11 @@ def _clamp(
         limits = torch.finfo(dtype)
         if not (numbers and all(limits.tiny <= abs(bound) <= limits.max for bound in numbers)):
             prefer_torch("what torch's clamp gives at a bound of 0 or inf depends on its release")
-    if numbers and into is not None and dtype != into.dtype:
-        raise RuntimeError(f"a {dtype} result does not fit the {into.dtype} output")
+    if into is not None and dtype != into.dtype:
+        if numbers:
+            raise RuntimeError(f"a {dtype} result does not fit the {into.dtype} output")
+        what = "torch's clamp_ may round or wrap a bound of a wider dtype before it compares"
+        raise refuse(what, f"convert the bound to {into.dtype}")
     for number in numbers:
         _check_number_fits(number, widened(dtype))
 
