@@ -41,8 +41,8 @@ def _truncated_remainder(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 @triton.jit
 def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    rest, is_less = _truncated_remainder(a, b)
     if a.dtype.is_floating():
+        rest, is_less = _truncated_remainder(a, b)
         # A result of zero or infinity takes its sign from a / b, so one division serves all cases.
         is_fraction = a == rest
         quotient = _divide(tl.where(is_fraction | (b == 0), a, a - rest), b)
@@ -51,7 +51,8 @@ def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         whole += (nearly_whole - whole > 0.5).to(a.dtype)
         result = tl.where(b == 0, quotient, tl.where(whole == 0, quotient * 0, whole))
     else:
-        result = a // b - is_less.to(a.dtype)
+        truncated = a // b  # Asking for a % b too would cost a second division in 64 bits.
+        result = truncated - ((truncated * b != a) & ((a < 0) != (b < 0))).to(a.dtype)
     return result
 
 

@@ -22,7 +22,7 @@ from .terms import Step, Walked
 _TILE = 2048
 _TRANSPOSED_COLUMNS = 64
 # Such a division branches, so a thread cannot overlap its elements. More threads hide the waits.
-_WARPS_FOR_DIVISION = 16
+_WARPS_FOR_DIVISION = 8
 
 
 @triton.jit

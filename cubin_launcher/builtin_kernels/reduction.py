@@ -97,21 +97,25 @@ class Tiling(NamedTuple):
     parts: Int  # How many blocks it would pay to share each of those among.
 
 
-def tiling_for(kept_axes: Sequence[Axis], reduced: Int) -> Tiling:
+def tiling_for(
+    kept_axes: Sequence[Axis],
+    reduced: Int,
+    tile: int = _TILE,
+    blocks_to_fill: int = _BLOCKS_TO_FILL_A_GPU,
+) -> Tiling:
+    def fitting(size: Int) -> Int:
+        return min(triton.next_power_of_2(max(size, 1)), tile)
+
     kept, least_kept = math.prod(axis.size for axis in kept_axes), 1
     if peek(kept_axes[0].strides[0]) == 1:
         # Take the widest tile that still fills the GPU, so that each thread has its own columns.
-        wide = triton.next_power_of_2(kept) // _BLOCKS_TO_FILL_A_GPU
-        least_kept = min(max(wide, _KEPT_WHEN_INNERMOST), _TILE // 2)
-    tile_kept = min(_fitting_tile(kept), max(_TILE // _fitting_tile(reduced), least_kept))
-    tile_reduced, blocks = _TILE // tile_kept, triton.cdiv(kept, tile_kept)
-    parts_to_fill = triton.cdiv(_BLOCKS_TO_FILL_A_GPU, blocks)
+        wide = triton.next_power_of_2(kept) // blocks_to_fill
+        least_kept = min(max(wide, _KEPT_WHEN_INNERMOST), tile // 2)
+    tile_kept = min(fitting(kept), max(tile // fitting(reduced), least_kept))
+    tile_reduced, blocks = tile // tile_kept, triton.cdiv(kept, tile_kept)
+    parts_to_fill = triton.cdiv(blocks_to_fill, blocks)
     parts = min(parts_to_fill, reduced // (tile_reduced * _TILES_WORTH_A_BLOCK))
     return Tiling(tile_kept, tile_reduced, blocks, parts)
-
-
-def _fitting_tile(size: Int) -> Int:
-    return min(triton.next_power_of_2(max(size, 1)), _TILE)
 
 
 def accumulator_for(dtype: torch.dtype) -> torch.dtype:

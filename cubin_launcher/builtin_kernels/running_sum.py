@@ -17,7 +17,9 @@ from .terms import TRITON_TYPES
 
 # A first pass reads the input once more, which pays only if the GPU would otherwise be mostly idle.
 _PARTS_WORTH_A_PASS = 8
-_WARPS = 8
+# A scan needs many registers for each element, so with a sum's tiles too few blocks would fit.
+_TILE = 1024
+_BLOCKS_TO_FILL_A_GPU = 2048
 
 
 @triton.jit(do_not_specialize=["tiles_in_part"])
@@ -43,6 +45,8 @@ def running_sum_step(  # type: ignore[no-untyped-def]  # Triton reads annotation
     With no `out` it writes their totals. Otherwise it starts from the totals of the parts before.
     """
     part = tl.program_id(1).to(tl.int64)
+    if out is None:  # Going backwards leaves in the cache what the second pass reads first.
+        part = tl.num_programs(1) - 1 - part
     position = tl.program_id(0).to(tl.int64) * KEPT + tl.arange(0, KEPT)
     is_kept = (position < kept)[:, None]
     lane = tl.arange(0, SUMMED)[None, :]
@@ -79,7 +83,8 @@ def running_sum_into(out: Tensor, x: Tensor, dim: int) -> None:
     both = [Strided(each.shape, each.stride()) for each in (x, out)]
     axes = merged_axes(both, [other for other in reversed(range(x.ndim)) if other != dim])
     kept, length = math.prod(axis.size for axis in axes), x.shape[dim]
-    tiling, accumulator = tiling_for(axes, length), accumulator_for(out.dtype)
+    tiling = tiling_for(axes, length, _TILE, _BLOCKS_TO_FILL_A_GPU)
+    accumulator = accumulator_for(out.dtype)
     is_split = tiling.parts >= _PARTS_WORTH_A_PASS
     parts = tiling.parts if is_split else 1
     launch = functools.partial(
@@ -98,7 +103,6 @@ def running_sum_into(out: Tensor, x: Tensor, dim: int) -> None:
         ACCUMULATOR=TRITON_TYPES[accumulator],
         KEPT=tiling.kept,
         SUMMED=tiling.reduced,
-        num_warps=_WARPS,
         **OPTIONS,
     )
     if is_split:

@@ -55,6 +55,8 @@ def losses_of(name, steps):
 def test_training_follows_eagers_loss_in_no_more_memory(name):
     if name == "llama":
         pytest.importorskip("transformers")
+    # Liger logs a failed import in its first call, and pytest's record of that keeps the model.
+    losses_of(name, 1)
     expected, eager_peak = losses_of(name, 200)
     with cl.patch("liger_kernel", "fla") as patch:
         losses_of(name, 6)  # A call that traces may hold more.
