@@ -21,7 +21,7 @@ from ..lowering.checks import read_dimensions
 from ..lowering.cuda_call import CudaCall, CudaDefinition, LaunchOptions, check_positional
 from ..lowering.cuda_structs import normalized
 from ..pickling import Reduced, public
-from ..shim import devices, occupancy
+from ..shim import devices, frozen, occupancy
 from ..shim.devices import Device, capability_of
 from ..symbolic.numbers import pin
 from ..tracing.hooks.kernel_hooks import as_launched, record_cuda_call
@@ -90,6 +90,8 @@ class CudaKernel(Launchable):
 
     def _resources(self) -> elf.Resources:
         capability = present_device().capability
+        if not self._code.is_compiled(capability):
+            frozen.refuse(f"{self._definition.name} to be compiled, to read its resources")
         with suspended():
             return self._definition.compile(capability).resources
 

@@ -20,6 +20,7 @@ from ..lowering.cuda_call import LaunchOptions
 from ..outside.checklist import Read
 from ..pickling import NeverCopied, Reduced, public
 from ..plan.views import dense_strides
+from ..shim import frozen
 from ..shim.devices import Device, capability_of
 from ..shim.loader import native
 from ..symbolic.scope import refuse
@@ -65,6 +66,8 @@ class CudaModule(NeverCopied):
         return trace.outside.read(Read.VALUE, [tensor], label, tensor) if trace else tensor
 
     def _tensor_over(self, name: str, device: Device) -> torch.Tensor:
+        if not self._program.is_described(device.capability):
+            frozen.refuse(f"a module to be compiled, to find its variable {name}")
         variables = self._program.variables(device.capability)
         if name not in variables:
             raise KeyError(
@@ -135,7 +138,7 @@ def _dtype_and_shape(kind: Type) -> tuple[dtypes.DType, tuple[int, ...]]:
         return dtypes.BY_NAME[names[0]], ()
     first, count = kind.fields[0].type if kind.fields else kind, len(kind.fields)
     is_dense = count > 0 and first.size * count == kind.size
-    if not (is_dense and all(f.type == first and not (f.bits or f.is_shared) for f in kind.fields)):
+    if not (is_dense and all(f.type == first and not (f.bits or f.unions) for f in kind.fields)):
         return dtypes.BYTE, (kind.size,)
     dtype, shape = _dtype_and_shape(first)
     return dtype, (count, *shape) if count > 1 else shape

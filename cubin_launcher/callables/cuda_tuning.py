@@ -20,6 +20,7 @@ from .function import Function
 from .options import Options
 
 Macros = Mapping[str, int | float | str]
+_BRACKETS = "[]"  # The keyword for what was between them. No macro can have this name.
 
 
 class _MacroConfig(Config):
@@ -101,11 +102,12 @@ class Candidates:
             def grid(macros: Macros) -> object:
                 return outside.call(config, {**given, **macros}) if callable(config) else config
 
-            record_candidates(self._tuner, tuple(map(as_launched, args)), {"grid": grid})
+            record_candidates(self._tuner, tuple(map(as_launched, args)), {_BRACKETS: grid})
 
         record.__name__ = self._name
         return Function(record, Options(graphs=False, strict=True))
 
-    def run(self, *args: object, grid: Callable[[Macros], object], **macros: Any) -> None:
+    def run(self, /, *args: object, **macros: Any) -> None:
+        grid = macros.pop(_BRACKETS)
         definition = self._definitions[str(_MacroConfig(macros))]
         record_cuda_call(CudaCall(definition, grid(macros), args))

@@ -1,6 +1,7 @@
 """One source's kernels and variables, compiled at most once for each architecture."""
 
 import os
+import re
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
@@ -13,6 +14,11 @@ from .c_types import demangle, plain_name
 from .cubin import Cubin
 from .cuda_source import PROBE_PREFIX, Source
 from .declarations import Type
+
+# These options change no layout, and would keep a compile from describing one.
+_AGAINST_DEBUG = re.compile(
+    r"--?(lineinfo|generate-line-info|dopt|Xptxas|ptxas-options|Ofc|Ofast-compile)\b"
+)
 
 
 class Variable(NamedTuple):
@@ -46,6 +52,12 @@ class Program:
                 cuda_source.warn_of_log(self.source, first.details["log"])
                 self._cubins[capability] = {each.name: each for each in first.with_others()}
             return self._cubins[capability][kernel]
+
+    def is_compiled(self, capability: int) -> bool:
+        return capability in self._cubins
+
+    def is_described(self, capability: int) -> bool:
+        return capability in self._types
 
     def parameter_types(self, kernel: str, capability: int) -> list[Type]:
         """Returns the whole layout of each parameter. That takes another compile, once."""
@@ -88,10 +100,9 @@ class Program:
         pointers = {_pointer_to(at): kernel for at, kernel in enumerate(source.kernels)}
         # A template's body is not compiled again, since only its type is named.
         ending = "".join(f"__cl_device decltype(&{k}) {name};\n" for name, k in pointers.items())
-        options = (
-            *(o for o in source.options if "lineinfo" not in o and "line-info" not in o),
-            "-G",
-        )
+        options = tuple(option for option in source.options if not _AGAINST_DEBUG.match(option))
+        if {"-G", "--device-debug"}.isdisjoint(options):
+            options += "-G", "-U__CUDACC_DEBUG__"  # The source must not see a difference.
         output = self._compiler().run(replace(source, options=options), capability, (), ending)
         if not output.cubin:
             raise CompileError(
@@ -103,7 +114,7 @@ class Program:
                 f"a header of {source.label} has changed since it was compiled, so the layout of "
                 "its structs is unknown; make the kernel again"
             )
-        found = declarations.read(output.cubin, {*pointers, *users_variables(cubin)})
+        found = declarations.read(output.cubin, users_variables(cubin), pointers)
         return disk_cache.Stored({k: [*map(Type.to_json, v)] for k, v in found.items()}, {})
 
 

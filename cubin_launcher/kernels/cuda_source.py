@@ -23,6 +23,8 @@ _PROBED_PARAMETER = re.compile(
 _UNFIT = re.compile(r"static assertion failed|uses too much|Register allocation failed")
 _INCLUDE_PATH_FLAGS = ("-I", "--include-path")
 _PRE_INCLUDE_FLAGS = ("-include", "--pre-include")
+_FLAGS_WITH_VALUES = {"-D", "-U", *_INCLUDE_PATH_FLAGS, *_PRE_INCLUDE_FLAGS, "-dopt", "--dopt"}
+_FLAGS_WITH_VALUES |= {"-Xptxas", "--ptxas-options", "-Ofc", "--Ofast-compile"}
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ def normalize_options(options: Sequence[str]) -> tuple[str, ...]:
     The probe needs C++14, which takes the place of an older dialect."""
     joined: list[str] = []
     for option in options:
-        if joined and joined[-1] in ("-D", "-U", *_INCLUDE_PATH_FLAGS, *_PRE_INCLUDE_FLAGS):
+        if joined and joined[-1] in _FLAGS_WITH_VALUES:
             joined[-1] += option if len(joined[-1]) == 2 else f"={option}"
         else:
             joined.append(re.sub(r"^(--?std=c\+\+)(03|11)$", r"\g<1>14", option))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from .c_types import CType, alignment_of, demangle, plain_name
 
 _TRANSPARENT = {f"DW_TAG_{name}" for name in ("typedef", "const_type", "volatile_type")}
 _TRANSPARENT |= {"DW_TAG_restrict_type"}
-_ENUM_TYPES = {1: "signed char", 2: "short", 4: "int", 8: "long long"}
+_SIGNED_TYPES = {1: "signed char", 2: "short", 4: "int", 8: "long long"}
 
 
 class Field(NamedTuple):
@@ -22,7 +23,8 @@ class Field(NamedTuple):
     offset: int
     type: Type
     bits: tuple[int, int] | None = None  # A bit field's lowest bit and width.
-    is_shared: bool = False  # It is in a union.
+    # For each union that it is in, outermost first, the numbers of that union and of its member.
+    unions: tuple[tuple[int, int], ...] = ()
 
 
 class Type(NamedTuple):
@@ -46,8 +48,8 @@ class Type(NamedTuple):
     def from_json(stored: list[Any]) -> Type:
         ctype, size, fields, item = stored
         fields = tuple(
-            Field(name, offset, Type.from_json(kind), bits and tuple(bits), is_shared)
-            for name, offset, kind, bits, is_shared in fields
+            Field(name, offset, Type.from_json(kind), bits and tuple(bits), (*map(tuple, unions),))
+            for name, offset, kind, bits, unions in fields
         )
         return Type(CType(**ctype), size, fields, item and Type.from_json(item))
 
@@ -56,20 +58,23 @@ def by_value(name: str) -> CType:
     return CType(name, False, False, 1)
 
 
-def read(cubin: bytes, names: Collection[str]) -> dict[str, list[Type]]:
-    """Returns the type of each of these variables. For one that points to a function it returns
-    the types of that function's parameters."""
+def read(
+    cubin: bytes, variables: Collection[str], function_pointers: Collection[str]
+) -> dict[str, list[Type]]:
+    """Returns the type of each variable, and the types of each function's parameters."""
     # Only addresses need relocating, which pyelftools cannot do for a GPU.
     information = ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False)
     found = {}
     for entry in (entry for unit in information.iter_CUs() for entry in unit.iter_DIEs()):
         symbol = entry.tag == "DW_TAG_variable" and _text(entry, "DW_AT_MIPS_linkage_name")
-        if symbol and (name := plain_name(demangle(symbol))) in names:
-            own = _bare(_inner(entry))[0]
-            target = own and own.tag == "DW_TAG_pointer_type" and _bare(_inner(own))[0]
-            is_function = target and target.tag == "DW_TAG_subroutine_type"
-            parts = target.iter_children() if target and is_function else [entry]
-            found[name] = [_type_of(_inner(part)) for part in parts]
+        name = plain_name(demangle(symbol or ""))
+        if name in variables:
+            found[name] = [_type_of(_inner(entry))]
+        elif name in function_pointers:
+            function: Any = entry
+            while function.tag != "DW_TAG_subroutine_type":
+                function = _inner(function)
+            found[name] = [_type_of(_inner(part)) for part in function.iter_children()]
     return found
 
 
@@ -102,13 +107,23 @@ def _name_of(entry: DIE | None) -> str:
         target, is_const = _bare(_inner(entry))
         return f"{_name_of(target)}{' const' * is_const}*"
     if entry.tag == "DW_TAG_enumeration_type":
-        return _ENUM_TYPES[_number(entry, "DW_AT_byte_size", 4)]
+        return _integer_for(entry)
     if entry.tag == "DW_TAG_array_type":
         return f"{_name_of(_bare(_inner(entry))[0])} []"
     return demangle(_text(entry)) or "struct"
 
 
-def _type_of(qualified: DIE | None) -> Type:
+def _integer_for(enum: DIE, width: int = 0) -> str:
+    """The compilers leave out an enum's underlying type. It is taken as signed unless a member
+    needs the top bit, of the type or of a bit field's `width`."""
+    size = _number(enum, "DW_AT_byte_size", 4)
+    members = [_number(member, "DW_AT_const_value") for member in enum.iter_children()] or [0]
+    if min(members) < 0 or max(members).bit_length() < (width or 8 * size):
+        return _SIGNED_TYPES[size]
+    return f"unsigned {_SIGNED_TYPES[size].removeprefix('signed ')}"
+
+
+def _type_of(qualified: DIE | None, width: int = 0) -> Type:
     entry = _bare(qualified)[0]
     assert entry is not None  # Only what a pointer points to can be void.
     if entry.tag in ("DW_TAG_pointer_type", "DW_TAG_reference_type"):
@@ -121,26 +136,33 @@ def _type_of(qualified: DIE | None) -> Type:
             count = _number(extent, "DW_AT_count", _number(extent, "DW_AT_upper_bound", -1) + 1)
             made = Type(by_value("array"), made.size * count, item=made)
         return made
-    ctype = by_value(_name_of(entry))
-    fields = () if ctype.scalar else tuple(_fields_of(entry))
+    is_enum = entry.tag == "DW_TAG_enumeration_type"
+    ctype = by_value(_integer_for(entry, width) if is_enum else _name_of(entry))
+    # Only device code can set the pointer to a virtual table, so such a class is taken as bytes.
+    is_virtual = any(_text(member).startswith("__vptr") for member in entry.iter_children())
+    fields = () if ctype.scalar or is_virtual else tuple(_fields_of(entry))
     return Type(ctype, _number(entry, "DW_AT_byte_size"), fields)
 
 
 def _fields_of(entry: DIE) -> Iterator[Field]:
-    is_union = entry.tag == "DW_TAG_union_type"
     for member in entry.iter_children():
         is_part = member.tag in ("DW_TAG_member", "DW_TAG_inheritance")
-        if not is_part or "DW_AT_declaration" in member.attributes:
+        if not is_part or {"DW_AT_declaration", "DW_AT_virtuality"} & {*member.attributes}:
             continue
-        offset, kind, bits = _offset_of(member), _type_of(_inner(member)), None
-        if width := _number(member, "DW_AT_bit_size"):
-            bits = 8 * kind.size - _number(member, "DW_AT_bit_offset") - width, width
+        width = _number(member, "DW_AT_bit_size")
+        offset, kind, bits = _offset_of(member), _type_of(_inner(member), width), None
+        if width:
+            # It counts the bits above the field, and is negative if a packed one passes its unit.
+            above = ctypes.c_int64(_number(member, "DW_AT_bit_offset")).value
+            skipped, lowest = divmod(8 * kind.size - above - width, 8)
+            offset, bits = offset + skipped, (lowest, width)
+        unions = ((entry.offset, member.offset),) if entry.tag == "DW_TAG_union_type" else ()
         # Some compilers give a base class as a member with such a name.
         if (name := _text(member)) and not name.startswith("__b_"):
-            yield Field(name, offset, kind, bits, is_union)
+            yield Field(name, offset, kind, bits, unions)
         else:
             for own in kind.fields:
-                yield own._replace(offset=offset + own.offset, is_shared=is_union or own.is_shared)
+                yield own._replace(offset=offset + own.offset, unions=unions + own.unions)
 
 
 def _offset_of(member: DIE) -> int:

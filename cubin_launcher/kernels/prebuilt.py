@@ -44,6 +44,9 @@ class Prebuilt:
                 self._cubins.setdefault(capability, self._obtain(capability))
         return self._cubins[capability]
 
+    def is_compiled(self, capability: int) -> bool:
+        return capability in self._cubins
+
     def _obtain(self, capability: int) -> Cubin:
         key_fields: list[object] = [disk_cache.digest(self._image)]
         if self._contents is None:

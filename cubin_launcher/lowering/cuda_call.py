@@ -51,6 +51,7 @@ class CudaCall:
     kernel: CudaDefinition
     config: object  # What was written between the brackets.
     args: Sequence[object]  # They have passed through cuda_structs.normalized.
+    is_in_library: bool = False
 
     is_built_in = False
 
@@ -119,7 +120,8 @@ class CudaCall:
                 f"{unknown}; choose from {list(choices)}"
             )
         keys = frozenset(choices.get(key, key) for key in strided)
-        return [(Place(name, root, keys), t) for root, t in zip(roots, types, strict=True)]
+        places = (Place(name, root, keys, self.is_in_library) for root in roots)
+        return [*zip(places, types, strict=True)]
 
     def _parameter(
         self,

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from ..kernels.c_types import CType
@@ -95,17 +95,24 @@ def _refuse_form(place: Place, kind: Type, value: object) -> NoReturn:
     )
 
 
-def _overlap(a: Field, b: Field) -> bool:
-    is_near = a.offset < b.offset + b.type.size and b.offset < a.offset + a.type.size
-    return is_near and a.is_shared and b.is_shared and not (a.bits and b.bits)
+def _are_rivals(a: Field, b: Field) -> bool:
+    """Whether they are of two members of one union."""
+    return any(dict(a.unions).get(union, member) != member for union, member in b.unions)
+
+
+def _completed(kind: Type, given: Iterable[Field] = ()) -> list[Field]:
+    """Adds each field that goes with those given. Of other unions that is the first member."""
+    fields = [*given]
+    for field in kind.fields:
+        if field not in fields and not any(_are_rivals(field, other) for other in fields):
+            fields.append(field)
+    return fields
 
 
 def _by_position(place: Place, kind: Type, value: tuple[Any, ...]) -> list[tuple[Field, object]]:
     """As in C++'s braces, a union takes its first member, and a struct that only wraps an array or
     another struct takes that one's items."""
-    fields: list[Field] = []
-    for field in kind.fields:
-        fields += [] if any(_overlap(field, other) for other in fields) else [field]
+    fields = _completed(kind)
     only_wraps = len(fields) == 1 and (fields[0].type.item or fields[0].type.fields)
     if only_wraps and not (len(value) == 1 and isinstance(value[0], (tuple, bytes, BytesArgument))):
         return [(fields[0], value)]
@@ -123,7 +130,8 @@ def _by_name(place: Place, kind: Type, value: Named) -> list[tuple[Field, object
         raise TypeError(
             f"{place} must be a tuple, since {kind} has two fields of one name, got named fields"
         )
-    missing = [n for n, field in fields.items() if n not in value.names and not field.is_shared]
+    given = [fields[name] for name in value.names if name in fields]
+    missing = [field.name for field in _completed(kind, given)[len(given) :]]
     unknown = [name for name in value.names if name not in fields]
     if missing or unknown:
         faults = [f"none for {missing}"] * bool(missing) + [f"unknown {unknown}"] * bool(unknown)
@@ -131,9 +139,8 @@ def _by_name(place: Place, kind: Type, value: Named) -> list[tuple[Field, object
             f"{place} must have the fields of {kind}, {[*fields]}, got {' and '.join(faults)}; "
             "give None or 0 for one that is unused"
         )
-    given = [fields[name] for name in value.names]
-    for a, b in itertools.combinations([field for field in given if field.is_shared], 2):
-        if _overlap(a, b):
+    for a, b in itertools.combinations([field for field in given if field.unions], 2):
+        if _are_rivals(a, b):
             raise TypeError(
                 f"{place} must have one member of a union, got {a.name} and {b.name}; leave one out"
             )
@@ -174,9 +181,14 @@ def _packed(place: Place, kind: Type, value: Packed, start: int) -> Iterator[Pie
             "a c_void_p, or pass a dataclass or a dict"
         )
     _check_layout(place, kind, own, theirs)
+    for field in theirs.values():
+        is_filled = field.offset in map(pin, value.offsets)
+        if field.type.ctype.is_pointer and isinstance(value.data, bytes) and not is_filled:
+            address = int.from_bytes(value.data[field.offset : field.offset + 8], "little")
+            cuda_values.check_address(place._replace(path=place.path + field.name), address)
     for offset, item in zip(map(pin, value.offsets), value.values, strict=True):
         leaf, field = own[offset], theirs.get(offset)
-        is_known = field is not None and field.type.size == leaf.size and not field.is_shared
+        is_known = field is not None and field.type.size == leaf.size
         part = place._replace(path=place.path + (field.name if field else _spelled(leaf)))
         own_type = field.type if field and is_known and _agree(leaf, field, strictly=True) else None
         yield from _pieces(part, own_type or _type_of(leaf), item, start + offset)
@@ -188,28 +200,34 @@ def _type_of(leaf: Leaf) -> Type:
     return Type(by_value(_C_NAMES.get(leaf.kind, f"{leaf.kind}_t")), leaf.size)
 
 
-def _leaves(kind: Type, path: str, start: int, is_shared: bool = False) -> Iterator[Field]:
+def _leaves(kind: Type, path: str, start: int) -> Iterator[Field]:
+    """Leaves out unions and bit fields, whose bytes may hold anything."""
     if kind.item:
         for index in range(kind.count):
-            offset = start + index * kind.item.size
-            yield from _leaves(kind.item, f"{path}[{index}]", offset, is_shared)
+            yield from _leaves(kind.item, f"{path}[{index}]", start + index * kind.item.size)
     for field in kind.fields:
-        is_loose = is_shared or field.is_shared or field.bits is not None
-        yield from _leaves(field.type, f"{path}.{field.name}", start + field.offset, is_loose)
+        if not (field.unions or field.bits):
+            yield from _leaves(field.type, f"{path}.{field.name}", start + field.offset)
     if kind.ctype.is_pointer or kind.ctype.scalar:
-        yield Field(path, start, kind, None, is_shared)
+        yield Field(path, start, kind)
 
 
 def _spelled(leaf: Leaf) -> str:
     return "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in leaf.path)
 
 
+def _is_bytes(leaf: Leaf) -> bool:
+    is_item = bool(leaf.path) and isinstance(leaf.path[-1], int)
+    return leaf.kind == RAW or (is_item and leaf.kind in ("uint8", "int8"))
+
+
 def _agree(leaf: Leaf, field: Field, *, strictly: bool = False) -> bool:
-    """Bytes may stand for anything, and an integer for a float that NumPy and ctypes lack."""
+    """An array of bytes may stand for anything, on either side, and an integer for a float that
+    NumPy and ctypes lack."""
     theirs = "pointer" if field.type.ctype.is_pointer else str(field.type.ctype.scalar)
     if (leaf.offset, leaf.size) != (field.offset, field.type.size):
         is_half = leaf.kind.startswith("complex") and 2 * field.type.size == leaf.size
-        is_bytes = leaf.kind in (RAW, "uint8", "int8") or field.type.size == 1
+        is_bytes = _is_bytes(leaf) or (theirs in ("uint8", "int8") and field.name.endswith("]"))
         return is_bytes or (is_half and "float" in theirs)
     if "float" in leaf.kind or "float" in theirs:
         is_bits = "int" in leaf.kind and leaf.size <= 2
@@ -221,10 +239,10 @@ def _agree(leaf: Leaf, field: Field, *, strictly: bool = False) -> bool:
 
 def _check_layout(place: Place, kind: Type, own: dict[int, Leaf], theirs: dict[int, Field]) -> None:
     starts, by_name = sorted(own), {_spelled(leaf): leaf for leaf in own.values()}
-    for field in (field for field in theirs.values() if not field.is_shared):
-        around = own[starts[max(bisect.bisect(starts, field.offset) - 1, 0)]]
-        leaf = by_name.get(field.name, around)
-        is_there = leaf.offset <= field.offset < leaf.offset + leaf.size
+    ends = ((f, byte) for f in theirs.values() for byte in (f.offset, f.offset + f.type.size - 1))
+    for field, byte in ends:
+        leaf = by_name.get(field.name, own[starts[max(bisect.bisect(starts, byte) - 1, 0)]])
+        is_there = leaf.offset <= byte < leaf.offset + leaf.size
         if not (is_there and _agree(leaf, field)):
             has_one = is_there or field.name in by_name
             got = (

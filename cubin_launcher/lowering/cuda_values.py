@@ -12,7 +12,7 @@ from ..plan.plan import BytesArgument, Parameter, Pointer, value_expr, value_exp
 from ..plan.views import Address, View
 from ..shim.structs import POINTER, Typed
 from ..symbolic.expr import Expr, const
-from ..symbolic.numbers import apply, peek, pin, to_float
+from ..symbolic.numbers import Symbolic, apply, peek, pin, to_float
 from .checks import check_range, pointer_to, type_name
 
 TENSOR_MAP_BYTES = 128
@@ -45,6 +45,7 @@ class Place(NamedTuple):
     kernel: str
     root: str | int
     strided: frozenset[str | int]  # The places that may take tensors with any strides.
+    is_in_library: bool
     path: str = ""
 
     def __str__(self) -> str:
@@ -66,6 +67,7 @@ def pointer(place: Place, ctype: CType, value: object) -> Pointer | Expr:
         return const(0)
     if isinstance(value, Typed) and value.kind == POINTER:
         if not isinstance(value.value, View):
+            check_address(place, value.value)
             return number(place, ADDRESS, value.value)
         value = value.value
     if not isinstance(value, View):
@@ -96,7 +98,17 @@ def pointer(place: Place, ctype: CType, value: object) -> Pointer | Expr:
 
 def pointer_or_address(place: Place, ctype: CType, value: object) -> Pointer | Expr:
     """In a struct or a list, a bare integer cannot be an argument that is out of order."""
-    return pointer(place, ctype, Typed(POINTER, value) if isinstance(value, int) else value)
+    is_address = isinstance(value, int) and not isinstance(value, bool)
+    return pointer(place, ctype, Typed(POINTER, value) if is_address else value)
+
+
+def check_address(place: Place, address: object) -> None:
+    is_fixed = isinstance(address, int) and not isinstance(address, Symbolic)
+    if place.is_in_library and is_fixed and address:
+        raise ValueError(
+            f"{place} must point into an argument of the export, got the fixed address "
+            f"{address:#x}, which means nothing in another process; pass that tensor as an argument"
+        )
 
 
 def is_number(ctype: CType) -> bool:

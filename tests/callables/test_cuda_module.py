@@ -6,7 +6,7 @@ import cuda_samples as samples
 import pytest
 import torch
 from cuda_samples import KERNELS, VARIABLES, config
-from fake_driver.tensors import empty
+from fake_driver.tensors import empty, plain_tensors_on_gpu
 from libraries import library_of, target_in, vector
 from sample_kernels import SAXPY
 
@@ -31,6 +31,26 @@ def test_variable_has_its_dtype_and_shape(driver):
     ]
     copy = pickle.loads(pickle.dumps(module["put"]))._module
     assert copy.variable("taps").data_ptr() == module.variable("taps").data_ptr()
+
+
+def test_variable_that_points_to_a_function_is_an_address(driver):
+    source = "__device__ void f(char) {} __device__ void (*v)(char) = f; __global__ void k() {}"
+    assert cl.cuda_module(source, ["k"]).variable("v").dtype == torch.int64
+
+
+@pytest.mark.parametrize("use", [lambda m: m.variable("taps"), lambda m: m["put"].occupancy(32)])
+def test_real_call_of_a_frozen_function_compiles_no_module(driver, use):
+    known, new = (cl.cuda_module(VARIABLES, KERNELS) for _ in range(2))
+    modules = [known]
+    helper = cl.untraced(lambda: use(modules[-1]) is None)
+    jitted = cl.jit(lambda x: helper())
+    with plain_tensors_on_gpu():
+        jitted(x := torch.ones(1))
+        jitted.freeze()
+        jitted(x)
+        modules.append(new)
+        with pytest.raises(cl.TraceError, match="is frozen, .* to be compiled"):
+            jitted(x)
 
 
 def test_wrapper_that_fills_a_variable_is_jitted_and_refused_for_a_library(driver, build_here):

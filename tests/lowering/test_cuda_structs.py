@@ -182,6 +182,8 @@ def test_python_object_that_a_layout_hides_is_refused(driver):
 
 
 TWO_BASES = "template <int> struct B { int v; }; struct S : B<0>, B<1> {};"
+NESTED = "struct S { union { struct { int a, b; }; struct { char c; int d; }; }; };"
+DEBUG_ORDER = "struct S {\n#ifdef __CUDACC_DEBUG__\nint b, a;\n#else\nint a, b;\n#endif\n};"
 
 
 @pytest.mark.parametrize(
@@ -189,6 +191,24 @@ TWO_BASES = "template <int> struct B { int v; }; struct S : B<0>, B<1> {};"
     [
         ("struct S { int t; union { int i; float f; }; };", (1, 2), (1, 2)),
         ("struct S { union { int i; float f; }; };", {"i": 1, "f": 2}, "one member of a union"),
+        (NESTED, {"c": 1, "d": 2}, (1, 2)),
+        (NESTED, (1, 2), (1, 2)),
+        (NESTED, {"c": 1}, r"none for \['d'\]"),
+        (NESTED, {}, r"none for \['a', 'b'\]"),
+        (NESTED, {"c": 1, "d": 2, "b": 3}, "one member of a union"),
+        ("union S { unsigned a : 4, b : 8; };", {"a": 1, "b": 2}, "one member of a union"),
+        ("union S { unsigned a : 4, b : 8; };", (1,), (1,)),
+        (
+            "struct __attribute__((packed)) S { unsigned char a : 5, b : 5; short c; };",
+            (1, 31, 0),
+            (993,),
+        ),
+        ("enum E : unsigned char { A = 200 }; struct alignas(4) S { E e; };", (200,), (200,)),
+        ("enum E : unsigned { A, D = 3 }; struct S { E e : 2; };", (3,), (3,)),
+        ("enum E { A, B }; struct S { E e; };", (-1,), (-1,)),
+        ("struct B { int a; }; struct S : virtual B { int n; };", {"n": 1}, "pass bytes"),
+        ("struct S { float* p; };", (True,), "must be a tensor or None"),
+        (DEBUG_ORDER, {"a": 1, "b": 2}, (1, 2)),
         (TWO_BASES, (1, 2), (1, 2)),
         (TWO_BASES, {"v": 5}, "two fields of one name"),
         ("#include <cuda/std/tuple>\nusing S = cuda::std::tuple<int, int>;", (1, 2), (1, 2)),
@@ -204,6 +224,52 @@ def test_shapes_of_structs(driver, declaration, value, expected):
     else:
         launch(value)
         assert driver.launches[-1].params == [struct.pack(f"{len(expected)}i", *expected)]
+
+
+@pytest.mark.parametrize("options", [["-dopt=on"], ["-Xptxas", "-O3"], ["-Xptxas=-O3"], ["-G"]])
+def test_layout_is_read_under_any_optimisation(driver, options):
+    kernel = cl.cuda_kernel("struct S { int a; }; __global__ void k(S s) {}", "k", options=options)
+    kernel[1, 1]({"a": 7})
+    assert driver.launches[-1].params == [struct.pack("i", 7)]
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "is_taken"),
+    [
+        ("bool a;", "f4", False),
+        ("unsigned char a;", "i4", False),
+        ("int a;", "i1", False),
+        ("float a;", "u1", False),
+        ("int a;", "2u1", False),
+        ("int a;", "4u1", True),
+        ("char a[4];", "f4", True),
+    ],
+)
+def test_only_an_array_of_bytes_stands_for_another_type(driver, declared, given, is_taken):
+    kernel = cl.cuda_kernel(f"struct S {{ {declared} int n; }}; __global__ void k(S s) {{}}", "k")
+    value = np.zeros((), np.dtype([("a", given), ("n", "i4")], align=True))
+    with np.errstate() if is_taken else pytest.raises(TypeError, match="a at byte 0, as S does"):
+        kernel[1, 1](value)
+    assert len(driver.launches) == is_taken
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        Params(1, 2**40, None, 1.0, [1]),
+        np.array((2**40, 0, 1, 1.0, (1, 1), False), samples.WITH_ADDRESSES),
+    ],
+    ids=["dataclass", "numpy"],
+)
+def test_library_refuses_an_address_of_the_process_that_builds_it(build_here, params):
+    with pytest.raises(Exception, match=r"'p.x' must point into an argument .* 0x10000000000"):
+        build_here(library_of(lambda x: affine[1, 1](params), vector(SIZE)))
+
+
+def test_macro_of_a_tuned_kernel_may_have_any_name(driver):
+    kernel = cl.cuda_kernel("__global__ void k() {}", "k", configs=[{"grid": 3, "self": 32}])
+    kernel[lambda meta: (meta["grid"], meta["self"])]()
+    assert driver.launches[-1].grid[0] == 3
 
 
 def test_library_takes_a_struct_whose_class_cannot_be_imported(driver, build_here):

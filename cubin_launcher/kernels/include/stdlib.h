@@ -2,3 +2,5 @@
 #pragma once
 
 #include <stddef.h>
+
+#define RAND_MAX 2147483647

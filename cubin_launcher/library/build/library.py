@@ -155,7 +155,7 @@ class Library:
         _warn_if_script_asks_the_gpu()
         try:
             return transport.dumps(functools.partial(list, self._overloads))
-        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"Library.build(): a wrapper of {self._name!r} uses an object that cannot be sent "
                 f"to the process that traces it ({error}); move the wrapper to a module that can "

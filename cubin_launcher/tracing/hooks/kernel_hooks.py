@@ -97,7 +97,8 @@ def record_cuda_call(call: CudaCall) -> None:
         return address_of(leaf, trace.storages()) if is_address(leaf) else _recorded(leaf)
 
     args = kernel_arguments.map(convert, call.args)
-    trace.add_call(CudaCall(call.kernel, _recorded(call.config), args))
+    is_in_library = trace.request.declared is not None
+    trace.add_call(CudaCall(call.kernel, _recorded(call.config), args, is_in_library))
 
 
 class _NotCompiledYet(stores.Placeholder):
