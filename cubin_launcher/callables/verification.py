@@ -60,6 +60,8 @@ def verified(
     args = (*map(_unpacked, args[:1]), *args[1:])
     roots = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
     roots["self"] = wrapper
+    if args and type(args[0]) is _UnpackedContext:
+        roots["ctx.saved_tensors"] = args[0].saved_tensors
     if torch.is_grad_enabled() and any(map(_requires_grad, reachable(roots))):
         # A plain run would leave its history in the caller's tensors. The nodes are verified.
         return jitted(*args, **kwargs)
@@ -101,6 +103,7 @@ class _UnpackedContext(torch_autograd.Context):
 
     __module__ = torch_autograd.Context.__module__  # A trace guards nothing of this package's.
     __slots__ = ("needs_input_grad", "saved_tensors")
+    saved_tensors: tuple[Tensor | None, ...]
 
     def maybe_clear_saved_tensors(self) -> None:
         pass

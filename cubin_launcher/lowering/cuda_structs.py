@@ -181,12 +181,12 @@ def _packed(place: Place, kind: Type, value: Packed, start: int) -> Iterator[Pie
             "a c_void_p, or pass a dataclass or a dict"
         )
     _check_layout(place, kind, own, theirs)
-    for field in theirs.values():
-        is_filled = field.offset in map(pin, value.offsets)
-        if field.type.ctype.is_pointer and isinstance(value.data, bytes) and not is_filled:
-            address = int.from_bytes(value.data[field.offset : field.offset + 8], "little")
-            cuda_values.check_address(place._replace(path=place.path + field.name), address)
-    for offset, item in zip(map(pin, value.offsets), value.values, strict=True):
+    offsets = [*map(pin, value.offsets)]
+    for name, offset, held, *_ in theirs.values() if isinstance(value.data, bytes) else ():
+        if held.ctype.is_pointer and offset not in offsets:
+            address = int.from_bytes(value.data[offset : offset + 8], "little")
+            cuda_values.check_address(place._replace(path=place.path + name), address)
+    for offset, item in zip(offsets, value.values, strict=True):
         leaf, field = own[offset], theirs.get(offset)
         is_known = field is not None and field.type.size == leaf.size
         part = place._replace(path=place.path + (field.name if field else _spelled(leaf)))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,8 @@ class CallingState(State):
             return function
         if issubclass(kind, functools.partial) and kinds.is_native(kind, "__call__"):
             return self._resolve_partial(function)
+        if (real := self.real) and function is weakref.finalize:  # It keeps a registry of its own.
+            return lambda *args, **kwargs: real.call(function, args, kwargs)
         if trust.is_ours(function) or kind is logged.Reading:
             return function
 

@@ -59,6 +59,7 @@ def fail(state: State, error: BaseException) -> None:
     _store_plain_values(state, warns=False)
     if type_of(error.args) is tuple:
         error.args = logged.for_logging(error.args)
+    error.__dict__ = logged.for_logging(vars(error))
 
 
 def _fits_a_plan(state: State, value: Any, seen: set[int]) -> bool:

@@ -135,6 +135,9 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
     if _is_native_class(function) and issubclass(function, weakref.ref) and args:
         # A subclass may look at the object later, or go by its id.
         known = state.find(args[0])
+        if state.real and is_a(args[0], torch.Tensor) and not kinds.is_native(function, "__hash__"):
+            state.real.leave_to_helper("a helper keeps a weak cache of tensors")
+            return state.real.call(function, args, kwargs)
         return state.run(function, known.value, *args[1:], **kwargs) if known else NotImplemented
     if function is print and is_a(file := kwargs.get("file"), io.IOBase) and not state.find(file):
         return print(*hand_over(state, args, "a file"), **kwargs)

@@ -15,6 +15,7 @@ class Modes(NamedTuple):
     grad: bool
     inference: bool
     autocast: tuple[tuple[bool, torch.dtype], ...]
+    caches_casts: bool
     device: int | None  # The current GPU, or None to leave that as it is.
 
     @classmethod
@@ -23,7 +24,12 @@ class Modes(NamedTuple):
             (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in _AUTOCAST_DEVICES
         )
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, device)
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(grad, inference, autocast, torch.is_autocast_cache_enabled(), device)
+
+    @property
+    def has_autocast(self) -> bool:
+        return any(is_enabled for is_enabled, _ in self.autocast)
 
     def set_changes_from(self, before: "Modes") -> None:
         """Gives the thread, for good, each mode that differs from `before`."""
@@ -31,6 +37,8 @@ class Modes(NamedTuple):
             torch.set_grad_enabled(self.grad)
         if self.autocast != before.autocast:
             _set_autocast(self.autocast)
+        if self.caches_casts != before.caches_casts:
+            torch.set_autocast_cache_enabled(self.caches_casts)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,6 +51,9 @@ class Modes(NamedTuple):
             if self.autocast != before.autocast:
                 stack.callback(_set_autocast, before.autocast)
                 _set_autocast(self.autocast)
+            if self.caches_casts != before.caches_casts:
+                stack.callback(torch.set_autocast_cache_enabled, before.caches_casts)
+                torch.set_autocast_cache_enabled(self.caches_casts)
             if self.device is not None:
                 stack.enter_context(torch_api.on_device(self.device))
             yield
@@ -57,7 +68,6 @@ def _set_autocast(settings: tuple[tuple[bool, torch.dtype], ...]) -> None:
     for kind, (is_enabled, dtype) in zip(_AUTOCAST_DEVICES, settings, strict=True):
         torch.set_autocast_enabled(kind, is_enabled)
         torch.set_autocast_dtype(kind, dtype)
-    torch.clear_autocast_cache()  # A cast weight must not outlive the call.
 
 
 def leave_set(fields: tuple[object, ...]) -> None:

@@ -36,6 +36,8 @@ class RealCalls:
         self._trace, self._state, self.cutter = trace, trace.outside, cutter
         self._skipped_locks: list[int] = []  # For each, how many sites there were before it.
         self._open_modes = 0  # How many of torch's modes the wrapper has really entered.
+        self.open_warning_filters = 0  # How many `warnings.catch_warnings` blocks it is in.
+        self._has_cached_casts = False  # Whether a real call came under the wrapper's own autocast.
         self._has_replaced_operator = not torch_api.replaced_operators().isdisjoint(OPERATIONS)
         self._guarded_modes: Modes | None = None
         self._is_in_rule = False  # A rule holds views, which would not last into the next stage.
@@ -65,6 +67,9 @@ class RealCalls:
         if self._is_in_rule or trace.is_tuning or self._state.is_ignoring_call:
             raise refuse(f"{name}() cannot be really called here", LAUNCH_DIRECTLY)
         self.check_no_lock_is_skipped()
+        if self.open_warning_filters and not self.is_finishing:
+            what = f"{name}() is called under warnings.catch_warnings, which no later call enters"
+            raise refuse(what, "set the filters around the call")
         if trace.imitates_autograd:
             raise cutter.refuse_gradients()
         with suspended():
@@ -81,6 +86,7 @@ class RealCalls:
 
         callers = cutter.callers_modes._replace(device=None)
         own = own if torch_api.has_cuda() else own._replace(device=None)
+        self._has_cached_casts |= own.has_autocast and not callers.has_autocast
         if own != callers:
             is_simple = own._replace(grad=callers.grad, device=None) == callers
             leading = (own.grad, own.device) if is_simple else (tuple(own),)
@@ -89,6 +95,14 @@ class RealCalls:
         return cutter.cut(
             name, stores.as_callee(self._state, function), args, kwargs, is_operator=is_operator
         )
+
+    def leave_autocast(self) -> None:
+        """Follows the end of an autocast block, where eager drops the weights that it has cast."""
+        with suspended():
+            is_outermost = not Modes.now(None).has_autocast
+        if self._has_cached_casts and is_outermost and self._trace.scope.refusal is None:
+            self._has_cached_casts = False
+            self.call(torch.clear_autocast_cache, (), {}, is_operator=True)
 
     def use_lock(self, method: Any, args: Sequence[object], kwargs: _Kwargs) -> object:
         """Skips a lock under which the wrapper only reads, as a call's checks hold the GIL."""
@@ -123,6 +137,8 @@ class RealCalls:
         self._state.read(Read.CALL, [native().is_cpu_autocast_on], "CPU autocast", is_on)
         if is_on:
             self._state.read(Read.CALL, [torch.get_autocast_dtype, "cpu"], "its dtype", dtype)
+        asking = [torch.is_autocast_cache_enabled]
+        self._state.read(Read.CALL, asking, "autocast's cache", modes_now.caches_casts)
 
     def leave_modes(self) -> None:
         """Comes last. Has each call leave torch's modes as the wrapper has left them."""
@@ -240,7 +256,7 @@ class RealCalls:
 
     def _needs_eager(self, given: Sequence[object], function: object, kwargs: _Kwargs) -> bool:
         known = filter(None, map(self._state.find, logged.leaves(tuple(given))))
-        if self.is_finishing or self._open_modes:
+        if self.is_finishing or self._open_modes or self._has_left_inference_mode():
             return True
         if any(objects.has_own_rules(type_of(each.value)) for each in known):
             return True
@@ -249,6 +265,13 @@ class RealCalls:
             return True
         asks_for_grad = function is torch.Tensor.requires_grad_ or bool(kwargs.get("requires_grad"))
         return self.cutter.choices.records_gradients and (asks_for_grad or self.would_record(given))
+
+    def _has_left_inference_mode(self) -> bool:
+        """A plan allocates in the caller's mode, and autograd could not use such a tensor."""
+        if not self.cutter.callers_modes.inference:
+            return False
+        with suspended():
+            return not torch.is_inference_mode_enabled()
 
     def is_for_autograd(self, given: Iterable[object]) -> bool:
         """Whether to really call a function that has a backward of its own."""

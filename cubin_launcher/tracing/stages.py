@@ -269,7 +269,8 @@ class Cutter:
         if self._state.find(error) is not None:
             self.finish(stores.Raising(error))
         elif isinstance(error, Exception):
-            error.args = self.finish(error.args, is_reusable=False)  # type: ignore[assignment]
+            held: Any = self.finish((error.args, {**vars(error)}), is_reusable=False)
+            error.args, error.__dict__ = held
 
     def refuse_other_path(self) -> TraceError:
         where_and_why = refusal(

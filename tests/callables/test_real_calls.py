@@ -580,11 +580,14 @@ def test_callers_autocast_on_the_cpu_is_guarded(on_gpu):
 
 def test_error_holds_real_tensors(on_gpu):
     def wrapper(x):
-        raise ValueError(x.exp()[1:])
+        error = ValueError(x.exp()[1:])
+        error.rest, error.count = x[1:], len(x)
+        raise error
 
     with pytest.raises(ValueError) as caught:
         cl.jit(wrapper)(torch.zeros(2))
     assert caught.value.args[0].tolist() == [1.0]
+    assert (caught.value.rest.tolist(), type(caught.value.count)) == ([0.0], int)
 
 
 def test_call_under_vmap_runs_as_plain_python(on_gpu):

@@ -84,6 +84,25 @@ def test_fault_in_a_node_names_its_method(faulty):
         cl.jit(Faulty.apply)(torch.ones(2, requires_grad=True)).sum().backward()
 
 
+def test_backward_changes_what_was_saved_once():
+    class Reusing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.cos(), x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            slope, x = ctx.saved_tensors
+            x.total.addcmul_(grad, grad)
+            return slope.addcmul_(grad, grad)
+
+    x = torch.zeros(2, requires_grad=True)
+    x.total = torch.zeros(2)
+    cl.jit(Reusing.apply)(x).backward(torch.ones(2))
+    assert (x.grad.tolist(), x.total.tolist()) == ([2.0, 2.0], [1.0, 1.0])
+
+
 def test_state_changes_once_and_draws_are_eagers():
     def run(jit):
         def wrapper(x):

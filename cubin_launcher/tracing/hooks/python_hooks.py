@@ -6,6 +6,7 @@ import importlib
 import math
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -142,7 +143,20 @@ def _import_for_real(name: str, *args: object) -> object:
         return find_and_load(name, *args)
 
 
+def _counting_filters(name: str, change: int) -> Hook:
+    original = getattr(warnings.catch_warnings, name)
+
+    def count(*args: object) -> object:
+        if real := current_trace().real:
+            real.open_warning_filters += change
+        return original(*args)
+
+    return warnings.catch_warnings, name, count
+
+
 HOOKS: list[Hook] = [
+    _counting_filters("__enter__", 1),
+    _counting_filters("__exit__", -1),
     (*IMPORT, _import_for_real),
     # Random would seed with a symbolic integer's hash, which differs from a large integer's value.
     (random.Random, "seed", _with_plain_numbers(random.Random.seed)),

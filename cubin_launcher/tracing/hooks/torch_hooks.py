@@ -144,7 +144,25 @@ def _from_dlpack(array: Any, **options: object) -> object:
     return current_trace().outside.call(_FROM_DLPACK, array, **options)
 
 
+_ENTER_INFERENCE, _EXIT_AUTOCAST = torch.inference_mode.__enter__, torch.autocast.__exit__
+
+
+def _enter_inference(block: Any) -> object:
+    if not block.mode and (trace := current_trace()).real:
+        trace.observe("inference_mode")  # It decides whether the block's tensors are real calls.
+    return _ENTER_INFERENCE(block)
+
+
+def _exit_autocast(*args: Any) -> object:
+    answer = _EXIT_AUTOCAST(*args)
+    if real := current_trace().real:
+        real.leave_autocast()
+    return answer
+
+
 HOOKS: list[Hook] = [
+    (torch.inference_mode, "__enter__", _enter_inference),
+    (torch.autocast, "__exit__", _exit_autocast),
     (torch, "from_dlpack", _from_dlpack),
     *map(_controlling_streams, ("current_stream", "set_stream", "synchronize")),
     (torch.cuda, "is_current_stream_capturing", _is_capturing),
