@@ -52,13 +52,13 @@ def compare(
                 torch.cuda.reset_peak_memory_stats()
                 step(batches[-1])
                 peaks[name] = torch.cuda.max_memory_allocated()
+            torch.testing.assert_close(results[name], results["eager"], rtol=tolerance, atol=0)
         except Exception as error:
+            # A peer that raises, or gives another result than eager, is reported and not timed.
             if not name.startswith("`torch.compile`"):
                 raise
             print(f"{name} fails on {title}: {type(error).__name__}: {str(error)[:200]}")
             del candidates[name]
-            continue
-        torch.testing.assert_close(results[name], results["eager"], rtol=tolerance, atol=0)
 
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(ROUNDS):
