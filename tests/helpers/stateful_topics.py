@@ -466,6 +466,9 @@ REAL_CALLS = [
     "y = y.to(torch.float32, copy=False).contiguous().positive(); out.append(y is x)",
     "with torch.no_grad(): out.append(has_grad())",
     "out.append(y)",
+    "note[1, 1](x, k, 3.0); stop_at(data, 2, KeyboardInterrupt); note[1, 1](x, k, 4.0)",
+    "COUNT += 1; stop_at(data, 4, RuntimeError); COUNT += 2",
+    "out.append(from_another_thread(x, n, meta, items))",
     "for _ in range(0, data[0].item(), 2): note[1, 1](x, k, 2.0)",
 ]
 NEW_DATA = ["data[0] = k", "data = torch.tensor([k, 3, k])", "data = data[:k].clone()"]

@@ -189,6 +189,21 @@ def touch(number, own, array):
     return [COUNT, array]
 
 
+@cl.untraced
+def stop_at(values, first, kind):
+    if values[0] == first:
+        raise kind("stopped")
+
+
+@cl.untraced
+def from_another_thread(*arguments):
+    """Makes the same call on a second thread, while this one is in the middle of it."""
+    if threading.current_thread().name.startswith("second"):
+        return None
+    with ThreadPoolExecutor(1, "second") as pool:
+        return pool.submit(globals()["under_test"], *arguments).result()
+
+
 def guarded(array, number):
     try:
         return len(array.unfold(0, data[0].item() + 2, 1))

@@ -59,7 +59,7 @@ class World:
         exec(WORLD, self.names)
         self.run(source)
         self.run("x, n, meta, items = tensor(4), 1, Metadata(tensor(5), 2), [1, 2]")
-        self.function = wrap(self.names["wrapper"])
+        self.function = self.names["under_test"] = wrap(self.names["wrapper"])
 
     def run(self, statement):
         exec(statement, self.names)
@@ -129,9 +129,11 @@ class World:
             result = self.function(*(self.names[name] for name in ("x", "n", "meta", "items")))
         except cl.TraceError:
             raise
-        except Exception as error:
-            # A call that raises has launched nothing, and so stored no tensor that it has made.
-            return type(error).__name__
+        except (Exception, KeyboardInterrupt) as error:
+            # Unless a real call stopped it, it has launched nothing and stored no new tensor.
+            if error.args != ("stopped",):
+                return type(error).__name__
+            result = type(error).__name__
         launches = [sent.unpack("Qqd") for sent in driver.launches]
         return (
             self.describe(result)[:2],
