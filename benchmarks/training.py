@@ -39,7 +39,7 @@ def compare(
     title: str, candidates: dict[str, Candidate], batches: Sequence[torch.Tensor], tolerance: float
 ) -> None:
     """Prints each candidate's step until the GPU is done. Eager comes first."""
-    first_seconds, peaks, results = {}, {}, {}
+    first_seconds, peaks, results, marks = {}, {}, {}, {}
     for name, (step, setting) in [*candidates.items()]:
         try:
             with setting():
@@ -54,11 +54,14 @@ def compare(
                 peaks[name] = torch.cuda.max_memory_allocated()
             torch.testing.assert_close(results[name], results["eager"], rtol=tolerance, atol=0)
         except Exception as error:
-            # A peer that raises, or gives another result than eager, is reported and not timed.
             if not name.startswith("`torch.compile`"):
                 raise
+            # A peer that raises is left out. One whose result differs is timed, and marked.
             print(f"{name} fails on {title}: {type(error).__name__}: {str(error)[:200]}")
-            del candidates[name]
+            if name in peaks:
+                marks[name] = ", with a wrong result"
+            else:
+                del candidates[name]
 
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(ROUNDS):
@@ -75,7 +78,10 @@ def compare(
     print_table(
         [title, "ms a step", "Times faster", "Warming up, seconds", "Peak memory ÷ eager's"],
         [
-            [name, ms, times["eager"] / ms, first_seconds[name], peaks[name] / peaks["eager"]]
+            [
+                name + marks.get(name, ""),
+                *(ms, times["eager"] / ms, first_seconds[name], peaks[name] / peaks["eager"]),
+            ]
             for name, ms in times.items()
         ],
     )
