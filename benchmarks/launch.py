@@ -117,13 +117,16 @@ def structs() -> None:
     names = small_kernels.FIELDS
     args = (*torch.randint(99, (10, 1024), device="cuda").float(), *range(10))
     numbers = (*(x.data_ptr() for x in args[:10]), *args[10:])
-    fields = [*zip(names, [ctypes.c_void_p] * 10 + [ctypes.c_int] * 10, strict=True)]
-    of_ctypes = type("Twenty", (ctypes.Structure,), {"_fields_": fields})
     forms = {
         "a dataclass with tensors": dataclasses.make_dataclass("Twenty", names)(*args),
-        "ctypes, with addresses": of_ctypes(*numbers),
-        "NumPy, with addresses": numpy.array(numbers, numpy.dtype(of_ctypes)),
+        "a dict with tensors": dict(zip(names, args, strict=True)),
     }
+    kinds = {"tensors": (ctypes.py_object, args), "addresses": (ctypes.c_void_p, numbers)}
+    for held, (pointer, values) in kinds.items():
+        fields = [*zip(names, [pointer] * 10 + [ctypes.c_int] * 10, strict=True)]
+        of_ctypes = type("Twenty", (ctypes.Structure,), {"_fields_": fields})
+        forms[f"ctypes, with {held}"] = of_ctypes(*values)
+        forms[f"NumPy, with {held}"] = numpy.array(values, numpy.dtype(of_ctypes))
     module = cl.cuda_module(small_kernels.CUDA_SOURCE, ["add_twenty", "add_fields"])
     apart, together = module["add_twenty"], module["add_fields"]
     calls = {"20 arguments": lambda: apart[1, 128](*args)}

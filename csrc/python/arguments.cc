@@ -90,6 +90,34 @@ const TypeInfo& Classify(PyTypeObject* type) {
   return *last_info;
 }
 
+// Asks Python only until the answer is yes, because asking takes longer than a launch.
+const DLPackExchangeAPI* TorchApiIfItHasGpu() {
+  static const DLPackExchangeAPI* api = nullptr;
+  if (api != nullptr) return api;
+  const Ref type = Invoke(CUBIN_LAUNCHER_CALLBACK("start_torch_cuda"));
+  return type == Py_None ? nullptr
+                         : api = Classify(reinterpret_cast<PyTypeObject*>(type.get())).api;
+}
+
+cu::Stream CurrentStream(const DLPackExchangeAPI& api, int ordinal) {
+  cu::Stream stream;
+  if (api.current_work_stream(kDLCUDA, ordinal, &stream) != 0) throw PythonError();
+  return stream;
+}
+
+// Returns a dict's keys and values in turn, as its handler does, but with no Python frame.
+Ref KeysAndValues(PyObject* dict) {
+  Ref items(PyTuple_New(2 * PyDict_GET_SIZE(dict)));
+  // Making the tuple may run the collector, and so any Python code.
+  if (PyTuple_GET_SIZE(items.get()) != 2 * PyDict_GET_SIZE(dict)) return KeysAndValues(dict);
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &value);) {
+    SetItem(items, i++, Ref::Borrow(key));
+    SetItem(items, i++, Ref::Borrow(value));
+  }
+  return items;
+}
+
 // Some producers set the attribute on each array, so a look at the type would not find it.
 // The object's __getattr__ is not asked: a module's takes a microsecond to say no.
 bool HasArrayInterface(PyObject* object) {
@@ -243,6 +271,7 @@ void ArgumentReader::AddByCategory(PyObject* object) {
     }
     case Category::kGroup:
       if (spelling_.takes_objects) return AddOpaque(object);
+      if (PyDict_CheckExact(object)) return AddGroup(kDict, Keep(KeysAndValues(object)));
       return AddGroup(info.tag, Keep(Invoke(info.handler, object)));
     case Category::kOpaque:
       if (AddAsNumber(object)) return;
@@ -316,11 +345,7 @@ PyObject* ArgumentReader::Adopt(PyObject* stream) {
 
 PyObject* ArgumentReader::Place(std::string_view function) {
   std::optional<cu::Stream> stream = StreamOverride();
-  if (!stream && torch_api_ != nullptr) {
-    if (torch_api_->current_work_stream(kDLCUDA, torch_device_, &stream.emplace()) != 0) {
-      throw PythonError();
-    }
-  }
+  if (!stream && torch_api_ != nullptr) stream = CurrentStream(*torch_api_, torch_device_);
   call_.stream = stream.value_or(nullptr);
   const bool is_cupy_alone = kinds_ == kCupy && !stream;
   PyObject* framework = nullptr;
@@ -341,11 +366,12 @@ PyObject* ArgumentReader::Place(std::string_view function) {
     call_.stream = AsPointer(Ref(PyObject_GetAttr(current, CUBIN_LAUNCHER_NAME("ptr"))));
   }
   if (ordinal == kNoTensors) {
-    const auto answer = ItemsOf(Keep(Invoke(CUBIN_LAUNCHER_CALLBACK("place_without_tensors"))));
-    framework = answer[0] == Py_None ? nullptr : answer[0];
-    ordinal = answer[1] == Py_None ? CurrentDeviceOrdinal(function) : AsInt(answer[1]);
-    call_.stream = stream.value_or(answer[2] == Py_None ? TVMFFIEnvGetStream(kDLCUDA, ordinal)
-                                                        : AsPointer(answer[2]));
+    const DLPackExchangeAPI* torch = TorchApiIfItHasGpu();
+    framework = torch ? nullptr : Keep(CUBIN_LAUNCHER_CALLBACK("TVM_FFI"));
+    ordinal = torch ? CurrentTorchDevice() : CurrentDeviceOrdinal(function);
+    call_.stream = stream  ? *stream
+                   : torch ? CurrentStream(*torch, ordinal)
+                           : TVMFFIEnvGetStream(kDLCUDA, ordinal);
   }
   call_.device = ordinal == kUnusableTensors ? nullptr : &GetDevice(ordinal, function);
   return torch_api_ != nullptr ? nullptr : framework;

@@ -9,6 +9,7 @@
 #include "launcher.h"
 #include "owner.h"
 #include "redirect.h"
+#include "structs.h"
 #include "torch.h"
 
 namespace cubin_launcher::python {
@@ -171,6 +172,10 @@ PyObject* StreamBeside(PyObject*, PyObject* tensor) {
   });
 }
 
+PyObject* Pack(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+  return Guarded([&] { return PackStruct(arguments[0], arguments[1], arguments[2]); });
+}
+
 // Makes a class's instances call their `_entry`, and leaves its Python __call__ for others to read.
 PyObject* CallThroughEntry(PyObject*, PyObject* type) {
   reinterpret_cast<PyTypeObject*>(type)->tp_call = [](PyObject* self, PyObject* arguments,
@@ -226,6 +231,8 @@ PyMethodDef module_methods[] = {
     {"attributes_of", GetAttributes, METH_O, nullptr},
     {"describe_input", DescribeInput, METH_O, nullptr},
     {"stream_beside", StreamBeside, METH_O, nullptr},
+    {"pack_struct", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Pack)), METH_FASTCALL,
+     nullptr},
     {"call_in_modes", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CallInModes)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"stop_freeing", Do<StopFreeing>, METH_NOARGS, nullptr},

@@ -139,6 +139,11 @@ bool IsCpuAutocastOn() {
   return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
 }
 
+int CurrentTorchDevice() {
+  return WithTorchErrors(
+      [] { return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index(); });
+}
+
 void BumpTorchVersion(PyObject* tensor) {
   if (!ImplOf(tensor).is_inference()) ImplOf(tensor).bump_version();
 }

@@ -27,6 +27,9 @@ bool IsTorchObserved();
 // Torch's own function for this takes ten times as long, and each call of several stages asks.
 bool IsCpuAutocastOn();
 
+// Torch must have started its CUDA.
+int CurrentTorchDevice();
+
 void BumpTorchVersion(PyObject* tensor);
 
 // A function for Python. It takes a grad mode, a GPU's ordinal or None, a callable and arguments,

@@ -14,7 +14,7 @@ from ..specs import TensorSpec
 from . import foreign_tensors
 from .arguments import is_on_gpu
 from .ffi_functions import as_ffi
-from .foreign_tensors import PACKED_NUMPY_DTYPES, Framework, Sizes, cupy_framework
+from .foreign_tensors import PACKED_NUMPY_DTYPES, TVM_FFI, Framework, Sizes, cupy_framework
 from .loader import native
 from .numbering import held
 from .objects import (
@@ -34,6 +34,7 @@ __all__ = [
     "ABSENT",
     "PACKED_NUMPY_DTYPES",
     "RELEASED",
+    "TVM_FFI",
     "classify",
     "constant",
     "cupy_framework",
@@ -83,11 +84,12 @@ def first_tensor(owners: Sequence[object], wrapper: object) -> object:
     return None
 
 
-def place_without_tensors() -> tuple[Framework | None, int | None, int | None]:
-    """Returns the framework (None for torch), device and stream of a call that has no tensor."""
-    if torch_api.has_cuda():
-        return None, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
-    return foreign_tensors.TVM_FFI, None, None
+def start_torch_cuda() -> type | None:
+    """Returns torch's class of tensors, or None if torch has no GPU."""
+    if not torch_api.has_cuda():
+        return None
+    torch.cuda.init()
+    return torch.Tensor
 
 
 def allocate(framework: Framework | None, *request: Any) -> tuple[object, int]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from . import numbering
+from .loader import native
 
 CTYPES_STRUCTS = (ctypes.Structure, ctypes.Union, ctypes.Array)
 CTYPES_SCALAR: Any = ctypes.c_int.__base__
@@ -116,32 +117,25 @@ def at_path(value: Any, path: tuple[str | int, ...]) -> Any:
 
 def _packer_for(node: Node) -> Callable[[Any], tuple[Any, ...]]:
     leaves = [*leaves_of(node)]
-    objects = [leaf for leaf in leaves if leaf.kind == OBJECT]
-    layout, offsets = json.dumps(leaves), tuple(leaf.offset for leaf in objects)
-    read: Any = operator.methodcaller("tobytes") if isinstance(node, numpy.dtype) else bytes
-    if not objects:
-        return lambda value: (layout, read(value), (), ())
-
-    def pack(value: object) -> tuple[Any, ...]:
-        data, held = bytearray(read(value)), [at_path(value, leaf.path) for leaf in objects]
-        for offset in offsets:  # It is the address of a Python object.
-            data[offset : offset + 8] = bytes(8)
-        return layout, bytes(data), offsets, tuple(held)
-
-    return pack
+    offsets = tuple(leaf.offset for leaf in leaves if leaf.kind == OBJECT)
+    return functools.partial(native().pack_struct, json.dumps(leaves), offsets)
 
 
 _packer_for_dtype = functools.lru_cache(maxsize=1024)(_packer_for)
 
 
-def packed(value: object) -> Packed:
-    return Packed(*_packer_for(node_of(value))(value))
+def packed(value: Any) -> Packed:
+    is_ctypes = isinstance(value, CTYPES_STRUCTS)
+    return Packed(*(_packer_for(type(value)) if is_ctypes else _pack_numpy)(value))
 
 
-def _pack_numpy(value: Any) -> tuple[Any, ...] | None:
+def _pack_numpy(value: Any) -> Any:
+    """Returns None for an array or a scalar that is no struct."""
     if not (dtype := value.dtype).names:
         return None
-    return _packer_for_dtype(dtype if value.size == 1 else node_of(value))(value)
+    if value.size == 1:
+        return _packer_for_dtype(dtype)(value)
+    return _packer_for_dtype(node_of(value))(numpy.ascontiguousarray(value))
 
 
 def reader_for(kind: type) -> tuple[int, object]:

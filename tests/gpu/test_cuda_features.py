@@ -45,6 +45,18 @@ def test_structs(routed, route):
             assert torch.equal(function(x := integers(n), turn / 2), turn / 2 * x + n), form
 
 
+def test_struct_of_addresses_alone_is_launched_on_torchs_current_stream():
+    x, y = integers(2, 33)
+    params = samples.FORMS["ctypes"](x, y, 33, 2.0)
+    samples.affine[1, 64](params)
+    y.zero_()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        samples.affine[1, 64](params)
+    assert not y.any()
+    graph.replay()
+    assert torch.equal(y, 2 * x + 33)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("wrapper", [samples.sum_of_list, samples.sum_of_table])
 def test_tables_that_are_read(routed, wrapper):
