@@ -70,7 +70,10 @@ def _pieces(place: Place, kind: Type, value: Any, start: int) -> Iterator[Piece]
     elif isinstance(value, Packed):
         yield from _packed(place, kind, value, start)
     elif isinstance(value, TensorMap):
-        if kind.size != TENSOR_MAP_BYTES:
+        # A CUtensorMap is an array of integers, and so is whatever a file declares in its place.
+        scalars = (leaf.type.ctype for leaf in _leaves(kind, "", 0))
+        is_other = any(each.is_pointer or "float" in str(each.scalar) for each in scalars)
+        if kind.size != TENSOR_MAP_BYTES or is_other:
             raise TypeError(f"{place} must be {kind}, got a TensorMap; check the order")
         yield Piece(start, kind.size, cuda_values.tensor_map(place, value))
     elif kind.item and type(value) is tuple:

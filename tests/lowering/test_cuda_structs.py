@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import struct
+import sys
 
 import cuda_samples as samples
 import numpy as np
@@ -169,6 +170,27 @@ def test_address_that_is_kept_across_a_real_call_reaches_the_kernel(on_gpu):
             y = jitted(x := torch.ones(n))
             assert fields_sent(on_gpu)[:3] == (x.data_ptr() + 4, y.data_ptr(), n)
     assert len(on_gpu.launches) == 3
+
+
+def test_tensors_are_read_from_records_wherever_they_lie(driver):
+    source = "struct S { float* x; int n; }; struct Two { S s[2]; }; __global__ void k(Two t) {}"
+    kernel, tensors = cl.cuda_kernel(source, "k"), [empty(4) for _ in range(4)]
+    rows = np.zeros(4, np.dtype([("x", "O"), ("n", "i4")], align=True))
+    for n, tensor in enumerate(tensors):
+        rows[n] = tensor, n
+    for picked in (slice(0, 2), slice(1, 4, 2), slice(3, 1, -1)):
+        kernel[1, 1](rows[picked])
+        expected = [(tensors[n].data_ptr(), n) for n in range(4)[picked]]
+        assert [*struct.iter_unpack("<Qi4x", driver.launches[-1].params[0])] == expected
+
+
+def test_tensor_field_that_was_never_set_is_null_and_no_tensor_is_kept(driver):
+    params = samples.WithTensors(y=(y := empty(4)), n=4)
+    affine[1, 1](params)
+    references = sys.getrefcount(y)
+    affine[1, 1](params)
+    assert fields_sent(driver)[:3] == (0, y.data_ptr(), 4)
+    assert sys.getrefcount(y) == references
 
 
 def test_python_object_that_a_layout_hides_is_refused(driver):
@@ -477,3 +499,11 @@ def test_bad_tensor_map_is_refused(driver, make, message):
     with pytest.raises((TypeError, ValueError), match=rf"alone\(\): 'map' .*{message}"):
         samples.tiles["alone"][1, 256](make(), empty(256))
     assert driver.launches == []
+
+
+@pytest.mark.parametrize("field", ["float m[32]", "float* m[16]", "long long m[8]"])
+def test_tensor_map_is_refused_for_a_field_that_cannot_be_one(driver, field):
+    kernel = cl.cuda_kernel(f"struct S {{ {field}; }}; __global__ void k(S s) {{}}", "k")
+    with pytest.raises(TypeError, match=r"'s.m' must be .* got a TensorMap"):
+        kernel[1, 1]({"m": cl.TensorMap(empty(8, 32), (8, 32))})
+    assert not driver.launches
