@@ -22,6 +22,9 @@ class LenientCall(StagedCall):
     """After an error of its own, it does the rest of the call in Python. The function stays plain
     only if that works, since otherwise the error was the caller's."""
 
+    # Nobody has chosen this function, and some of its calls may run in Python. So all of them must
+    # give the same bits.
+    may_reorder_sums = False
     _warns = False
     _failure: str | None = None
     _has_run = False  # Whether a trace has run a stage.

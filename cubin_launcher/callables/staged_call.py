@@ -62,6 +62,7 @@ class Given(NamedTuple):
 
 
 class StagedCall:
+    may_reorder_sums = True
     _warns = True
 
     def __init__(

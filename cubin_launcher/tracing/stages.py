@@ -75,6 +75,7 @@ class Runner(Protocol):
     passage: Passage  # The trace keeps it up to date with what has run.
     anchor: object  # A tensor whose device and stream the call has, or None.
     undo: Sequence[Callable[[], object]]  # For a trace of one stage, these take back its stores.
+    may_reorder_sums: bool  # Whether a built-in step may add floats, in an order of its own.
 
     def may_retry(self) -> bool:
         """Whether an error is to abandon the trace, in place of reaching the caller."""

@@ -32,6 +32,23 @@ def test_program_sees_what_it_does_in_eager(case, route, monkeypatch):
         assert gradient_cases.outcomes_of(case, jit, "cuda") == expected
 
 
+def test_patch_changes_no_bit_of_a_loss_or_a_gradient():
+    from liger_kernel.transformers import functional
+
+    def step():
+        normed = functional.liger_rms_norm(x, gain, 1e-6)
+        loss = functional.liger_cross_entropy(normed, target)
+        return loss, *torch.autograd.grad(loss, (x, gain))
+
+    x, gain = (torch.randn(*s, device="cuda", requires_grad=True) for s in [(999, 512), (512,)])
+    target = torch.randint(512, (999,), device="cuda")
+    expected = step()
+    with cl.patch("liger_kernel") as patch:
+        for _ in range(3):
+            torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+    assert re.search(r"^([1-9]\d*) of \1 calls were native", patch.report(), re.M), patch.report()
+
+
 def losses_of(name, steps):
     import models
 

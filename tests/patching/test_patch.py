@@ -83,6 +83,18 @@ def test_functions_train_natively_through_names_that_were_imported_earlier(packa
     assert "apply" not in vars(package.Exp) and "forward" in python_frames_of(lambda: user.exp(x))
 
 
+@pytest.mark.parametrize(
+    ("reduce", "real_calls"),
+    [(torch.sum, 2), (torch.mean, 2), (lambda x: x.long().sum(), 0), (lambda x: x[:1].sum(), 0)],
+)
+def test_floats_are_added_by_torch_itself(package, reduce, real_calls):
+    x = torch.arange(8.0)
+    with cl.patch(package.__name__) as patch:
+        results = [package.counted(x, reduce) for _ in range(2)]
+    assert rows_of(patch)["counted"][1::2] == (0, real_calls)
+    assert not real_calls or results == [reduce(x)] * 2
+
+
 def test_global_that_holds_another_apply_keeps_it(package, monkeypatch):
     ops, x = package.ops, torch.zeros(1)
     original = ops.Exp.apply

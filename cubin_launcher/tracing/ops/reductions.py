@@ -46,6 +46,9 @@ def _reduce(
     count: Int = math.prod(shape[d] for d in dims)
     if name in ("amax", "amin") and count == 0:
         raise (IndexError if chosen else RuntimeError)(f"{name}(): there is no element to reduce")
+    adds_floats = name in ("sum", "mean") and dtype.is_floating_point
+    if adds_floats and not steps.may_reorder_sums() and count > 1:
+        steps.prefer_torch(f"torch's {name} adds floats in its own order")
     kept = tuple(1 if d in dims else n for d, n in enumerate(shape) if keepdim or d not in dims)
     result = allocate(kept, strides.for_format(kept, None), dtype)
     scale = (1 / count if count else math.nan) if name == "mean" else None

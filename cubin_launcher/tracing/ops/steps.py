@@ -29,6 +29,11 @@ def can_call_torch() -> bool:
     return current_trace().real is not None
 
 
+def may_reorder_sums() -> bool:
+    real = current_trace().real
+    return real is None or real.cutter.runner.may_reorder_sums
+
+
 def prefer_torch(why: str) -> None:
     """Has torch really do the operation, if this trace may make real calls."""
     if can_call_torch():
