@@ -35,6 +35,7 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A method of such an outside object is observed, whichever code calls or defines it.
 _STATEFUL = (torch.nn.Module, enum.Enum, triton.Config, torch_autograd.Context)
 _INSPECTING = {"getmembers", "getattr_static", "unwrap"}
+_WEAK_REMOVERS = {("weakref", "remove"), ("_weakrefset", "_remove")}
 _ON_BEHALF = CallingState.run.__code__
 
 
@@ -108,6 +109,15 @@ def _is_intruding(frame: types.FrameType) -> bool:
     return _thread.intruder is not None
 
 
+def _tidies_another_container(state: State, frame: types.FrameType) -> bool:
+    """Whether a weak container that the wrapper has not read is dropping a dead entry. This
+    package's table of expressions does so wherever the wrapper lets go of a size."""
+    if (_module_of(frame), frame.f_code.co_name) not in _WEAK_REMOVERS:
+        return False
+    container = native().frame_item(frame, 1)()  # The second parameter refers to it weakly.
+    return id(container) not in state.known
+
+
 def _before_collection(phase: str, _: object) -> None:
     """Is the first of the collector's callbacks, as the next function is the last."""
     _thread.is_collecting |= phase == "start"
@@ -121,6 +131,8 @@ def _on_start(frame: types.FrameType) -> None:
     _frames.pop(id(frame), None)
     state, code = _thread.state, frame.f_code
     if state is None or state.is_ignoring_call or _is_intruding(frame):
+        return
+    if _tidies_another_container(state, frame):
         return
     level = trust.of_module(_module_of(frame))
     # Library code that this package calls for its own ends is no part of the wrapper.

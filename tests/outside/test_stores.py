@@ -15,6 +15,7 @@ import time
 import types
 import uuid
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -24,6 +25,7 @@ from fake_driver.tensors import empty, plain_tensors_on_gpu
 from sample_kernels import note, scaled
 
 import cubin_launcher as cl
+from cubin_launcher.symbolic import expr
 
 log = logging.getLogger(__name__)
 CALLS, SEEN, STEP, LIMIT = 0, [], 0, torch.empty(3)
@@ -326,6 +328,32 @@ def test_what_interrupts_a_trace_is_no_part_of_the_wrapper(driver):
         signal.signal(signal.SIGUSR1, previous)
     assert events.count("finalized") == 2 and events.count("called back") >= 3
     assert "events" not in wrapper.explain()
+
+
+def test_expression_that_dies_in_the_wrappers_frame_is_no_part_of_the_wrapper(driver):
+    @cl.jit
+    def wrapper():
+        expr.const(-987654321.5)
+
+    for _ in range(3):
+        wrapper()
+    assert wrapper.trace_count == 1 and "weakref" not in wrapper.explain()
+
+
+@pytest.mark.parametrize(("is_outside", "traces"), [(False, 1), (True, 3)])
+def test_weak_container_loses_an_object_that_the_wrapper_drops(driver, is_outside, traces):
+    class Key:
+        pass
+
+    @cl.jit
+    def wrapper():
+        table = outside if is_outside else weakref.WeakKeyDictionary()
+        table[Key()] = 1
+        return len(table)
+
+    outside = weakref.WeakKeyDictionary()
+    assert [wrapper() for _ in range(3)] == [0] * 3 and not outside
+    assert wrapper.trace_count <= traces
 
 
 def test_timer_adds_up_without_a_trace_for_each_call(driver):
