@@ -114,6 +114,11 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
         rule = builtin_rules.RULES.get(function) or text.RULES.get(function)
         if rule and (answer := rule(state, *args, **kwargs)) is not NotImplemented:
             return answer
+        has_callback = function is weakref.ref and not all(
+            map(stores.is_harmless_callback, args[1:])
+        )
+        if has_callback and state.real and not state.find(args[0]):
+            return state.real.call(function, args, kwargs)  # It is to watch the built object.
         if function in _ONLY_KEEPING:
             return state.run(function, *args, **kwargs)
     if (made := structs.make(state, function, args, kwargs)) is not NotImplemented:

@@ -308,8 +308,8 @@ class Builder:
         if kind is Reading:
             is_computed = type_of(value._origin) is tuple
             return self.call(*value._origin) if is_computed else value._origin
-        if kind is weakref.ref and value() is not None and value.__callback__ is None:
-            return self.call(kind, (value(),), {})
+        if issubclass(kind, weakref.ref) and weakref.ref.__call__(value) is not None:
+            return self._reference(value)
         if kind is functools.partial:
             return self.call(kind, (value.func, *value.args), value.keywords)
         if is_a(value, BaseException):
@@ -332,6 +332,17 @@ class Builder:
         if kind is types.CellType:
             return self._cell(value)
         return self._instance(value) if can_be_built(value) else self.on_opaque(self, value)
+
+    def _reference(self, value: Any) -> object:
+        """It must lead to the object that each call builds, and not to the trace's own."""
+        kind, target, callback = type_of(value), weakref.ref.__call__(value), value.__callback__
+        if is_harmless_callback(callback) and kind in (weakref.ref, weakref.KeyedRef):
+            key = (value.key,) if kind is weakref.KeyedRef else ()
+            return self.call(kind, (target, callback, *key), {})
+        is_new = not (self._state.find(target) or self._state.tracer.is_traced(target))
+        if is_new and can_be_built(target):
+            raise refuse_store("an unusual weak reference leads to a new object")
+        return self.on_opaque(self, value)
 
     def _function(self, function: types.FunctionType) -> Access:
         namespace = self._state.globals_of(function.__globals__).access
@@ -390,6 +401,11 @@ def can_be_built(value: object) -> bool:
     # Unobserved code's callables, such as kernels, hold locks and caches.
     is_data = trust.of(value) is Trust.UNOBSERVED and not callable(value)
     return is_transparent and (trust.of(value) in trust.OBSERVED or is_data)
+
+
+def is_harmless_callback(callback: object) -> bool:
+    """Whether a weak reference's callback may also come for the trace's own copy of an object."""
+    return callback is None or trust.home_of(callback) in ("weakref", "_weakrefset")
 
 
 def refuse_store(what: str) -> Exception:

@@ -356,6 +356,50 @@ def test_weak_container_loses_an_object_that_the_wrapper_drops(driver, is_outsid
     assert wrapper.trace_count <= traces
 
 
+def test_weak_containers_hold_the_object_that_each_call_makes(driver):
+    class Made:
+        pass
+
+    @cl.jit
+    def wrapper():
+        members.add(made := Made())
+        by_name["made"], by_object[made] = made, 1
+        return made
+
+    members, by_name = weakref.WeakSet(), weakref.WeakValueDictionary()
+    by_object = weakref.WeakKeyDictionary()
+    for _ in range(3):
+        made = wrapper()
+        assert [*members] == [*by_name.values()] == [*by_object] == [made]
+        del made
+        gc.collect()
+        assert len(members) == len(by_name) == len(by_object) == 0
+    assert wrapper.trace_count == 1
+
+
+@pytest.mark.filterwarnings("error:.*plain Python")
+@pytest.mark.parametrize("first", [len, torch.cos])
+def test_callback_of_a_weak_reference_to_a_new_object_comes_when_that_dies(driver, first):
+    class Made:
+        pass
+
+    @cl.jit
+    def wrapper(x):
+        first(x)
+        references.append(weakref.ref(made := Made(), dead.append))
+        return made
+
+    references, dead = [], []
+    for count in range(3):
+        made = wrapper(empty(4))
+        assert references[-1]() is made and len(dead) == count
+        del made
+        gc.collect()
+        assert dead == references
+    with pytest.raises(cl.TraceError, match="an unusual weak reference leads to a new object"):
+        cl.jit(lambda: references.extend([it := Made(), weakref.ref(it, id)]), strict=True)()
+
+
 def test_timer_adds_up_without_a_trace_for_each_call(driver):
     timer = types.SimpleNamespace(total=0.0, last=None)
 
