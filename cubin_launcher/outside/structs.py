@@ -313,11 +313,11 @@ def _leaves_of(node: Node) -> tuple[structs.Leaf, ...]:
 
 def _values_in(struct: Any) -> tuple[object, ...]:
     """Each call reads these again, so a number that changes becomes an input."""
-    data = bytes(struct) if is_a(struct, structs.CTYPES_STRUCTS) else struct.tobytes()
+    _, data, offsets, held = structs.packed(struct)
 
     def read(path: Any, offset: int, size: int, kind: str) -> object:
         if kind == OBJECT:
-            return structs.at_path(struct, path)
+            return held[offsets.index(offset)]
         if kind in (RAW, structs.HIDDEN_OBJECT, "big-endian") or kind.startswith("complex"):
             return data[offset : offset + size]
         return numpy.frombuffer(data, "uint64" if kind == POINTER else kind, 1, offset).item()

@@ -79,7 +79,8 @@ def kind_of(node: Node) -> str:
             is_raw = issubclass(node, (*CTYPES_STRUCTS, ctypes.c_wchar))
             return HIDDEN_OBJECT if _has_object(node) else RAW if is_raw else POINTER
         node = numpy.dtype(node)
-    return RAW if node.kind in "VSU" else node.name if node.isnative else "big-endian"
+    name = "int64" if node.kind in "Mm" else node.name  # A date or a duration is a count.
+    return RAW if node.kind in "VSU" else name if node.isnative else "big-endian"
 
 
 def leaves_of(node: Node, path: tuple[str | int, ...] = (), start: int = 0) -> Iterator[Leaf]:
@@ -103,30 +104,18 @@ def is_struct(value: object) -> bool:
     return issubclass(type.__call__(type, value), kinds) and node_of(value) is not None
 
 
-def at_path(value: Any, path: tuple[str | int, ...]) -> Any:
-    if isinstance(value, numpy.ndarray) and value.size == 1 and value.dtype.names:
-        value = value.reshape(())[()]
-    for key in path:
-        is_field = isinstance(value, ctypes.Structure)
-        try:
-            value = getattr(value, key) if is_field else value[key]  # type: ignore[arg-type]
-        except ValueError:  # A py_object that was never set.
-            return None
-    return value
-
-
 def _packer_for(node: Node) -> Callable[[Any], tuple[Any, ...]]:
     leaves = [*leaves_of(node)]
     offsets = tuple(leaf.offset for leaf in leaves if leaf.kind == OBJECT)
     return functools.partial(native().pack_struct, json.dumps(leaves), offsets)
 
 
-_packer_for_dtype = functools.lru_cache(maxsize=1024)(_packer_for)
+_kept_packer_for = functools.lru_cache(maxsize=1024)(_packer_for)
 
 
 def packed(value: Any) -> Packed:
     is_ctypes = isinstance(value, CTYPES_STRUCTS)
-    return Packed(*(_packer_for(type(value)) if is_ctypes else _pack_numpy)(value))
+    return Packed(*(_kept_packer_for(node_of(value)) if is_ctypes else _pack_numpy)(value))
 
 
 def _pack_numpy(value: Any) -> Any:
@@ -134,8 +123,8 @@ def _pack_numpy(value: Any) -> Any:
     if not (dtype := value.dtype).names:
         return None
     if value.size == 1:
-        return _packer_for_dtype(dtype)(value)
-    return _packer_for_dtype(node_of(value))(numpy.ascontiguousarray(value))
+        return _kept_packer_for(dtype)(value)
+    return _kept_packer_for(node_of(value))(numpy.ascontiguousarray(value))
 
 
 def reader_for(kind: type) -> tuple[int, object]:

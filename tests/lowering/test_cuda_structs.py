@@ -184,6 +184,14 @@ def test_tensors_are_read_from_records_wherever_they_lie(driver):
         assert [*struct.iter_unpack("<Qi4x", driver.launches[-1].params[0])] == expected
 
 
+def test_date_in_a_record_is_sent_as_its_count(driver):
+    kernel = cl.cuda_kernel("struct S { long long at; }; __global__ void k(S s) {}", "k")
+    jitted = cl.jit(lambda record: kernel[1, 1](record), strict=True)
+    for launch, count in [(kernel[1, 1], 3), (jitted, 4), (jitted, 5)]:
+        launch(np.array((count,), [("at", "M8[s]")]))
+        assert driver.launches[-1].params[0] == struct.pack("q", count)
+
+
 def test_tensor_field_that_was_never_set_is_null_and_no_tensor_is_kept(driver):
     params = samples.WithTensors(y=(y := empty(4)), n=4)
     affine[1, 1](params)
