@@ -92,6 +92,12 @@ def call_native(
     function, args = unbound(function, args)
     if state.real is None:
         return _call(state, function, is_discarded, args, kwargs)
+    if function is weakref.ref and not all(map(stores.is_harmless_callback, args[1:])):
+        is_outside = state.find(args[0]) is not None
+        if state.real.is_finishing or (is_outside and is_a(args[0], torch.Tensor)):
+            return state.real.call(function, args, kwargs)
+        if not is_outside:  # A plan's objects do not die where the wrapper's own would.
+            raise stores.refuse_store("a callback waits for a new object to die")
     rule = functools.partial(_call, state, function, is_discarded, args, kwargs)
     return state.real.attempt(rule, function, args, kwargs)
 
@@ -114,11 +120,6 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
         rule = builtin_rules.RULES.get(function) or text.RULES.get(function)
         if rule and (answer := rule(state, *args, **kwargs)) is not NotImplemented:
             return answer
-        has_callback = function is weakref.ref and not all(
-            map(stores.is_harmless_callback, args[1:])
-        )
-        if has_callback and state.real and not state.find(args[0]):
-            return state.real.call(function, args, kwargs)  # It is to watch the built object.
         if function in _ONLY_KEEPING:
             return state.run(function, *args, **kwargs)
     if (made := structs.make(state, function, args, kwargs)) is not NotImplemented:

@@ -50,7 +50,9 @@ def is_early(state: State, value: Any) -> bool:
 
 def is_library_definition(value: Any) -> bool:
     if type_of(value) is types.FunctionType:
-        return trust.of(value) is not Trust.USERS and not value.__closure__
+        # A weak container's callback belongs to that container, which is one of its defaults.
+        has_owner = any(is_a(default, weakref.ref) for default in value.__defaults__ or ())
+        return trust.of(value) is not Trust.USERS and not (value.__closure__ or has_owner)
     is_free_builtin = type_of(value) is types.BuiltinFunctionType and bool(value.__module__)
     return is_free_builtin or trust.home_of(value).startswith("triton.language")
 

@@ -377,7 +377,19 @@ def test_weak_containers_hold_the_object_that_each_call_makes(driver):
     assert wrapper.trace_count == 1
 
 
-@pytest.mark.filterwarnings("error:.*plain Python")
+def test_weak_container_that_the_wrapper_returns_drops_its_dead_entries(driver):
+    class Made:
+        pass
+
+    jitted = cl.jit(lambda: [made := Made(), weakref.WeakSet([made])])
+    for _ in range(3):
+        made, members = jitted()
+        assert [*members] == [made]
+        del made
+        gc.collect()
+        assert len(members) == 0
+
+
 @pytest.mark.parametrize("first", [len, torch.cos])
 def test_callback_of_a_weak_reference_to_a_new_object_comes_when_that_dies(driver, first):
     class Made:
@@ -390,14 +402,26 @@ def test_callback_of_a_weak_reference_to_a_new_object_comes_when_that_dies(drive
         return made
 
     references, dead = [], []
-    for count in range(3):
-        made = wrapper(empty(4))
-        assert references[-1]() is made and len(dead) == count
-        del made
-        gc.collect()
-        assert dead == references
+    with pytest.warns(UserWarning, match="plain Python: .*a callback waits for a new object"):
+        for count in range(3):
+            made = wrapper(empty(4))
+            assert references[-1]() is made and len(dead) == count
+            del made
+            gc.collect()
+            assert dead == references
     with pytest.raises(cl.TraceError, match="an unusual weak reference leads to a new object"):
         cl.jit(lambda: references.extend([it := Made(), weakref.ref(it, id)]), strict=True)()
+
+
+def test_weak_reference_with_a_callback_leads_to_the_callers_own_tensor(driver):
+    references, dead = [], []
+    jitted = cl.jit(lambda x: references.append(weakref.ref(x, lambda it: dead.append(it))))
+    for count in range(3):
+        jitted(x := empty(4))
+        assert references[-1]() is x and len(dead) == count
+        del x
+        gc.collect()
+    assert len(dead) == 3 and jitted.trace_count == 1
 
 
 def test_timer_adds_up_without_a_trace_for_each_call(driver):
