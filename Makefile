@@ -36,7 +36,7 @@ test: $(SETUP)
 # The tests that start few processes and wait for no large compile.
 QUICK_TESTS = $(call tests,structure formats jit refusals results hooks freeing differential \
 	custom_ops python_numbers expressions cuda_launch triton_launch triton_writes argument_faults \
-	memory_kinds graphs autotune library_calls library_ranges torch_empty jax reads stores modules \
+	memory_kinds graphs autotune library_calls library_ranges torch_empty jax reads stores weak_references modules \
 	real_calls gradients patch)
 
 check: lint
@@ -46,7 +46,7 @@ check: lint
 ENVIRONMENTS ?= build/environments
 OTHER_VERSIONS = test-oldest test-newest test-vllm test-sglang
 TRACER_TESTS = $(call tests,jit hooks refusals differential results fusion interrupts installation \
-	bytecode reads stores changing_state modules real_calls unusual_wrappers replays gradients switch patch \
+	bytecode reads stores weak_references changing_state modules real_calls unusual_wrappers replays gradients switch patch \
 	warm_up freeze)
 test-oldest: TESTS = $(TRACER_TESTS) $(call tests,compile triton_launch autotune corpus formats)
 test-newest: TESTS = $(TRACER_TESTS)
@@ -86,7 +86,7 @@ lint: $(SETUP)
 # Each has a shim of its own, since the compiler's command is in the key. A sanitizer's dlopen
 # ignores its caller's rpath, by which NVRTC finds its other half.
 RUNTIME_TESTS = $(call tests,runtime cuda_launch triton_launch expressions graphs library_calls \
-	argument_faults driver_faults formats reads stores real_calls gradients freeze)
+	argument_faults driver_faults formats reads stores weak_references real_calls gradients freeze)
 NVRTC = $(shell $(PYTHON) -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; \
 	print(load("nvrtc").abs_path)')
 sanitized = LD_LIBRARY_PATH=$(dir $(NVRTC)) \

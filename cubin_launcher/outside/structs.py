@@ -315,7 +315,7 @@ def _values_in(struct: Any) -> tuple[object, ...]:
     """Each call reads these again, so a number that changes becomes an input."""
     _, data, offsets, held = structs.packed(struct)
 
-    def read(path: Any, offset: int, size: int, kind: str) -> object:
+    def read(_: object, offset: int, size: int, kind: str) -> object:
         if kind == OBJECT:
             return held[offsets.index(offset)]
         if kind in (RAW, structs.HIDDEN_OBJECT, "big-endian") or kind.startswith("complex"):
