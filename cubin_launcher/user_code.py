@@ -18,6 +18,12 @@ def is_own_frame(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] == "cubin_launcher"
 
 
+def callers_module() -> object:
+    """The name of the module of the innermost frame that is not this package's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(itertools.filterfalse(is_own_frame, frames)).f_globals.get("__name__")
+
+
 def user_line() -> str:
     """The file and line of the innermost frame that is in none of _LIBRARIES."""
     frame: FrameType | None = sys._getframe(1)

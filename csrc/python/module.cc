@@ -1,6 +1,8 @@
 // The CPython module cubin_launcher_shim.
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <span>
+
 #include "../tensors.h"
 #include "arguments.h"
 #include "checklist.h"
@@ -147,6 +149,23 @@ PyObject* GetAttributes(PyObject*, PyObject* object) {
   Py_RETURN_NONE;
 }
 
+// Makes each field of an object that refers to `old` refer to `value`, and returns whether there
+// was one. Python has no way to change what its own iterators and bound methods hold. The caller
+// must know that such a field owns its reference, and that the class can work with `value` there.
+PyObject* ReplaceField(PyObject*, PyObject* arguments) {
+  PyObject *object, *old, *value;
+  if (!PyArg_ParseTuple(arguments, "OOO", &object, &old, &value)) return nullptr;
+  auto* fields = reinterpret_cast<PyObject**>(object + 1);
+  const size_t count = (Py_TYPE(object)->tp_basicsize - sizeof(PyObject)) / sizeof(PyObject*);
+  bool is_found = false;
+  for (PyObject*& field : std::span(fields, count)) {
+    if (field != old) continue;
+    Py_SETREF(field, Py_NewRef(value));
+    is_found = true;
+  }
+  return PyBool_FromLong(is_found);
+}
+
 // Returns the flat arguments that a checklist's input would add to a call.
 PyObject* DescribeInput(PyObject*, PyObject* object) {
   return Guarded([&] {
@@ -229,6 +248,7 @@ PyMethodDef module_methods[] = {
     {"stop_frame_events", StopEvents, METH_NOARGS, nullptr},
     {"is_usual_getattribute", IsUsualGetattribute, METH_O, nullptr},
     {"attributes_of", GetAttributes, METH_O, nullptr},
+    {"replace_field", ReplaceField, METH_VARARGS, nullptr},
     {"describe_input", DescribeInput, METH_O, nullptr},
     {"stream_beside", StreamBeside, METH_O, nullptr},
     {"pack_struct", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Pack)), METH_FASTCALL,

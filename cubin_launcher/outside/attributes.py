@@ -123,7 +123,7 @@ def load_natively(state: State, method: Any, owner: Any, name: str) -> Any:
         if known is None:
             return method(owner, name)
         if name == "__dict__" and known.changed_keys:
-            raise stores.refuse_store(f"{known.label} is changed and its __dict__ is then read")
+            stores.make_pending(state, f"{known.label} is changed and its __dict__ is then read")
         return getters.ask(state, method, (owner, name), label=f"{known.label}.{name}")
 
     attribute = class_attribute(state, kind, name)
@@ -192,7 +192,7 @@ def _field(state: State, known: Known, descriptor: Any, name: str) -> Any:
     if name == "__dict__" and not is_a(known.value, type):
         return own_attributes(state, known).seen  # type: ignore[union-attr]
     if name == "__dict__" and known.changed_keys:
-        raise stores.refuse_store(f"{known.label} is changed and its __dict__ is then read")
+        stores.make_pending(state, f"{known.label} is changed and its __dict__ is then read")
     if is_a(known.value, type) and name in ("__name__", "__qualname__", "__module__", "__mro__"):
         return kinds.slot_value(descriptor, known.value)
     if (

@@ -10,7 +10,7 @@ from ..shim.loader import native
 from ..symbolic.numbers import Symbolic
 from . import attributes, contents, stores
 from .checklist import Access, Phase, Read, Test
-from .kinds import are_same, container_base, is_a, items_of, refill, type_of
+from .kinds import container_base, is_a, items_of, type_of, update
 from .logged import Reading, Text
 from .record import Source
 from .state import Known, State
@@ -113,18 +113,8 @@ def refresh_copies(state: State, *, may_have_changed: bool) -> None:
             continue
         is_first = known.copy is None
         if may_have_changed:
-            _update(alias, items_of(contents.whole(state, known)))
+            update(alias, items_of(contents.whole(state, known)))
         known.copy = alias if is_first else known.copy
-
-
-def _update(container: Any, items: tuple[object, ...]) -> None:
-    """Disturbs an iterator no more than the same change would in eager."""
-    base, before = container_base(container), items_of(container)
-    if issubclass(base, dict) and are_same(before[::2], items[::2]):
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            base.__setitem__(container, key, value)
-    elif not are_same(before, items):
-        refill(container, items)
 
 
 def see_outcome(

@@ -14,6 +14,7 @@ import torch
 from ..compat import torch_api
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Identity, Symbolic, SymInt, cdiv, pin
+from ..user_code import callers_module
 from . import attributes, contents, getters, handover, kinds, logged, stores, trust
 from .checklist import Read
 from .kinds import container_base, defined, is_a, type_of
@@ -109,6 +110,10 @@ def has_plain_truth(value: object) -> bool:
 def _type(state: State, *args: Any) -> object:
     if len(args) == 1 and (known := state.known.get(id(args[0]))):
         return attributes.reveal_class(state, known)
+    if len(args) == 3 and is_a(args[2], dict):  # Python would name the module that calls type().
+        name, bases, members = handover.opened(state, args)
+        module = members.get("__module__", callers_module())
+        return state.run(type, name, bases, {**members, "__module__": module})
     state.needs_owners |= state.is_sealed and any(map(state.tracer.is_traced, args))
     is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred))
     return args[0].__class__ if is_stand_in else NotImplemented

@@ -142,6 +142,16 @@ def stack_depths(code: types.CodeType) -> dict[int, int]:
     return depths
 
 
+def waiting_items(frame: types.FrameType) -> range:
+    """Returns the indices of the items in use in the frame of a generator that is not running."""
+    code, offset = frame.f_code, frame.f_lasti
+    # The depth counts the value that it has yielded, or the one that it will be sent. In Python
+    # 3.10 a `yield from` waits one instruction earlier, where there is neither.
+    is_before = sys.version_info < (3, 11) and code.co_code[offset + 2] == dis.opmap["YIELD_FROM"]
+    depth = stack_depths(code).get(offset, 0) - (not is_before)
+    return range(len(variables_of(code)) + max(depth, 0))
+
+
 def instructions_of(code: types.CodeType) -> dict[int, Instruction]:
     """Returns the instructions that need a handler, by the offset at which each is announced."""
     if (found := _found.get(code)) is not None:

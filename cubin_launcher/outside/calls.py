@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import torch_api, triton_api
-from . import attributes, contents, handover, kinds, logged, natives, stores, trust
+from . import attributes, contents, handover, kinds, logged, natives, release, stores, trust
 from .identity import Forwarding
 from .interfaces import RealCalls
 from .kinds import is_a, type_of
@@ -39,6 +39,9 @@ class CallingState(State):
 
     def hand_over(self, value: object, receiver: str) -> Any:
         return handover.hand_over(self, value, receiver)
+
+    def keep_for_this_call(self, value: object) -> object:
+        return release.keep_for_this_call(self, value)
 
     def resolve(self, function: Any, is_discarded: bool = False) -> Any:
         kind = type_of(function)
@@ -96,7 +99,7 @@ class CallingState(State):
             return lambda allocator: function(allocator)
         if self.real and trust.of(function) is Trust.LIBRARY:
             self._adopt_defaults(function)
-        is_generator = function.__code__.co_flags & inspect.CO_GENERATOR
+        is_generator = function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
         if self.real and is_generator and trust.of(function) in trust.OBSERVED:
             return functools.partial(self._make_generator, function)
         is_native, self.calling = trust.of(function) in _RUN_NATIVELY, function

@@ -12,7 +12,7 @@ import torch
 from ..errors import TraceError
 from ..shim import objects
 from ..symbolic.numbers import Symbolic
-from . import handover, kinds, logged, stores, unseen
+from . import handover, kinds, logged, release, stores, unseen
 from .checklist import Access, Phase, Read, Test
 from .kinds import container_base, is_a, is_plain, type_of
 from .state import Known, LateStore, State
@@ -37,7 +37,7 @@ def close(state: State, returned: object) -> Ending:
         return Ending(None, computed)
     if not has_stores and _fits_a_plan(state, returned, set()):
         return Ending(None, logged.fixed(returned))
-    builder = build_stores(state)
+    builder = build_stores(state, returned)
     result = build_result(state, builder, returned)
     return Ending(result, (tuple(state.early_values), tuple(builder.computed)))
 
@@ -76,13 +76,15 @@ def _fits_a_plan(state: State, value: Any, seen: set[int]) -> bool:
     return is_usual and all(_fits_a_plan(state, item, seen) for item in kinds.items_of(value))
 
 
-def build_stores(state: State) -> stores.Builder:
+def build_stores(state: State, following: object) -> stores.Builder:
     """Makes the accesses of the late stores, and returns the builder for what is to follow them."""
+    if state.is_finishing:
+        release.release_among(state, [following, *(store.args for store in state.late_stores)])
     _check_handed_out(state)
 
     def on_opaque(builder: stores.Builder, value: object) -> Access:
         """As an access it is handed on, so that a replay goes on with this very object."""
-        return builder.add(Read.VALUE, [stores.keep_for_this_call(state, value)])
+        return builder.add(Read.VALUE, [state.keep_for_this_call(value)])
 
     builder = stores.Builder(state, Phase.LATE, [], on_opaque)
     for store in state.late_stores:
@@ -93,9 +95,13 @@ def build_stores(state: State) -> stores.Builder:
 
 
 def build_result(state: State, builder: stores.Builder, returned: object) -> Access:
-    if not (state.serves_one_call or (state.real and state.real.is_finishing)):
-        # The plan keeps a constant, and refuses all else.
-        builder.on_opaque = stores.Builder.from_plan
+    def as_constant(builder: stores.Builder, value: object) -> Access:
+        """The plan keeps a constant, and refuses all else."""
+        release.check_holds_no_tensor(state, value)
+        return builder.from_plan(value)
+
+    if not (state.serves_one_call or state.is_finishing):
+        builder.on_opaque = as_constant
     return builder.add(Read.VALUE, [builder.operand(returned)])
 
 

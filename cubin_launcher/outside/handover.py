@@ -69,7 +69,7 @@ def check_unchanged(state: State, known: Known, reader: str) -> None:
         viewed = (state.known.get(id(each)) for each in gc.get_referents(known.value))
         is_stale = any(each and each.changed_keys for each in viewed)
     if is_stale:
-        raise stores.refuse_store(f"{known.label} is changed and then read by {reader}")
+        stores.make_pending(state, f"{known.label} is changed and then read by {reader}")
 
 
 def opened(state: State, value: Any, done: dict[int, object] | None = None) -> Any:
@@ -157,8 +157,8 @@ class _Handover:
         if objects.is_array(value):
             if self._receiver is None:
                 return value
-            if known and state.real and state.real.is_finishing:  # No plan is left to miss it.
-                return known.value
+            if state.is_finishing:  # No plan is left to miss it.
+                return stores.real(state, value)
             raise refuse(
                 f"a tensor is given to {self._receiver}, whose work would drop out of the plan",
                 "do that outside the jitted function, or launch its kernel with cl.cuda_kernel",

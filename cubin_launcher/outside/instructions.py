@@ -162,7 +162,7 @@ class Handlers:
         known = self._state.globals_of(frame.f_globals)
         if contents.entry(self._state, known, at.name) is not ABSENT:
             if at.name in known.late_keys:
-                raise stores.refuse_store(f"the global {at.name} is set and then deleted")
+                stores.make_pending(self._state, f"the global {at.name} is set and then deleted")
             contents.set_entry(self._state, known, at.name, ABSENT)
             if at.name in known.value:  # The stage has run already, and the name was set again.
                 return functools.partial(_put_back, known.value, at.name, known.value[at.name])
@@ -218,8 +218,10 @@ class Handlers:
         return (lambda _: delattr(cell, "cell_contents")) if real is ABSENT else None
 
     def delete_cell(self, frame: types.FrameType, at: Instruction) -> None:
-        if self._outside_cell(frame, at.argument, at.name) is not None:
-            raise stores.refuse_store(f"the variable {at.name} of an outer function is deleted")
+        if (known := self._outside_cell(frame, at.argument, at.name)) is not None:
+            what = f"the variable {at.name} of an outer function is deleted"
+            stores.make_pending(self._state, what)
+            self._set(frame, at.argument, known.value)  # Its own may only stand for that.
 
     # Attributes
 
@@ -247,7 +249,11 @@ class Handlers:
         elif (
             at.name == "__dict__" and at.top - at.end == 2 and state.find(self._get(frame, at.end))
         ):
-            raise stores.refuse_store("an outside dict is made an object's __dict__")
+            stores.make_pending(state, "an outside dict is made an object's __dict__")
+            real: Any = state.real
+            self._set(
+                frame, at.top - 1, _Proxy(lambda *rest: real.call(setattr, (owner, *rest), {}))
+            )
         else:
             self._guard_methods(owner, "__setattr__")
 
@@ -360,7 +366,8 @@ class Handlers:
             if container_base(value):
                 self._set(frame, index, contents.iterable(self._state, known))
             elif self._state.real and handover.is_native_iterator(value):
-                self._set(frame, index, _really_advancing(self._state.real, value))
+                advancing = _really_advancing(self._state.real, value)
+                self._set(frame, index, self._state.substitute(advancing, value))
             else:
                 self._open(frame, index)
 

@@ -107,6 +107,16 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
         (set.update if base is set else base.extend)(container, items)
 
 
+def update(container: Any, items: tuple[object, ...]) -> None:
+    """Does as `refill`, but disturbs an iterator no more than the same change would in eager."""
+    base, before = container_base(container), items_of(container)
+    if issubclass(base, dict) and are_same(before[::2], items[::2]):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    elif not are_same(before, items):
+        refill(container, items)
+
+
 def like(container: Any, items: Iterable[Any]) -> Any:
     """Returns a container of the same class with other items. No Python __init__ is run."""
     kind, base = type_of(container), container_base(container)

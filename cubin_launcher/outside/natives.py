@@ -141,7 +141,8 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
     if _is_native_class(function) and issubclass(function, weakref.ref) and args:
         # A subclass may look at the object later, or go by its id.
         known = state.find(args[0])
-        if state.real and is_a(args[0], torch.Tensor) and not kinds.is_native(function, "__hash__"):
+        is_by_id = is_a(args[0], torch.Tensor) and not kinds.is_native(function, "__hash__")
+        if state.real and (is_by_id or state.is_finishing):
             state.real.leave_to_helper("a helper keeps a weak cache of tensors")
             return state.real.call(function, args, kwargs)
         return state.run(function, known.value, *args[1:], **kwargs) if known else NotImplemented
@@ -277,6 +278,8 @@ def _call_method(state: State, method: Any, args: _Args, kwargs: _Kwargs) -> Any
         return method(*hand_over(state, args, "a file"), **kwargs)
     if is_a(owner, _LOCKS) or (is_a(owner, contextvars.ContextVar) and known is None):
         return method(*args, **kwargs)
+    if is_a(owner, contextvars.ContextVar) and state.real and state.is_finishing:
+        return state.real.call(method, args, kwargs)
     if is_a(owner, contextvars.ContextVar):
         return _use_context_variable(state, known, method, rest)
     if known is None and method.__objclass__.__module__ in trust.GENERIC_MODULES:
@@ -298,14 +301,17 @@ def _call_generic(state: State, function: Any, args: _Args, kwargs: _Kwargs) -> 
         value = value.fixed() if is_a(value, Deferred) else value
         known = state.find(value)
         if place in (callback, "key") and callable(value):
-            return state.resolve(value)
+            resolved = state.resolve(value)
+            return (
+                value if resolved is value else state.substitute(functools.partial(resolved), value)
+            )
         if is_shallow and known is not None and container_base(value):
             is_usual = kinds.is_native(type_of(value), "__iter__")
             return contents.iterable(state, known) if is_usual else value
         if known is None and is_shallow and not callable(value):
             return value
         if known is None and handover.is_native_iterator(value) and isinstance(place, int):
-            return _opening(state, value)
+            return state.substitute(_opening(state, value), value)
         return opened(state, value)
 
     if function is not dict:  # Its keywords are only values to keep.

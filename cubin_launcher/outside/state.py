@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 import sys
 import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -32,6 +33,8 @@ from .kinds import are_same, cell_value, is_a, is_plain, like, type_of
 from .logged import Text
 from .record import Record
 from .trust import Trust
+
+_S = TypeVar("_S")
 
 # A longer tuple of plain values is compared as a whole, until it is first found changed.
 _MAX_ITEMS_TO_OPEN = 16
@@ -99,6 +102,8 @@ class State(abc.ABC):
         self.made_cells: set[int] = set()
         self.seeded: list[object] = []  # The random generators that the wrapper has made.
         self.generators = weakref.WeakSet[Any]()  # Those of Python's that it has made.
+        self.released: dict[int, object] = {}  # By id; see release.py.
+        self._originals = weakref.WeakKeyDictionary[Any, object]()
         self.is_ignoring_call = False  # Whether what the running call sets off is left unobserved.
         self.has_entered_autocast = False
         self.needs_owners = False  # A sealed trace has had to guess about a tensor's object.
@@ -140,7 +145,7 @@ class State(abc.ABC):
         self.changed_natively: set[str] = set()  # The packages whose native code has been repeated.
         self._number_inputs: list[tuple[object, Access]] = []
 
-    # Rules and calls need each other, so calls.py, which comes after the rules, defines these four.
+    # Rules and calls need each other, so calls.py, which comes after the rules, defines these five.
 
     @abc.abstractmethod
     def resolve(self, function: Any, is_discarded: bool = False) -> Any:
@@ -157,6 +162,24 @@ class State(abc.ABC):
     @abc.abstractmethod
     def hand_over(self, value: object, receiver: str) -> Any:
         """See handover.py."""
+
+    @abc.abstractmethod
+    def keep_for_this_call(self, value: object) -> object:
+        """See release.py."""
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the rest of the call is really made, so that no plan will repeat it."""
+        return self.real is not None and self.real.is_finishing
+
+    def substitute(self, made: _S, original: object) -> _S:
+        """Notes that native code gets a partial or a generator in place of `original`."""
+        self._originals[made] = original
+        return made
+
+    def original_of(self, value: object) -> object:
+        can_be_substitute = type_of(value) in (functools.partial, types.GeneratorType)
+        return self._originals.get(value, value) if can_be_substitute else value
 
     def access(
         self, read: Read, operands: Sequence[object], label: str, value: object = None

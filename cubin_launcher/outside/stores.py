@@ -71,15 +71,6 @@ def is_opaque(state: State, value: object) -> bool:
     return not (has_rule or state.tracer.is_traced(value) or can_be_built(value))
 
 
-def keep_for_this_call(state: State, value: object) -> object:
-    """Prepares an opaque object for being stored. If a cache keeps it, the next trace finds it."""
-    if kinds.is_native(type_of(value), "__next__") and trust.home_of(value) != "_io":
-        raise refuse_store("a new generator or iterator is stored")
-    state.serves_one_call = True
-    state.handed_out.append((value, None))
-    return state.hand_over(value, "an object that is stored outside")
-
-
 def real(state: State, value: Any) -> Any:
     """Returns what an early value is in this call. It records no guard."""
     if (known := state.known.get(id(value))) is not None:
@@ -141,7 +132,7 @@ def store(
     target.changed_keys.add(key)
     opaque = [value for value in args if not is_early(state, value) and is_opaque(state, value)]
     for value in opaque:
-        keep_for_this_call(state, value)
+        state.keep_for_this_call(value)
     if must_wait or not all(
         is_early(state, value) or any(value is o for o in opaque) for value in args
     ):
@@ -258,6 +249,8 @@ class Builder:
             return value
         if (known := self._state.find(value)) is not None:
             return known.access
+        if id(value) in self._state.released:
+            return value
         if id(value) not in self._built:
             self._built[id(value)] = value, self._build(value)
         return self._built[id(value)][1]
@@ -338,7 +331,7 @@ class Builder:
     def _reference(self, value: Any) -> object:
         """It must lead to the object that each call builds, and not to the trace's own."""
         kind, target, callback = type_of(value), weakref.ref.__call__(value), value.__callback__
-        if is_harmless_callback(callback) and kind in (weakref.ref, weakref.KeyedRef):
+        if is_usual_reference(value):
             key = (value.key,) if kind is weakref.KeyedRef else ()
             return self.call(kind, (target, callback, *key), {})
         is_new = not (self._state.find(target) or self._state.tracer.is_traced(target))
@@ -408,6 +401,20 @@ def can_be_built(value: object) -> bool:
 def is_harmless_callback(callback: object) -> bool:
     """Whether a weak reference's callback may also come for the trace's own copy of an object."""
     return callback is None or trust.home_of(callback) in ("weakref", "_weakrefset")
+
+
+def is_usual_reference(value: Any) -> bool:
+    """Whether a plan can make this weak reference again."""
+    is_usual_class = type_of(value) in (weakref.ref, weakref.KeyedRef)
+    return is_usual_class and is_harmless_callback(value.__callback__)
+
+
+def make_pending(state: State, what: str) -> None:
+    """Refuses `what`, which needs the stores so far to have been made. A call that is being
+    finished makes them instead."""
+    if not (state.real and state.real.is_finishing):
+        raise refuse_store(what)
+    state.real.call(Constant(_do_nothing), (), {}, is_operator=True)
 
 
 def refuse_store(what: str) -> Exception:

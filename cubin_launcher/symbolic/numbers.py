@@ -179,6 +179,8 @@ def settle(value: _T) -> _T:
             return value._scope.values[value._expr]
         with value._scope.entered():  # Nothing here could record what is done with the number.
             return pin(value)
+    if scope.serves_one_call:
+        return scope.values[value._expr]
     return scope.pinned.get(value._expr, value)
 
 

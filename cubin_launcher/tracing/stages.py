@@ -197,7 +197,7 @@ class Cutter:
         """Ends the stage with a real call, begins the next, and returns the call's result."""
         trace, state, replayed = self._trace, self._state, self.replayed
         name = name or "<unnamed>"  # A stage without one counts as the last.
-        builder = ending.build_stores(state)
+        builder = ending.build_stores(state, (function, args, kwargs))
         twins = boundary.twins_built_by(state, builder)
         call = builder.real_call(name, function, (*args, *kwargs.values()))
         # Torch's operators neither keep nor change a container that they are given.
@@ -256,7 +256,7 @@ class Cutter:
             raise self.refuse_other_path()
         state = self._state
         state.serves_one_call |= not is_reusable
-        builder = ending.build_stores(state)
+        builder = ending.build_stores(state, returned)
         result = ending.build_result(state, builder, returned)
         stage, found, *_ = self._close(builder, result, None, (), [], [])
         with self._outside_trace():

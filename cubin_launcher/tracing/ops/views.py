@@ -148,7 +148,7 @@ def _unbind(x: Tensor, dim: Int = 0) -> tuple[Tensor, ...]:
 @operation("__iter__")
 def _iterate(x: Tensor) -> Iterator[Tensor]:
     # Rows are made lazily, so that a loop which hits a limit early has not paid for all of them.
-    return (_select(x, 0, index) for index in range(view_of(x).shape[_axis(x, 0)]))
+    return (x.select(0, index) for index in range(view_of(x).shape[_axis(x, 0)]))
 
 
 @operation("split", "split_with_sizes")
