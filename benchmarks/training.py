@@ -21,7 +21,7 @@ from measure import QUICK, print_table, timed
 
 import cubin_launcher as cl
 
-STEPS, ROUNDS = 3, 1 if QUICK else 9
+STEPS, ROUNDS = 3, 1 if QUICK else 25
 LENGTHS = {"fixed": [0], "changing": [24, 0, 7]}  # By how much each batch is shorter.
 Loss = Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
 

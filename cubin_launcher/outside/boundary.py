@@ -10,7 +10,7 @@ from ..shim.loader import native
 from ..symbolic.numbers import Symbolic
 from . import attributes, contents, stores
 from .checklist import Access, Phase, Read, Test
-from .kinds import container_base, is_a, items_of, type_of, update
+from .kinds import container_base, is_a, is_native_method, items_of, type_of, update
 from .logged import Reading, Text
 from .record import Source
 from .state import Known, State
@@ -26,7 +26,9 @@ def twins_built_by(state: State, builder: stores.Builder) -> list[tuple[object, 
         (value, operand)  # type: ignore[misc]
         for value, operand in builder.built()
         if type_of(operand) is Access
-        and not (is_a(value, _UNCHANGING) or state.tracer.is_traced(value))
+        and not (
+            is_a(value, _UNCHANGING) or is_native_method(value) or state.tracer.is_traced(value)
+        )
     ]
 
 

@@ -107,13 +107,13 @@ def has_plain_truth(value: object) -> bool:
     return is_plain_container and defined(kind, "__bool__") is ABSENT
 
 
-def _type(state: State, *args: Any) -> object:
+def _type(state: State, *args: Any, **kwargs: object) -> object:
     if len(args) == 1 and (known := state.known.get(id(args[0]))):
         return attributes.reveal_class(state, known)
     if len(args) == 3 and is_a(args[2], dict):  # Python would name the module that calls type().
         name, bases, members = handover.opened(state, args)
         module = members.get("__module__", callers_module())
-        return state.run(type, name, bases, {**members, "__module__": module})
+        return state.run(type, name, bases, {**members, "__module__": module}, **kwargs)
     state.needs_owners |= state.is_sealed and any(map(state.tracer.is_traced, args))
     is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred))
     return args[0].__class__ if is_stand_in else NotImplemented

@@ -232,7 +232,8 @@ class _Handover:
             value.args = self.real(value.args)
         elif kind is numpy.ndarray and value.dtype == object:
             for place, item in numpy.ndenumerate(value):
-                value[place] = self.real(item)
+                if (plain := self.real(item)) is not item:
+                    value[place] = plain
         elif kind in _VIEWS:
             self.real([*value])
         elif self._runs_it and is_a(value, types.GeneratorType):

@@ -17,7 +17,7 @@ from ..compat import torch_api
 from ..shim.loader import native
 from ..shim.objects import ABSENT
 from ..symbolic.numbers import Identity, Symbolic, peek, pin
-from ..symbolic.scope import refuse
+from ..symbolic.scope import active_scope, refuse
 from . import (
     attributes,
     builtin_rules,
@@ -69,6 +69,8 @@ class _Manager:
         self._state, self._manager = state, manager
 
     def _call(self, name: str, *args: object) -> Any:
+        if active_scope() is None:  # A generator has left the trace inside the block.
+            return getattr(self._manager, name)(*args)
         method = attributes.class_attribute(self._state, type_of(self._manager), name)
         return self._state.call(method, self._manager, *args)
 

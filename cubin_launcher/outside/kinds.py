@@ -7,6 +7,7 @@ import fractions
 import functools
 import pathlib
 import re
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -28,6 +29,7 @@ _PLAIN |= {types.NotImplementedType, re.Pattern, decimal.Decimal, fractions.Frac
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PosixPath}
 _PLAIN |= {types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType}
 _PLAIN |= {datetime.timedelta, datetime.date, types.UnionType, torch.finfo, torch.iinfo}
+_PLAIN |= {type(sys.flags), type(sys.version_info)}  # Python lets nobody make a copy of these.
 _PLAIN_BASES = (numpy.number, numpy.bool_, numpy.dtype, numpy.ufunc)
 
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
@@ -62,6 +64,13 @@ def defined(kind: type, name: str) -> Any:
 def is_native(kind: type, method: str) -> bool:
     """Whether the class has this method, and it is not written in Python."""
     return is_a(defined(kind, method), (types.WrapperDescriptorType, types.MethodDescriptorType))
+
+
+def is_native_method(value: Any) -> bool:
+    """Whether it is a method of native code that is bound to an instance, as `[].pop` is."""
+    if not is_a(value, (types.BuiltinFunctionType, types.MethodWrapperType)):
+        return False
+    return is_native(type_of(value.__self__), value.__name__)
 
 
 def is_fixed(kind: type) -> bool:
@@ -113,6 +122,9 @@ def update(container: Any, items: tuple[object, ...]) -> None:
     if issubclass(base, dict) and are_same(before[::2], items[::2]):
         for key, value in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(container, key, value)
+    elif base is collections.deque and len(before) == len(items):
+        for index, item in enumerate(items):
+            base.__setitem__(container, index, item)
     elif not are_same(before, items):
         refill(container, items)
 

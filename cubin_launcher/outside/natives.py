@@ -55,7 +55,7 @@ _ONLY_KEEPING = {issubclass, callable, type, slice, staticmethod, classmethod, p
 _ONLY_KEEPING |= {types.MethodType, types.SimpleNamespace, functools.partial, weakref.ref}
 _KEEPING_METHODS = {"append", "appendleft", "insert", "add", "get", "setdefault", "pop", "__new__"}
 _KEEPING_METHODS |= {"__setitem__", "__getitem__", "__setattr__", "__get__", "__set__"}
-_KEEPING_METHODS |= {"send", "throw", "close"}
+_KEEPING_METHODS |= {"send", "throw", "close", "__next__"}
 # These hand on the items of what they are given, and do not look into those.
 _ONLY_ITERATING = {iter, next, enumerate, zip, reversed, list, tuple}
 # These call the argument at this position, as others call their `key`.
@@ -142,7 +142,7 @@ def _call_by_own_rule(state: State, function: Any, args: _Args, kwargs: _Kwargs)
         # A subclass may look at the object later, or go by its id.
         known = state.find(args[0])
         is_by_id = is_a(args[0], torch.Tensor) and not kinds.is_native(function, "__hash__")
-        if state.real and (is_by_id or state.is_finishing):
+        if state.real and (is_by_id or (state.is_finishing and function is not weakref.KeyedRef)):
             state.real.leave_to_helper("a helper keeps a weak cache of tensors")
             return state.real.call(function, args, kwargs)
         return state.run(function, known.value, *args[1:], **kwargs) if known else NotImplemented

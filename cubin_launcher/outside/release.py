@@ -69,7 +69,8 @@ def _is_open(state: State, value: object) -> bool:
     """Whether the call may have made the object, and put a traced value into it."""
     if value is ABSENT or is_plain(value) or is_a(value, _NOT_LOOKED_INTO):
         return False
-    is_ours = trust.is_ours(value) and not container_base(value)
+    is_bound = is_a(value, types.MethodType) or kinds.is_native_method(value)
+    is_ours = trust.is_ours(value) and not (is_bound or container_base(value))
     return not (is_ours or stores.is_library_definition(value) or state.find(value))
 
 
@@ -90,7 +91,8 @@ def _parts_of(value: Any) -> Iterable[object]:
     if _is_array_of_objects(value):
         return [*value.flat]
     if frame := _frame_of(value):
-        return (native().frame_item(frame, index) for index in bytecode.waiting_items(frame))
+        items = (native().frame_item(frame, index) for index in bytecode.waiting_items(frame))
+        return *items, *_exceptions_in(value)
     return gc.get_referents(value)
 
 
@@ -106,9 +108,15 @@ def _frame_of(value: object) -> types.FrameType | None:
     return getattr(value, name)
 
 
+def _exceptions_in(generator: object) -> tuple[object, ...]:
+    """The one that an `except` block is handling is not in the generator's frame."""
+    return tuple(part for part in gc.get_referents(generator) if is_a(part, BaseException))
+
+
 class _Release:
     def __init__(self, state: State) -> None:
         self._state, self._filled = state, set[int]()
+        self._with_new_keys = set[int]()
 
     def real(self, value: Any) -> Any:
         """Returns what is to be in the place of `value`."""
@@ -120,7 +128,7 @@ class _Release:
             raise stores.refuse_store(f"{type_of(value).what} is stored")
         if id(value) in state.known or is_a(value, (Symbolic, Text, Reading)):
             return stores.real(state, value)
-        if container_base(value) in (tuple, frozenset):
+        if container_base(value) in (tuple, frozenset) and type_of(value) is not torch.Size:
             return stores.real(state, handover.map_items(value, self.real))
         if _is_open(state, value):
             state.released[id(value)] = value
@@ -132,21 +140,35 @@ class _Release:
             return
         self._filled.add(id(value))
         if container_base(value):
-            kinds.update(value, tuple(map(self.real, items_of(value))))
+            self._fill_items(value)
         if is_a(value, type):
             for name, item in [*vars(value).items()]:
                 if (real := self.real(item)) is not item:
                     type.__setattr__(value, name, real)
         elif _is_array_of_objects(value):
             for place, item in numpy.ndenumerate(value):
-                value[place] = self.real(item)
+                if (real := self.real(item)) is not item:
+                    value[place] = real
         elif frame := _frame_of(value):
             for index in bytecode.waiting_items(frame):
                 item = native().frame_item(frame, index)
                 if (real := self.real(item)) is not item:
                     native().set_frame_item(frame, index, real)
+            self.real(_exceptions_in(value))
         elif type_of(value) not in _FRAME_NAMES:
             self._fill_fields(value)
+
+    def _fill_items(self, container: Any) -> None:
+        before = items_of(container)
+        items = tuple(map(self.real, before))
+        step = 2 if is_a(container, dict) else 1
+        has_keys = is_a(container, (dict, set, frozenset))
+        if has_keys and not kinds.are_same(before[::step], items[::step]):
+            self._with_new_keys.add(id(container))
+            # The wrapper still has the traced keys, which only an outside container understands.
+            self._state.adopt(container)
+        if not is_a(container, (tuple, frozenset)):
+            kinds.update(container, items)
 
     def _fill_fields(self, value: Any) -> None:
         self.real(native().attributes_of(value))
@@ -155,10 +177,12 @@ class _Release:
             raise stores.refuse_store("an unusual weak reference leads to a new object")
         # An extension's class may keep pointers into what its fields refer to.
         is_pythons = trust.home_of(kinds.native_base(type_of(value))) in trust.GENERIC_MODULES
-        for part in _parts_of(value):
+        for part in {id(part): part for part in _parts_of(value)}.values():
             if handover.is_native_iterator(value) and is_a(part, _NOT_INDEXED):
                 self._state.released[id(part)] = part
                 self.fill(part)
+                if id(part) in self._with_new_keys:
+                    raise stores.refuse_store("an iterator runs over keys that are traced values")
             elif (real := self.real(part)) is not part and not (
                 is_pythons and native().replace_field(value, part, real)
             ):

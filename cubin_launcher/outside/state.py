@@ -246,7 +246,7 @@ class State(abc.ABC):
             self._see_again(access, known)
             known.was_kept |= _is_kept(access)
             return known.seen
-        elif kind is tuple or (issubclass(kind, tuple) and not kind.__dictoffset__):
+        elif kind is tuple or (is_a(value, tuple) and not (kind.__dictoffset__ or is_plain(value))):
             return self.note_origin(access, self._see_tuple(access, varies))
         elif kind is list and access.is_fresh:
             return [*self._see_tuple(access, varies)]

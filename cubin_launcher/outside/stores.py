@@ -314,6 +314,8 @@ class Builder:
             return self._call(numpy.ndarray.copy, value.copy("K"), "K")
         if kind is types.MethodType:
             return self._call(kind, self.operand(value.__func__), self.operand(value.__self__))
+        if kinds.is_native_method(value):
+            return self._call(getattr, self.operand(value.__self__), value.__name__)
         if kind is slice:
             return self._call(kind, *map(self.operand, (value.start, value.stop, value.step)))
         if kind is tuple:

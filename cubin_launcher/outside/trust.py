@@ -48,7 +48,7 @@ _MODULES = {
         *("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "_sha3"),
         *("datetime", "_datetime", "array", "_typing", "_abc", "textwrap"),
     ),
-    Trust.SYSTEM: ("subprocess", "tempfile", "glob"),
+    Trust.SYSTEM: ("subprocess", "tempfile", "glob", "asyncio.runners"),
     Trust.THREADS: ("threading", "_thread", "queue", "_queue", "concurrent"),
 }
 _BY_NAME = {name: trust for trust, names in _MODULES.items() for name in names}

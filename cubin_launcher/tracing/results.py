@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..compat import torch_api, triton_api
-from ..outside.kinds import container_base
 from ..plan.plan import Copy, Layout, ResultNode, ResultTensor, value_expr
 from ..plan.views import Storage, View
 from ..shim import objects
@@ -127,7 +126,6 @@ def _leaf(value: Any) -> ResultNode:
         return ResultNode("dtype", value=torch_api.dtype_of(value).packed)
     is_constant = objects.classify(kind)[0] == Category.CONSTANT
     is_constant &= not getattr(value, "__closure__", None)  # A closure holds one call's values.
-    is_constant &= container_base(getattr(value, "__self__", None)) is None  # So does `[].pop`.
     if is_constant and (number := objects.number_of(value)) != objects.OPAQUE:
         return ResultNode("constant", value=number)
     raise UnsupportedResult(

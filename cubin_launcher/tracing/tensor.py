@@ -122,7 +122,9 @@ def or_real(name: str, rule: Callable[..., object], function: Any) -> Callable[.
     """Returns `rule` in a form that really calls `function` where it would refuse, if it may."""
 
     def operate(*args: object, **kwargs: object) -> object:
-        if (trace := active_trace()) is None or trace.real is None:
+        if (trace := active_trace()) is None and args and not isinstance(args[0], TracedTensor):
+            return function(*args, **kwargs)  # A wrapper has handed out a tensor's bound method.
+        if trace is None or trace.real is None:
             return rule(*args, **kwargs)
         return trace.real.operate(rule, function, args, kwargs, is_query=name in QUERIES)
 

@@ -5,9 +5,12 @@ import collections
 import contextlib
 import contextvars
 import functools
+import heapq
 import inspect
+import io
 import itertools
 import operator
+import sys
 import threading
 import types
 import weakref
@@ -24,6 +27,7 @@ from cubin_launcher import limits
 pytestmark = pytest.mark.filterwarnings("ignore:.*plain Python")
 
 VARIABLE = contextvars.ContextVar("variable")
+LOCK = threading.Lock()
 UNSHOWN = {"__dict__", "__weakref__"}
 consumed = cl.untraced(lambda items: [*items])
 
@@ -43,6 +47,19 @@ async def doubled(x):
 
 def delegating(*tensors):
     yield from tensors
+
+
+def holding(lock, x):
+    with lock:
+        yield from (x, x)
+
+
+def handling(x):
+    try:
+        raise ValueError(x)
+    except ValueError:
+        yield
+        yield sys.exc_info()[1].args
 
 
 @contextlib.contextmanager
@@ -77,7 +94,7 @@ def spelled_out(value):
         return spelled_out({k: v for k, v in vars(value).items() if k not in UNSHOWN})
     if isinstance(value, collections.abc.Mapping):
         return spelled_out([*value.items()])
-    return type(value), spelled_out(value()) if callable(value) else [*map(spelled_out, value)]
+    return spelled_out(value()) if callable(value) else (type(value), [*map(spelled_out, value)])
 
 
 def assert_ends_as_plain(body, then=len):
@@ -113,6 +130,10 @@ MAKERS = {
     "sizes": lambda x, y, o: enumerate(x.shape),
     "reversed": lambda x, y, o: reversed([x, y]),
     "items": lambda x, y, o: started(iter({"a": x, "b": y}.items())),
+    "deque": lambda x, y, o: started(iter(collections.deque([x, y]))),
+    "shapes": lambda x, y, o: iter([y.shape]),
+    "groups": lambda x, y, o: started(itertools.groupby([x, y, y[0]], len)),
+    "merge": lambda x, y, o: started(heapq.merge([x, y], [y], key=len)),
     "view": lambda x, y, o: {"a": y}.values(),
     "proxy": lambda x, y, o: types.MappingProxyType({"a": y}),
     "chain": lambda x, y, o: itertools.chain([y], (x,)),
@@ -122,10 +143,15 @@ MAKERS = {
     "expression": lambda x, y, o: (each * y for each in (y, x)),
     "generator and its object": lambda x, y, o: (started((it := Holder()).counting(x, y)), it),
     "delegating generator": lambda x, y, o: started(delegating(x, y, x)),
+    "generator that holds a lock": lambda x, y, o: started(holding(LOCK, y)),
+    "generator that handles an error": lambda x, y, o: started(handling(y)),
     "coroutine": lambda x, y, o: doubled(y),
     "context manager": lambda x, y, o: providing(y),
     "method of a list": lambda x, y, o: [y].pop,
     "method of a list of numbers": lambda x, y, o: [1, 2].pop,
+    "method of a tensor": lambda x, y, o: (y.cos, y.t, map(y.atan2, [x]), y.dim),
+    "method of a file": lambda x, y, o: io.StringIO("text").read,
+    "method of an outside list": lambda x, y, o: o.names.pop,
     "methodcaller": lambda x, y, o: operator.methodcaller("mul", y),
     "cache": lambda x, y, o: functools.lru_cache(lambda z=x: y + z),
     "class": lambda x, y, o: type("Made", (), {"held": y}),
@@ -159,6 +185,15 @@ def adds_to_what_a_stored_iterator_reads(x, y, outside):
 
 def stores_a_view(x, y, outside):
     outside.made = {"a": y}.values()
+
+
+def looks_up_a_tensor_in_what_a_real_call_has_seen(x, y, outside):
+    table = {y: 1}
+    return consumed(table.values()), table[y], x in table
+
+
+def runs_a_coroutine(x, y, outside):
+    return asyncio.run(doubled(y)), consumed([sys.flags])[0].optimize
 
 
 def gives_a_generator_to_a_real_call(x, y, outside):
@@ -227,6 +262,8 @@ def computes_a_deep_number(x, y, outside):
         shares_a_generator,
         adds_to_what_a_stored_iterator_reads,
         stores_a_view,
+        looks_up_a_tensor_in_what_a_real_call_has_seen,
+        runs_a_coroutine,
         gives_a_generator_to_a_real_call,
         gives_a_generator_to_a_thread,
         leaves_a_context_variable_set,
@@ -242,7 +279,15 @@ def test_what_no_plan_can_repeat_is_done(driver, body, then):
     assert_ends_as_plain(body, then)
 
 
-@pytest.mark.parametrize("name", ["view", "method of a list", "cache", "class"])
+def test_iterator_that_would_lose_its_place_is_refused(driver):
+    jitted = cl.jit(lambda x: started(iter({x.exp(), x.cos()})))
+    with plain_tensors_on_gpu():
+        with pytest.raises(cl.TraceError, match="an iterator runs over keys that are traced"):
+            jitted(torch.ones(2))
+        assert len([*jitted(torch.ones(2))]) == 1
+
+
+@pytest.mark.parametrize("name", ["view", "cache", "class"])
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_strict_caller_lets_no_traced_tensor_out(driver, name, is_stored):
     def wrapper(x):
