@@ -175,3 +175,17 @@ def test_gradients_of_ligers_layer_between_operators():
         )
         corpus.assert_matches(ours[:2], eager[:2], exact=True)
         torch.testing.assert_close(ours[2], eager[2])  # A built-in sum adds in its own order.
+
+
+@pytest.mark.filterwarnings("default:.*plain Python")
+def test_generator_that_is_returned_after_a_real_call_launches_when_it_is_used():
+    def wrapper(x):
+        bumped(x)
+        y = scaled(x, 3.0).exp()
+        return (scaled(each, 2.0) for each in (x, y))
+
+    jitted, x = cl.jit(wrapper), torch.zeros(300, device="cuda")
+    with pytest.warns(UserWarning, match="plain Python"):
+        for count in (1, 2):
+            first, second = jitted(x)
+            assert (first == 2 * count).all() and torch.equal(second, (x * 3).exp() * 2)
