@@ -63,6 +63,15 @@ def driver(monkeypatch):
 
 
 @pytest.fixture
+def on_gpu(driver):
+    """The driver, with torch's own tensors counting as on its GPU."""
+    from fake_driver.tensors import plain_tensors_on_gpu
+
+    with plain_tensors_on_gpu():
+        yield driver
+
+
+@pytest.fixture
 def build_dir(tmp_path):
     cl.set_build_dir(tmp_path / "build")
     yield tmp_path / "build"

@@ -11,19 +11,13 @@ import numpy as np
 import pytest
 import torch
 from cuda_samples import FORMS, Params, WithAddresses, affine
-from fake_driver.tensors import empty, plain_tensors_on_gpu
+from fake_driver.tensors import empty
 from libraries import library_of, target_in, vector
 
 import cubin_launcher as cl
 
 pytestmark = pytest.mark.filterwarnings("error:.*plain Python")
 SIZE = cl.Dim("n", min=2, max=64)
-
-
-@pytest.fixture
-def on_gpu(driver):
-    with plain_tensors_on_gpu():
-        yield driver
 
 
 def fields_sent(driver):

@@ -6,19 +6,13 @@ import cuda_samples as samples
 import numpy as np
 import pytest
 import torch
-from fake_driver.tensors import empty, plain_tensors_on_gpu
+from fake_driver.tensors import empty
 from libraries import library_of, target_in, vector
 
 import cubin_launcher as cl
 
 pytestmark = pytest.mark.filterwarnings("error:.*plain Python")
 SIZE = cl.Dim("n", min=2, max=64)
-
-
-@pytest.fixture
-def on_gpu(driver):
-    with plain_tensors_on_gpu():
-        yield driver
 
 
 def _in_another_table(table):
