@@ -102,8 +102,11 @@ sanitize-address: $(SETUP)
 	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 \
 		$(call sanitized,address -fsanitize=undefined,libasan.so) $(RUNTIME_TESTS) tests/library/test_mutations.py
 
+# When a library's thread-local variables happen to start 16 bytes into a page, GCC 12's sanitizer
+# reads their extent from the neighbouring allocation, and may crash. It need not watch for them:
+# glibc gets their memory from malloc, which it watches already.
 sanitize-thread: $(SETUP)
-	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1:intercept_tls_get_addr=0 \
 		$(call sanitized,thread,libtsan.so) $(RUNTIME_TESTS)
 
 # With torch's cache off, each tensor is an allocation whose bounds the sanitizer knows.
