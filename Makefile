@@ -47,7 +47,7 @@ ENVIRONMENTS ?= build/environments
 OTHER_VERSIONS = test-oldest test-newest test-vllm test-sglang
 TRACER_TESTS = $(call tests,jit hooks refusals differential results fusion interrupts installation \
 	bytecode reads stores weak_references changing_state modules real_calls unusual_wrappers finishing replays gradients switch patch \
-	warm_up freeze)
+	compiled_kernels warm_up freeze)
 test-oldest: TESTS = $(TRACER_TESTS) $(call tests,compile triton_launch autotune corpus formats)
 test-newest: TESTS = $(TRACER_TESTS)
 test-vllm test-sglang: TESTS = tests

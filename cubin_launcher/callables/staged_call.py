@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
+from triton import Config
 
 from .. import limits
 from ..compat import torch_autograd
@@ -72,6 +73,7 @@ class StagedCall:
         self._plans, self._lessons, self._entry, self._given = plans, plans.lessons, entry, given
         self._marked: set[object] = set()  # The helpers that this call's traces have marked.
         self.undo: Sequence[Callable[[], object]] = ()
+        self.kept_launches: dict[tuple[int, int], str] = {}
         self._stream = 0
         self._own_functions = {*_functions_of(plans.wrapper)}
         self._enters_really = self._is_finishing = self._has_filed = self._is_counted = False
@@ -150,9 +152,13 @@ class StagedCall:
             return
         self._is_finishing = True
         self.passage.taken[0][0].place.group.checklist.native.retire()
-        for stage, arguments in self.passage.taken:
+        for depth, (stage, arguments) in enumerate(self.passage.taken):
             request = replace(stage.traced.request, arguments=arguments, stream=self._stream)
-            _set_best_configs(stage, request)
+            for tuner, launched in stage.tuned.items():  # As eager would have left them.
+                is_site = isinstance(launched, Site)
+                tuner.best_config = _config_of(launched, stage, request) if is_site else launched
+            for index, site in stage.kept_launches.items():
+                self.kept_launches[depth, index] = str(_config_of(site, stage, request))
 
     def stay_plain(self, reason: str) -> None:
         if not self._lessons.is_plain:
@@ -224,15 +230,14 @@ def why_plain(given: Given) -> str | None:
     return "autograd is to record a backward" if is_nodes and torch.is_grad_enabled() else None
 
 
-def _set_best_configs(stage: Stage, request: Request) -> None:
-    """Leaves in each autotuner the config that the stage has launched, as eager would have."""
+def _config_of(site: Site, stage: Stage, request: Request) -> Config | None:
+    """Returns the config that the site has launched in this call."""
+    if site.tuner is None:
+        return None
     recording = stage.traced.recording
-    for tuner, launched in stage.tuned.items():
-        if isinstance(launched, Site):
-            variants = variants_for(recording, request, Values(request.read))
-            note = variants[[*map(id, recording.sites)].index(id(launched))].note
-            launched = next(c.config for c in launched.candidates if str(c.config) == note)
-        tuner.best_config = launched
+    variants = variants_for(recording, request, Values(request.read))
+    note = variants[[*map(id, recording.sites)].index(id(site))].note
+    return next(each.config for each in site.candidates if str(each.config) == note)
 
 
 def _functions_of(wrapper: Any) -> Iterator[types.FunctionType]:

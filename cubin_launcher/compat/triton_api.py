@@ -27,6 +27,7 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend, CUDAOptions, get_ptxas
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import cache, driver
@@ -277,6 +278,24 @@ def specialize(
         source_type = GluonASTSource
     source = source_type(kernel, signature, constexprs, attrs)
     return Specialization(capability, types, source, options)
+
+
+def loaded_kernel(kernel: JITFunction, args: list[object], kwargs: Mapping[str, object]) -> Any:
+    """Returns what Triton's own launch would, without launching or running the kernel's hooks."""
+    if kernel.pre_run_hooks:
+        kernel = copy.copy(kernel)  # The copy shares the cache of compiled kernels.
+        kernel.pre_run_hooks = []
+    compiled = JITFunction.run(kernel, *args, grid=None, warmup=True, **kwargs)
+    compiled._init_handles()
+    return compiled
+
+
+def is_of_compiled_kernel(function: Any) -> bool:
+    """Whether this is a method of a compiled kernel, or what its brackets or its `run` give."""
+    if type(function) is not FunctionType:
+        return issubclass(type(function), CudaLauncher)
+    owner = function.__module__, function.__qualname__.partition(".")[0]
+    return owner == (CompiledKernel.__module__, CompiledKernel.__name__)
 
 
 def means_unfit_config(error: BaseException | None) -> bool:

@@ -145,6 +145,11 @@ class TritonCall:
     def leaves(self) -> list[object]:
         return kernel_arguments.leaves([self.grid, *self.args, *self.kwargs.values()])
 
+    def examples(self) -> tuple[list[object], dict[str, object]]:
+        """Returns arguments that Triton specialises as it would this call's. It sets no guard."""
+        args, values = kernel_arguments.map(_example_of, [[*self.args], [*self.kwargs.values()]])
+        return args, dict(zip(self.kwargs, values, strict=True))
+
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
         specialization = self._specialize(device, loose)
         build = triton_compiler.compile_kernel

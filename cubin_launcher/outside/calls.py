@@ -45,6 +45,8 @@ class CallingState(State):
 
     def resolve(self, function: Any, is_discarded: bool = False) -> Any:
         kind = type_of(function)
+        if self.real and self.is_finishing and triton_api.is_of_compiled_kernel(function):
+            return functools.partial(self._call_helper, self.real, function)
         if kind is types.FunctionType:
             return self._resolve_function(function, is_discarded)
         if kind is types.MethodType:

@@ -52,6 +52,7 @@ class Stage:
     tensors: dict[int, Source]  # Each tensor that it hands on, by the order of making.
     twins: list[Source]
     tuned: dict[Autotuner, Site | Config]  # See Trace.
+    kept_launches: dict[int, Site]  # By number, those whose results the wrapper holds at its end.
     place: Any = None  # Where the jit function keeps it.
 
     def is_idle(self) -> bool:

@@ -76,6 +76,9 @@ class Runner(Protocol):
     anchor: object  # A tensor whose device and stream the call has, or None.
     undo: Sequence[Callable[[], object]]  # For a trace of one stage, these take back its stores.
     may_reorder_sums: bool  # Whether a built-in step may add floats, in an order of its own.
+    # In a call that is being finished, the config of each launch that has run and whose result the
+    # wrapper has kept, as text, by its stage and its number there.
+    kept_launches: dict[tuple[int, int], str]
 
     def may_retry(self) -> bool:
         """Whether an error is to abandon the trace, in place of reaching the caller."""
@@ -154,6 +157,9 @@ class Cutter:
         self._state.record = replayed.record if replayed else None
         self._trace.scope.serves_one_call = self.choices.is_finishing
         self.helpers_met = 0
+        # They are adopted no earlier, so that no plan that is kept comes to hold one.
+        for kernel in self._trace.compiled_kernels if self.choices.is_finishing else ():
+            self._state.adopt(kernel)
 
     def _earlier_address(self, scope: Scope, leaf: Expr) -> int:
         """No plan can keep one, but the rest of a call that is really made may use it."""
@@ -259,7 +265,7 @@ class Cutter:
         builder = ending.build_stores(state, returned)
         result = ending.build_result(state, builder, returned)
         stage, found, *_ = self._close(builder, result, None, (), [], [])
-        with self._outside_trace():
+        with self.outside_trace():
             return self._run(stage, found)[0]
 
     def finish_by_raising(self, error: BaseException) -> None:
@@ -353,6 +359,7 @@ class Cutter:
             tensors,
             twins,
             trace.tuned,
+            dict(trace.launch_results.values()),
         )
         values = tuple(use.value if isinstance(use, Access) else use for use in uses)
         return stage, checklist.take_findings(), sources, values
@@ -393,7 +400,7 @@ class Cutter:
         registers += outcome
 
     def _run_with_real_call(self, stage: Stage, found: Findings, sources: Sources) -> list[object]:
-        with self._outside_trace():
+        with self.outside_trace():
             call, values = self._run(stage, found)
             self._hand_on(stage, values, ())
             named = len(call) - len(stage.keywords)
@@ -426,7 +433,7 @@ class Cutter:
         self._begin()
 
     @contextlib.contextmanager
-    def _outside_trace(self) -> Iterator[None]:
+    def outside_trace(self) -> Iterator[None]:
         """Runs the block as the caller's own code. It holds no lock, because a real call may wait
         for another thread's first jitted call, as a backward does."""
         with (

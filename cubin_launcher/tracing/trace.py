@@ -56,6 +56,7 @@ class Trace:
         self.device_entries = 0  # How many of the wrapper's `with torch.cuda.device(...)` are open.
         self.imitates_autograd = 0  # How many open calls autograd would record in eager.
         self.tuned_in: dict[Autotuner, int] = {}  # The stage of each one's last recorded launch.
+        self.compiled_kernels: list[object] = []  # See hooks/launch_results.py.
         self._candidate_calls: list[KernelCall] | None = None
         self.begin_stage(request, scope)
 
@@ -67,6 +68,8 @@ class Trace:
         self.sites: list[Site] = []
         # The site of each autotuner's last launch, or its config if there was no choice.
         self.tuned: dict[Autotuner, Site | Config] = {}
+        # The number and the site of each launch whose result the wrapper still holds.
+        self.launch_results = weakref.WeakKeyDictionary[object, tuple[int, Site]]()
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
         self.tables: dict[Storage, list[View]] = {}  # The tensors whose addresses each may hold.

@@ -1,6 +1,7 @@
 """Stages and real calls compute what eager does, on streams, in graphs and in no more memory."""
 
 import corpus
+import kernel_users
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,3 +190,14 @@ def test_generator_that_is_returned_after_a_real_call_launches_when_it_is_used()
         for count in (1, 2):
             first, second = jitted(x)
             assert (first == 2 * count).all() and torch.equal(second, (x * 3).exp() * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*plain Python")
+@pytest.mark.parametrize("wrapper", [*kernel_users.UNTUNED, kernel_users.tunes_it])
+def test_compiled_kernel_that_is_used_after_a_real_call_is_tritons_own(wrapper):
+    ours, eager, spare = torch.zeros(3, 160, device="cuda")
+    kernel_users.tunes_it(spare)  # Both sides then follow Triton's choice of a config.
+    jitted = cl.jit(wrapper)
+    for _ in range(2):
+        assert jitted(ours) == wrapper(eager)
+        assert torch.equal(ours, eager) and ours.all()

@@ -2,9 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -18,7 +17,7 @@ from ...lowering.cuda_structs import normalized
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments, refuse_interpreted
 from ...lowering.triton_containers import kernel_arguments
-from ...outside import attributes, contents, handover, stores, structs
+from ...outside import attributes, contents, handover, structs
 from ...outside.kinds import are_same, is_a, like
 from ...outside.state import State
 from ...overrides import Hook
@@ -33,6 +32,7 @@ from ..addresses import address_of, is_address
 from ..stages import NeedsConfig
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
+from .launch_results import result_of_last_launch
 
 
 def _is_foreign_array(value: object) -> bool:
@@ -101,21 +101,6 @@ def record_cuda_call(call: CudaCall) -> None:
     trace.add_call(CudaCall(call.kernel, _recorded(call.config), args, is_in_library))
 
 
-class _NotCompiledYet(stores.Placeholder):
-    what = "the compiled kernel that a launch returns"
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return triton_api.CompiledKernel
-
-    def __getitem__(self, grid: object) -> NoReturn:
-        raise refuse(f"{self.what} is launched", LAUNCH_DIRECTLY)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        what = f"a kernel is compiled after the trace, so it has no {name} yet"
-        raise refuse(what, LAUNCH_DIRECTLY)
-
-
 def _is_for_triton(kernel: object) -> bool:
     """Whether Triton itself must make a launch, because the rest of the call cannot be traced."""
     trace = current_trace()
@@ -148,7 +133,7 @@ def _record_launch(
         grid = tuple(map(_read_if_tensor, grid))  # type: ignore[arg-type]
     keywords = {name: _recorded(value) for name, value in kwargs.items()}
     current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
-    return _NotCompiledYet()
+    return result_of_last_launch(current_trace())
 
 
 def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> object:
@@ -197,7 +182,7 @@ def record_candidates(
     arguments = {name: _recorded(value) for name, value in given if name in tuner.arg_names}
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
-    return _NotCompiledYet()
+    return result_of_last_launch(trace)
 
 
 def _pruned_configs(
@@ -226,11 +211,15 @@ def _tritons_choice(state: State, tuner: Autotuner, key: tuple[object, ...]) -> 
     return contents.entry(state, holder, 0 if has_one else key)  # type: ignore[arg-type]
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
-    def refusal(*args: object, **kwargs: object) -> NoReturn:
-        raise refuse(what, LAUNCH_DIRECTLY)
+def _left_to_triton(owner: type, name: str, what: str) -> Hook:
+    """Returns a hook that refuses `what`, except in a call that is being finished."""
 
-    return refusal
+    def call_or_refuse(own: object, /, *args: object, **kwargs: object) -> object:
+        if not _is_for_triton(own):
+            raise refuse(what, LAUNCH_DIRECTLY)
+        return current_trace().real.call(getattr(owner, name), (own, *args), kwargs)
+
+    return owner, name, call_or_refuse
 
 
 def _read_tuner(tuner: Autotuner, name: str) -> object:
@@ -258,8 +247,8 @@ HOOKS: list[Hook] = [
     (JITFunction, "run", _record_launch),
     (Autotuner, "run", _record_tuned_launch),
     (Autotuner, "__getattribute__", _read_tuner),
-    (*triton_api.AUTOTUNER_BENCHMARK, _refusing("an autotuner times its configs by itself")),
-    (triton_api.CompiledKernel, "__getitem__", _refusing("a precompiled kernel is launched")),
+    _left_to_triton(*triton_api.AUTOTUNER_BENCHMARK, "an autotuner times its configs by itself"),
+    _left_to_triton(triton_api.CompiledKernel, "__getitem__", "a precompiled kernel is launched"),
     (tl.constexpr, "__init__", _pin_constexpr),
 ]
 

@@ -1,0 +1,53 @@
+"""What a recorded launch returns in place of Triton's compiled kernel.
+
+Usually that is a placeholder, whose use is refused. If the launch has run by then, the wrapper
+cannot start again as plain Python. So the replay that finishes the call asks Triton for the kernel.
+"""
+
+from typing import NoReturn
+
+from ...compat import torch_api, triton_api
+from ...lowering.address_tables import ReachingCall
+from ...lowering.sites import Site
+from ...lowering.triton_call import TritonCall
+from ...outside import stores
+from ...symbolic.scope import refuse
+from ..tensor import LAUNCH_DIRECTLY
+from ..trace import Trace
+
+
+class _NotCompiledYet(stores.Placeholder):
+    what = "the compiled kernel that a launch returns"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return triton_api.CompiledKernel
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise refuse(f"{self.what} is launched", LAUNCH_DIRECTLY)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        what = f"a kernel is compiled after the trace, so it has no {name} yet"
+        raise refuse(what, LAUNCH_DIRECTLY)
+
+
+def result_of_last_launch(trace: Trace) -> object:
+    if trace.is_tuning:  # The autotuner's launch is the one that the wrapper sees.
+        return _NotCompiledYet()
+    index, site = len(trace.sites) - 1, trace.sites[-1]
+    configs = trace.real.cutter.runner.kept_launches if trace.real else {}
+    if (place := (trace.outside.stage, index)) in configs:
+        return _compiled_kernel(trace, site, configs[place])
+    trace.launch_results[placeholder := _NotCompiledYet()] = index, site
+    return placeholder
+
+
+def _compiled_kernel(trace: Trace, site: Site, config: str) -> object:
+    call = next(each.calls[-1] for each in site.candidates if str(each.config) == config)
+    call = call.call if isinstance(call, ReachingCall) else call
+    assert isinstance(call, TritonCall)
+    args, kwargs = call.examples()
+    with trace.real.cutter.outside_trace(), torch_api.on_device(trace.device.index):
+        kernel = triton_api.loaded_kernel(call.kernel, args, kwargs)
+    trace.compiled_kernels.append(kernel)
+    return kernel
