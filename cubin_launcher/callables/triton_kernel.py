@@ -63,11 +63,15 @@ class TritonKernel(Launchable):
     @locks.cached_property
     def _entry(self) -> Entry:
         function = self._function
+
+        def record(grid: object, /, *args: object, **kwargs: object) -> None:
+            function[grid](*args, **kwargs)
+
         return make_entry(
             function.__name__,
             function.arg_names,
             lambda grid, args, kwargs: TritonCall(function, grid, tuple(args), kwargs),
-            lambda grid, /, *args, **kwargs: function[grid](*args, **kwargs),
+            record,
         )
 
     @locks.cached_property

@@ -283,7 +283,10 @@ def specialize(
 def loaded_kernel(kernel: JITFunction, args: list[object], kwargs: Mapping[str, object]) -> Any:
     """Returns what Triton's own launch would, without launching or running the kernel's hooks."""
     if kernel.pre_run_hooks:
-        kernel = copy.copy(kernel)  # The copy shares the cache of compiled kernels.
+        # The copy shares the cache of compiled kernels. Making a GPU's entry there also sets
+        # attributes that a compile needs, but only on the original.
+        kernel.device_caches[triton.runtime.driver.active.get_current_device()]
+        kernel = copy.copy(kernel)
         kernel.pre_run_hooks = []
     compiled = JITFunction.run(kernel, *args, grid=None, warmup=True, **kwargs)
     compiled._init_handles()

@@ -115,7 +115,7 @@ def _type(state: State, *args: Any, **kwargs: object) -> object:
         module = members.get("__module__", callers_module())
         return state.run(type, name, bases, {**members, "__module__": module}, **kwargs)
     state.needs_owners |= state.is_sealed and any(map(state.tracer.is_traced, args))
-    is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred))
+    is_stand_in = len(args) == 1 and is_a(args[0], (Text, Reading, Deferred, stores.Placeholder))
     return args[0].__class__ if is_stand_in else NotImplemented
 
 
@@ -174,6 +174,9 @@ def _hash(state: State, value: object) -> object:
 
 def expect_identities(state: State, first: Any, second: Any) -> tuple[object, object]:
     """Guards the answer of `first is second`. Returns two objects that give eager's answer."""
+    for value, other in ((first, second), (second, first)):
+        if is_a(value, stores.Placeholder):
+            return True, value == other
     records = [state.known.get(id(value)) for value in (first, second)]
     are_tensors = is_a(first, torch.Tensor) and is_a(second, torch.Tensor)
     if state.real and are_tensors and any(record and record.was_kept for record in records):

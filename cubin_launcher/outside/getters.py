@@ -52,6 +52,8 @@ def ask(
     those. The trace makes the call inside `context`, or else while it is suspended.
     """
     given = [contents.pinned(value) for value in (*args, *kwargs.values())]
+    for placeholder in (leaf for leaf in leaves(given) if is_a(leaf, stores.Placeholder)):
+        raise refuse(f"{type_of(placeholder).what} is looked up", "leave it unused")
     key = _key(function, given, [*kwargs])
     if after_stores or key not in state.answers:
         known = state.find(function)

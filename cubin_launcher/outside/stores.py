@@ -187,6 +187,15 @@ class Placeholder:
     __slots__ = ()
     what: str  # How a message names it.
 
+    def __eq__(self, other: object) -> bool:
+        """Two of them, or one and an object of the real class, may be one object in eager."""
+        if other is not self and isinstance(other, self.__class__):
+            raise refuse(f"{self.what} is compared with another", "leave it unused")
+        return other is self
+
+    def __hash__(self) -> NoReturn:
+        raise refuse(f"{self.what} is used as a key", "leave it unused")
+
 
 class Raising(NamedTuple):
     """The result of a wrapper that lets a real call's exception pass."""

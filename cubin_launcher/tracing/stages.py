@@ -359,7 +359,7 @@ class Cutter:
             tensors,
             twins,
             trace.tuned,
-            dict(trace.launch_results.values()),
+            {index: site for result, index, site in trace.launch_results if result() is not None},
         )
         values = tuple(use.value if isinstance(use, Access) else use for use in uses)
         return stage, checklist.take_findings(), sources, values

@@ -68,8 +68,8 @@ class Trace:
         self.sites: list[Site] = []
         # The site of each autotuner's last launch, or its config if there was no choice.
         self.tuned: dict[Autotuner, Site | Config] = {}
-        # The number and the site of each launch whose result the wrapper still holds.
-        self.launch_results = weakref.WeakKeyDictionary[object, tuple[int, Site]]()
+        # What each launch has returned, with its number and its site.
+        self.launch_results: list[tuple[weakref.ref[object], int, Site]] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
         self.tables: dict[Storage, list[View]] = {}  # The tensors whose addresses each may hold.

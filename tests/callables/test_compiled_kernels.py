@@ -1,5 +1,6 @@
 """A wrapper that uses Triton's compiled kernel after a real call gets Triton's own object."""
 
+import functools
 import types
 
 import kernel_users
@@ -14,6 +15,8 @@ from triton.backends.nvidia.driver import CudaLauncher
 import cubin_launcher as cl
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*plain Python")
+
+registers_of = functools.lru_cache(lambda kernel: kernel.n_regs)
 
 
 @pytest.fixture
@@ -72,11 +75,45 @@ def test_kernel_is_that_of_this_call_when_the_stage_was_traced_for_another(trito
     assert jitted(*given) is wrapper(*given) is not wrapper(torch.zeros(160), given[1])
 
 
-def test_hook_of_the_kernel_runs_once(tritons_launches, monkeypatch):
-    seen = []
-    monkeypatch.setattr(increment, "pre_run_hooks", [lambda x, n, **_: seen.append(int(n))])
-    cl.jit(kernel_users.reads_it)(torch.zeros(160))
+def test_hook_of_a_kernel_that_triton_has_never_run_is_called_once(tritons_launches):
+    seen, kernel = [], triton.jit(increment.fn)
+    kernel.add_pre_run_hook(lambda x, n, *_, **__: seen.append(int(n)))
+    result = cl.jit(lambda x: (kernel[2,](x, len(x), 128), x.exp()))(x := torch.zeros(160))
     assert seen == [160]
+    kernel.pre_run_hooks.clear()
+    assert result[0] is kernel[2,](x, len(x), 128)
+
+
+@pytest.mark.parametrize("then", [len, torch.exp])
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda first, second, known: (first is second, known is not first),
+        lambda first, second, known: (first == second, known != first),
+        lambda first, second, known: (first in {known}, len({first, second})),
+        lambda first, second, known: first in [None, known],
+        lambda first, second, known: registers_of(first),
+        lambda first, second, known: type(first) is type(known),
+    ],
+)
+def test_kernels_compare_as_in_eager(tritons_launches, ask, then):
+    def wrapper(x):
+        first, second = kernel_users.launch(x), kernel_users.launch(x)
+        then(x)
+        return ask(first, second, known)
+
+    known, jitted = kernel_users.launch(x := torch.zeros(160)), cl.jit(wrapper)
+    assert [jitted(x), jitted(x)] == [wrapper(x)] * 2
+
+
+def test_kernel_is_told_from_none_without_triton(tritons_launches):
+    jitted = cl.jit(lambda x: ((k := kernel_users.launch(x)) is None, k in [None]), strict=True)
+    assert jitted(torch.zeros(160)) == (False, False) and not increment.device_caches
+
+
+def test_direct_launch_gives_none_in_a_wrapper_too(tritons_launches):
+    direct = cl.triton_kernel(increment)
+    assert cl.jit(lambda x: (direct[2,](x, len(x), 128), x.exp()))(torch.zeros(160))[0] is None
 
 
 @pytest.mark.parametrize("best", [0, 1])

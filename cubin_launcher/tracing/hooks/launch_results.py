@@ -4,6 +4,7 @@ Usually that is a placeholder, whose use is refused. If the launch has run by th
 cannot start again as plain Python. So the replay that finishes the call asks Triton for the kernel.
 """
 
+import weakref
 from typing import NoReturn
 
 from ...compat import torch_api, triton_api
@@ -38,7 +39,7 @@ def result_of_last_launch(trace: Trace) -> object:
     configs = trace.real.cutter.runner.kept_launches if trace.real else {}
     if (place := (trace.outside.stage, index)) in configs:
         return _compiled_kernel(trace, site, configs[place])
-    trace.launch_results[placeholder := _NotCompiledYet()] = index, site
+    trace.launch_results.append((weakref.ref(placeholder := _NotCompiledYet()), index, site))
     return placeholder
 
 
