@@ -128,12 +128,14 @@ class Trace:
                 self.tables[view.storage] = [*reached.values()]
         return ReachingCall(call, [*reached.values()]) if reached and not call.is_built_in else call
 
-    def add_call(self, call: KernelCall) -> None:
+    def add_call(self, call: KernelCall) -> Site | None:
+        """Returns the call's site, unless it is part of an autotuner's candidate."""
         call = self._with_tables(call) if self.tables else call
         if self._candidate_calls is None:
-            self.add_site(Site([Candidate([call])]))
-        else:
-            self._candidate_calls.append(call)
+            self.add_site(site := Site([Candidate([call])]))
+            return site
+        self._candidate_calls.append(call)
+        return None
 
     @contextlib.contextmanager
     def collecting_candidate(self) -> Iterator[list[KernelCall]]:

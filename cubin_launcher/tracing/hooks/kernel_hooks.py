@@ -32,7 +32,7 @@ from ..addresses import address_of, is_address
 from ..stages import NeedsConfig
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
-from .launch_results import result_of_last_launch
+from .launch_results import result_of_launch
 
 
 def _is_foreign_array(value: object) -> bool:
@@ -132,8 +132,8 @@ def _record_launch(
     ):
         grid = tuple(map(_read_if_tensor, grid))  # type: ignore[arg-type]
     keywords = {name: _recorded(value) for name, value in kwargs.items()}
-    current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
-    return result_of_last_launch(current_trace())
+    site = current_trace().add_call(TritonCall(kernel, _recorded(grid), _recorded(args), keywords))
+    return result_of_launch(current_trace(), site)
 
 
 def _record_tuned_launch(tuner: Autotuner, *args: object, **kwargs: object) -> object:
@@ -182,7 +182,7 @@ def record_candidates(
     arguments = {name: _recorded(value) for name, value in given if name in tuner.arg_names}
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
-    return result_of_last_launch(trace)
+    return result_of_launch(trace, site)
 
 
 def _pruned_configs(

@@ -32,10 +32,11 @@ class _NotCompiledYet(stores.Placeholder):
         raise refuse(what, LAUNCH_DIRECTLY)
 
 
-def result_of_last_launch(trace: Trace) -> object:
-    if trace.is_tuning:  # The autotuner's launch is the one that the wrapper sees.
+def result_of_launch(trace: Trace, site: Site | None) -> object:
+    """Takes the site that was just added."""
+    if site is None:  # The autotuner's launch is the one that the wrapper sees.
         return _NotCompiledYet()
-    index, site = len(trace.sites) - 1, trace.sites[-1]
+    index = len(trace.sites) - 1
     configs = trace.real.cutter.runner.kept_launches if trace.real else {}
     if (place := (trace.outside.stage, index)) in configs:
         return _compiled_kernel(trace, site, configs[place])
