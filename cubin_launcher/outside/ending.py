@@ -120,7 +120,7 @@ def _store_plain_values(state: State, *, warns: bool) -> None:
             store.function(target, *(_plain(state, value, set()) for value in store.args[1:]))
 
 
-def _parts(state: State, value: Any) -> tuple[Any, ...]:
+def parts_of(state: State, value: Any) -> tuple[Any, ...]:
     """Returns the items, attributes and cells of an object that the call has made."""
     if is_plain(value) or state.find(value) is not None or is_a(value, torch.Tensor):
         return ()
@@ -143,7 +143,7 @@ def _holds_traced_tensor(state: State, value: object, seen: set[int]) -> bool:
     if id(value) in seen:
         return False
     seen.add(id(value))
-    return any(_holds_traced_tensor(state, part, seen) for part in _parts(state, value))
+    return any(_holds_traced_tensor(state, part, seen) for part in parts_of(state, value))
 
 
 def _plain(state: State, value: Any, seen: set[int]) -> Any:
@@ -156,7 +156,7 @@ def _plain(state: State, value: Any, seen: set[int]) -> Any:
     if container_base(value):
         value = handover.map_items(value, lambda item: _plain(state, item, seen))
     if type_of(value) is types.FunctionType:
-        for cell in _parts(state, value):
+        for cell in parts_of(state, value):
             if (held := kinds.cell_value(cell)) is not objects.ABSENT:
                 cell.cell_contents = _plain(state, held, seen)
     elif stores.can_be_built(value):

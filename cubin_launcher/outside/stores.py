@@ -126,7 +126,7 @@ def store(
     if state.real:
         state.real.check_no_lock_is_skipped()
         for placeholder in (value for value in args if is_a(value, Placeholder)):
-            raise refuse_store(f"{type_of(placeholder).what} is stored")
+            type_of(placeholder).refuse(placeholder)
     late = target.late_keys
     must_wait = key in late or ... in late or (bool(late) and (key is ... or is_new))
     target.changed_keys.add(key)
@@ -186,6 +186,9 @@ class Placeholder:
 
     __slots__ = ()
     what: str  # How a message names it.
+
+    def refuse(self) -> NoReturn:
+        raise refuse(f"{self.what} is used", "leave it unused")
 
     def __eq__(self, other: object) -> bool:
         """Two of them, or one and an object of the real class, may be one object in eager."""
@@ -302,7 +305,7 @@ class Builder:
         if is_a(value, Symbolic) or state.tracer.is_traced(value):
             return self.from_plan(value)
         if issubclass(kind, Placeholder):
-            raise refuse(f"{kind.what} is used", "leave it unused")
+            kind.refuse(value)
         if kind is Text and id(value) in state.origins:
             return state.origins[id(value)][0]
         if kind is Text and not any(map(state.tracer.is_traced, value.operands)):

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from ..shim.objects import ABSENT
 from . import kinds
 from .kinds import container_base, is_a
 from .state import Known, State
+
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 class Snapshot(NamedTuple):
@@ -28,12 +31,25 @@ def _of_objects(objects: Iterable[object]) -> Snapshot:
     return Snapshot(tuple(map(id, held)), held)
 
 
+def can_change(value: object) -> bool:
+    """Whether it is a mutable container, a cell, an object with slots or an array."""
+    is_mutable = container_base(value) not in (None, tuple, frozenset)
+    return is_mutable or is_a(value, (types.CellType, numpy.ndarray)) or bool(_slots_of(value))
+
+
+def _slots_of(value: object) -> list[Any]:
+    kind = kinds.type_of(value)
+    return [*kinds.slots_of(kind)] if kinds.native_base(kind) is object else []
+
+
 def snapshot_of(value: Any) -> Snapshot:
-    """Takes a container, a cell or an array."""
+    """Takes a container, a cell, an object with slots or a buffer."""
     if is_a(value, types.CellType):
         return _of_objects([kinds.cell_value(value)])
     if container_base(value):
         return _of_objects(kinds.items_of(value))
+    if slots := _slots_of(value):
+        return _of_objects(kinds.slot_value(slot, value) for slot in slots)
     return Snapshot(kinds.buffer_state(value), None)
 
 
@@ -56,7 +72,7 @@ def check_watched(state: State) -> None:
     for known in state.watched:
         before, known.snapshot = known.snapshot, snapshot_of(known.value)
         if before.state != known.snapshot.state:
-            state.undo.append(functools.partial(_restore, known.value, before))
+            state.undo.append(functools.partial(restore, known.value, before))
             forget(state, known)
 
 
@@ -67,13 +83,16 @@ def take_back_changes(state: State) -> bool:
         (value, before) for value, before in pairs if before.state != snapshot_of(value).state
     ]
     for value, before in changed:
-        _restore(value, before)
+        restore(value, before)
     return bool(changed)
 
 
-def _restore(value: Any, before: Any) -> None:
-    if is_a(value, types.CellType):
-        value.cell_contents = before.held[0]
+def restore(value: Any, before: Any) -> None:
+    if slots := [_CELL_CONTENTS] if is_a(value, types.CellType) else _slots_of(value):
+        for slot, held in zip(slots, before.held, strict=True):
+            slot.__set__(value, held)
+            if held is ABSENT:
+                slot.__delete__(value)
     elif container_base(value):
         kinds.refill(value, before.held)
     elif is_a(value, numpy.void):  # It is a row of an array, but its own buffer is read-only.

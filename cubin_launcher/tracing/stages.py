@@ -22,7 +22,7 @@ from ..compat.triton_api import Autotuner
 from ..errors import TraceError
 from ..outside import boundary, ending, stores
 from ..outside.checklist import Access, Checklist, Findings, Phase, Read, needed
-from ..outside.kinds import container_base, is_a, is_plain
+from ..outside.kinds import container_base, is_a, is_plain, type_of
 from ..outside.record import Sources, key_of
 from ..outside.state import State
 from ..plan.text import Printer
@@ -203,6 +203,9 @@ class Cutter:
         """Ends the stage with a real call, begins the next, and returns the call's result."""
         trace, state, replayed = self._trace, self._state, self.replayed
         name = name or "<unnamed>"  # A stage without one counts as the last.
+        for reference in trace.undecided:
+            if (number := reference()) is not None:  # After this stage, it is too late to choose.
+                type_of(number).refuse(number)
         builder = ending.build_stores(state, (function, args, kwargs))
         twins = boundary.twins_built_by(state, builder)
         call = builder.real_call(name, function, (*args, *kwargs.values()))

@@ -70,6 +70,7 @@ class Trace:
         self.tuned: dict[Autotuner, Site | Config] = {}
         # What each launch has returned, with its number and its site.
         self.launch_results: list[tuple[weakref.ref[object], int, Site]] = []
+        self.undecided: list[weakref.ref[Any]] = []  # See hooks/config_effects.py.
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
         self.tables: dict[Storage, list[View]] = {}  # The tensors whose addresses each may hold.

@@ -1,3 +1,6 @@
+import itertools
+
+import config_users
 import pytest
 import sample_kernels
 import torch
@@ -103,3 +106,18 @@ def test_direct_tuning_on_cupy_arrays():
     x = cupy.zeros(1000, dtype="float32")
     cl.triton_kernel(kernel)[sample_kernels.blocks_for(1000)](x, 1000)
     assert (x == 1).all()
+
+
+@pytest.mark.parametrize("make", config_users.WRAPPERS.values(), ids=config_users.WRAPPERS)
+def test_wrapper_sees_what_the_chosen_config_has_left(make):
+    def tune(**options):
+        configs = sample_kernels.block_configs(32, 64, 128, **options)
+        times = itertools.cycle([2, 1, 3])
+        timing = {"do_bench": lambda run, quantiles: [next(times)] * 3}
+        return triton.autotune(configs, ["n"], **timing)(sample_kernels.increment)
+
+    jitted = cl.jit(make(tune))
+    for n in [256, 1024] * 3:
+        assert jitted(x := torch.zeros(n, device="cuda")) == n // 64
+        assert (x == 1).all()
+    assert "plain Python" not in jitted.explain()

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +28,10 @@ from ...shim.objects import ABSENT, plain_scalar
 from ...symbolic.numbers import Symbolic, peek, pin
 from ...symbolic.scope import refuse
 from ...tuning import policy
-from ...user_code import refusal
 from ..addresses import address_of, is_address
-from ..stages import NeedsConfig
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
+from .config_effects import ConfigEffects, needs_config
 from .launch_results import result_of_launch
 
 
@@ -151,10 +151,13 @@ def record_candidates(
     trace = current_trace()
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
+    for hook in (config.pre_hook for config in tuner.configs):
+        if not is_a(hook, (types.NoneType, types.FunctionType)):
+            trace.outside.adopt(hook)  # No observed read leads to it, so it would pass for new.
 
     def launch(config: Config) -> object:
         if config.pre_hook is not None:
-            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+            trace.outside.call(config.pre_hook, {**named, **kwargs, **config.all_kwargs()})
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     if trace.real and tuner in trace.real.cutter.choices.tuners:
@@ -173,8 +176,9 @@ def record_candidates(
         trace.tuned[tuner] = configs[0]
         return launch(configs[0])
     candidates = []
+    effects = ConfigEffects(trace, tuner, (args, kwargs, [config.pre_hook for config in configs]))
     for config in configs:
-        with trace.collecting_candidate() as calls:
+        with effects.of_candidate(), trace.collecting_candidate() as calls:
             launch(config)
         candidates.append(Candidate(calls, config))
     is_tritons = isinstance(triton_api.innermost(tuner), JITFunction)  # Only its hooks need them.
@@ -182,6 +186,7 @@ def record_candidates(
     arguments = {name: _recorded(value) for name, value in given if name in tuner.arg_names}
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
+    effects.settle()
     return result_of_launch(trace, site)
 
 
@@ -228,10 +233,7 @@ def _read_tuner(tuner: Autotuner, name: str) -> object:
         what = "configs are chosen after the trace, so there is no best_config"
         raise refuse(what, LAUNCH_DIRECTLY)
     if name == "best_config" and tuner in trace.tuned_in and not trace.real.is_finishing:
-        error = NeedsConfig(*refusal("the wrapper reads its best_config", "").args)
-        error.tuner, error.stage = tuner, trace.tuned_in[tuner]
-        trace.scope.refusal = trace.scope.refusal or error
-        raise trace.scope.refusal
+        raise needs_config(trace, tuner, "the wrapper reads its best_config")
     return object.__getattribute__(tuner, name)
 
 

@@ -1,0 +1,115 @@
+"""Wrappers whose grid, heuristics or pre_hook leave something behind that the config decides.
+
+Each takes a function that makes an autotuner of `increment`, and returns the wrapper. That gives
+the number of programs that were launched.
+"""
+
+import dataclasses
+import functools
+import types
+
+import numpy
+import triton
+from sample_kernels import blocks_for
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    programs: int = 0
+
+    def grid(self, meta):
+        self.programs = triton.cdiv(meta["n"], meta["BLOCK"])
+        return (self.programs,)
+
+
+def in_a_variable(tune):
+    def wrapper(x):
+        def grid(meta):
+            nonlocal programs
+            programs = triton.cdiv(len(x), meta["BLOCK"])
+            return (programs,)
+
+        programs = None
+        kernel[grid](x, len(x))
+        return len(x[:programs])
+
+    kernel = tune()
+    return wrapper
+
+
+def _keeping(make, put, get):
+    def build(tune):
+        def wrapper(x):
+            def grid(kept, meta):
+                put(kept, programs := triton.cdiv(len(x), meta["BLOCK"]))
+                return (programs,)
+
+            kernel[functools.partial(grid, kept := make())](x, len(x))
+            return get(kept)
+
+        kernel = tune()
+        return wrapper
+
+    return build
+
+
+def in_slots(tune):
+    kernel = tune()
+    return lambda x: (kernel[(kept := Slotted()).grid](x, len(x)), kept.programs)[1]
+
+
+def past_a_real_call(tune):
+    def wrapper(x):
+        kernel[(kept := Slotted()).grid](x, len(x))
+        x.exp()
+        return kept.programs
+
+    kernel = tune()
+    return wrapper
+
+
+def in_a_store(tune):
+    def wrapper(x):
+        kernel[(kept := Slotted()).grid](x, len(x))
+        last.programs = kept.programs
+        return last.programs
+
+    kernel, last = tune(), Slotted()
+    return wrapper
+
+
+def _put_first(array, value):
+    array[0] = int(value)
+
+
+IN_THE_CALL = {
+    "variable": in_a_variable,
+    "slots": in_slots,
+    "stored": in_a_store,
+    "list": _keeping(list, list.append, sum),
+    "dict": _keeping(dict, lambda kept, n: kept.update(grid=(n,)), lambda kept: kept["grid"][0]),
+    "set": _keeping(set, set.add, sum),
+    "text": _keeping(list, lambda kept, n: kept.append(f"{n}"), lambda kept: int(*kept)),
+    "attribute": _keeping(types.SimpleNamespace, lambda k, n: setattr(k, "n", n), lambda k: +k.n),
+    "array": _keeping(lambda: numpy.zeros(1, int), _put_first, lambda kept: int(kept[0])),
+}
+
+
+def by_a_hook(tune):
+    seen = []
+    kernel = tune(pre_hook=lambda named: seen.append(named["n"] // named["BLOCK"]))
+    return _reading(kernel, lambda: seen[-1])
+
+
+def by_an_object(tune):
+    kept = Slotted()
+    inner = tune(pre_hook=kept.grid)
+    return _reading(triton.heuristics({})(inner), lambda: kept.programs)
+
+
+def _reading(kernel, read):
+    return lambda x: (kernel[blocks_for(len(x))](x, len(x)), read())[1]
+
+
+OUTSIDE = {"hook": by_a_hook, "hook's object": by_an_object}
+WRAPPERS = {**IN_THE_CALL, **OUTSIDE, "real call": past_a_real_call}
