@@ -3,6 +3,7 @@ that the policy, the winners and the tuning records are those of Triton's kernel
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -99,10 +100,12 @@ class Candidates:
             check_positional(self._name, named)
             given, outside = dict(zip(self._names, args, strict=False)), current_trace().outside
 
-            def grid(macros: Macros) -> object:
+            def grid(config: object, macros: Macros) -> object:
                 return outside.call(config, {**given, **macros}) if callable(config) else config
 
-            record_candidates(self._tuner, tuple(map(as_launched, args)), {_BRACKETS: grid})
+            # The tracer looks into a partial for the user's objects, but not into our closures.
+            brackets: dict[str, object] = {_BRACKETS: functools.partial(grid, config)}
+            record_candidates(self._tuner, tuple(map(as_launched, args)), brackets)
 
         record.__name__ = self._name
         return Function(record, Options(graphs=False, strict=True))

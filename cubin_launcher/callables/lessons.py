@@ -3,9 +3,8 @@
 import types
 import weakref
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
-
-from ..compat.triton_api import Autotuner
 
 
 class Counts(NamedTuple):
@@ -18,7 +17,7 @@ class Counts(NamedTuple):
 @dataclass
 class Lessons:
     helpers: weakref.WeakSet[types.FunctionType] = field(default_factory=weakref.WeakSet)
-    tuners: frozenset[Autotuner] = frozenset()  # Those whose best_config is read.
+    tuners: frozenset[CodeType] = frozenset()  # Kernels whose config the wrapper depends on.
     records_gradients: bool = False
     path_count: int = 0
     unkept_traces: int = 0  # Those of several stages, of which none could be kept.

@@ -73,7 +73,7 @@ class StagedCall:
         self._plans, self._lessons, self._entry, self._given = plans, plans.lessons, entry, given
         self._marked: set[object] = set()  # The helpers that this call's traces have marked.
         self.undo: Sequence[Callable[[], object]] = ()
-        self.kept_launches: dict[tuple[int, int], str] = {}
+        self.kept_launches: dict[tuple[int, int, type], str] = {}
         self._stream = 0
         self._own_functions = {*_functions_of(plans.wrapper)}
         self._enters_really = self._is_finishing = self._has_filed = self._is_counted = False
@@ -127,8 +127,8 @@ class StagedCall:
             lessons.records_gradients = True
         elif isinstance(error, NeedsEntering) and not self._enters_really:
             self._enters_really = True  # Only in this call: it may just be filling a cache.
-        elif isinstance(error, NeedsConfig):
-            lessons.tuners |= {error.tuner}
+        elif isinstance(error, NeedsConfig) and not self._is_finishing:
+            lessons.tuners |= {error.tuner.base_fn.__code__}  # The wrapper may make a new tuner.
             name = error.tuner.base_fn.__name__
             lessons.notes[f"Triton itself tunes {name}: {reason_of(error)}"] = None
             if error.stage < abandoned.stage:
@@ -157,8 +157,8 @@ class StagedCall:
             for tuner, launched in stage.tuned.items():  # As eager would have left them.
                 is_site = isinstance(launched, Site)
                 tuner.best_config = _config_of(launched, stage, request) if is_site else launched
-            for index, site in stage.kept_launches.items():
-                self.kept_launches[depth, index] = str(_config_of(site, stage, request))
+            for (index, kind), site in stage.kept_launches.items():
+                self.kept_launches[depth, index, kind] = str(_config_of(site, stage, request))
 
     def stay_plain(self, reason: str) -> None:
         if not self._lessons.is_plain:

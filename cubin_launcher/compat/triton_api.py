@@ -313,6 +313,17 @@ def innermost(kernel: object) -> Any:
     return kernel
 
 
+def callbacks(kernel: object) -> Iterator[object]:
+    """Yields the user's functions that a launch of the kernel may call, besides its grid."""
+    while isinstance(kernel, (Autotuner, Heuristics)):
+        if isinstance(kernel, Heuristics):
+            yield from kernel.values.values()
+        else:
+            yield from filter(None, (config.pre_hook for config in kernel.configs))
+        kernel = kernel.fn
+    yield from kernel.pre_run_hooks if isinstance(kernel, JITFunction) else ()
+
+
 def reduce_by_value(kernel: JITCallable) -> Reduced:
     """Pickles a JITCallable that cannot be imported, leaving out its lock and its caches."""
     state = vars(kernel) | {"hash": None, "used_global_vals": {}, "device_caches": None}

@@ -31,8 +31,10 @@ def _of_objects(objects: Iterable[object]) -> Snapshot:
     return Snapshot(tuple(map(id, held)), held)
 
 
-def can_change(value: object) -> bool:
-    """Whether it is a mutable container, a cell, an object with slots or an array."""
+def can_change(value: Any) -> bool:
+    """Whether it is a mutable container, a cell, a class, an object with slots or an array."""
+    if is_a(value, type):
+        return not kinds.is_fixed(value)
     is_mutable = container_base(value) not in (None, tuple, frozenset)
     return is_mutable or is_a(value, (types.CellType, numpy.ndarray)) or bool(_slots_of(value))
 
@@ -43,7 +45,9 @@ def _slots_of(value: object) -> list[Any]:
 
 
 def snapshot_of(value: Any) -> Snapshot:
-    """Takes a container, a cell, an object with slots or a buffer."""
+    """Takes a container, a cell, a class, an object with slots or a buffer."""
+    if is_a(value, type):
+        return snapshot_of({**vars(value)})
     if is_a(value, types.CellType):
         return _of_objects([kinds.cell_value(value)])
     if container_base(value):
@@ -93,6 +97,12 @@ def restore(value: Any, before: Any) -> None:
             slot.__set__(value, held)
             if held is ABSENT:
                 slot.__delete__(value)
+    elif is_a(value, type):
+        held = dict(zip(before.held[::2], before.held[1::2], strict=True))
+        for name in vars(value).keys() - held.keys():
+            delattr(value, name)
+        for name in (name for name in held if held[name] is not vars(value).get(name, ABSENT)):
+            setattr(value, name, held[name])
     elif container_base(value):
         kinds.refill(value, before.held)
     elif is_a(value, numpy.void):  # It is a row of an array, but its own buffer is read-only.

@@ -6,6 +6,7 @@ import contextlib
 import traceback
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ class Choices(NamedTuple):
     records_gradients: bool  # Each operation that autograd would record.
     enters_really: bool  # Each use of a lock, and the entering and leaving of torch's modes.
     is_finishing: bool  # Everything, since the rest of the call cannot be traced.
-    tuners: frozenset[Autotuner]  # These choose their configs as in eager.
+    tuners: frozenset[CodeType]  # The autotuners of these kernels choose their configs as in eager.
     helpers: set[int]  # These among the Python functions that the stage came to, counted from 0.
 
 
@@ -52,7 +53,7 @@ class Stage:
     tensors: dict[int, Source]  # Each tensor that it hands on, by the order of making.
     twins: list[Source]
     tuned: dict[Autotuner, Site | Config]  # See Trace.
-    kept_launches: dict[int, Site]  # By number, those whose results the wrapper holds at its end.
+    kept_launches: dict[tuple[int, type], Site]  # Those of Trace.launch_results that outlive it.
     place: Any = None  # Where the jit function keeps it.
 
     def is_idle(self) -> bool:

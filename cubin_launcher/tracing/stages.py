@@ -22,7 +22,7 @@ from ..compat.triton_api import Autotuner
 from ..errors import TraceError
 from ..outside import boundary, ending, stores
 from ..outside.checklist import Access, Checklist, Findings, Phase, Read, needed
-from ..outside.kinds import container_base, is_a, is_plain, type_of
+from ..outside.kinds import container_base, is_a, is_plain
 from ..outside.record import Sources, key_of
 from ..outside.state import State
 from ..plan.text import Printer
@@ -76,9 +76,9 @@ class Runner(Protocol):
     anchor: object  # A tensor whose device and stream the call has, or None.
     undo: Sequence[Callable[[], object]]  # For a trace of one stage, these take back its stores.
     may_reorder_sums: bool  # Whether a built-in step may add floats, in an order of its own.
-    # In a call that is being finished, the config of each launch that has run and whose result the
-    # wrapper has kept, as text, by its stage and its number there.
-    kept_launches: dict[tuple[int, int], str]
+    # In a call that is being finished, the config of each launch that has run and of which the
+    # wrapper has kept a placeholder, as text: by its stage, its number there and that one's kind.
+    kept_launches: dict[tuple[int, int, type], str]
 
     def may_retry(self) -> bool:
         """Whether an error is to abandon the trace, in place of reaching the caller."""
@@ -203,9 +203,6 @@ class Cutter:
         """Ends the stage with a real call, begins the next, and returns the call's result."""
         trace, state, replayed = self._trace, self._state, self.replayed
         name = name or "<unnamed>"  # A stage without one counts as the last.
-        for reference in trace.undecided:
-            if (number := reference()) is not None:  # After this stage, it is too late to choose.
-                type_of(number).refuse(number)
         builder = ending.build_stores(state, (function, args, kwargs))
         twins = boundary.twins_built_by(state, builder)
         call = builder.real_call(name, function, (*args, *kwargs.values()))
@@ -362,7 +359,7 @@ class Cutter:
             tensors,
             twins,
             trace.tuned,
-            {index: site for result, index, site in trace.launch_results if result() is not None},
+            {place: site for result, place, site in trace.launch_results if result() is not None},
         )
         values = tuple(use.value if isinstance(use, Access) else use for use in uses)
         return stage, checklist.take_findings(), sources, values

@@ -56,6 +56,7 @@ class Trace:
         self.device_entries = 0  # How many of the wrapper's `with torch.cuda.device(...)` are open.
         self.imitates_autograd = 0  # How many open calls autograd would record in eager.
         self.tuned_in: dict[Autotuner, int] = {}  # The stage of each one's last recorded launch.
+        self.made_tuners: set[Autotuner] = set()  # Those that the wrapper itself has made.
         self.compiled_kernels: list[object] = []  # See hooks/launch_results.py.
         self._candidate_calls: list[KernelCall] | None = None
         self.begin_stage(request, scope)
@@ -68,9 +69,8 @@ class Trace:
         self.sites: list[Site] = []
         # The site of each autotuner's last launch, or its config if there was no choice.
         self.tuned: dict[Autotuner, Site | Config] = {}
-        # What each launch has returned, with its number and its site.
-        self.launch_results: list[tuple[weakref.ref[object], int, Site]] = []
-        self.undecided: list[weakref.ref[Any]] = []  # See hooks/config_effects.py.
+        # Each placeholder that a launch has left: its site's number with its kind, and the site.
+        self.launch_results: list[tuple[weakref.ref[object], tuple[int, type], Site]] = []
         self.version_bumps: list[int] = []
         self.copies: dict[Storage, Copy] = {}
         self.tables: dict[Storage, list[View]] = {}  # The tensors whose addresses each may hold.

@@ -78,6 +78,24 @@ def in_a_store(tune):
     return wrapper
 
 
+def in_a_default(tune):
+    def wrapper(x):
+        kept = Slotted()
+
+        def grid(meta, kept=kept):
+            return kept.grid(meta)
+
+        kernel[grid](x, len(x))
+        return kept.programs
+
+    kernel = tune()
+    return wrapper
+
+
+def _new_class():
+    return type("Kept", (), {})
+
+
 def _put_first(array, value):
     array[0] = int(value)
 
@@ -88,6 +106,9 @@ IN_THE_CALL = {
     "stored": in_a_store,
     "list": _keeping(list, list.append, sum),
     "dict": _keeping(dict, lambda kept, n: kept.update(grid=(n,)), lambda kept: kept["grid"][0]),
+    "default": in_a_default,
+    "class": _keeping(_new_class, lambda k, n: setattr(k, "n", n), lambda k: k.n),
+    "function": _keeping(lambda: lambda: 0, lambda k, n: setattr(k, "n", n), lambda k: k.n),
     "set": _keeping(set, set.add, sum),
     "text": _keeping(list, lambda kept, n: kept.append(f"{n}"), lambda kept: int(*kept)),
     "attribute": _keeping(types.SimpleNamespace, lambda k, n: setattr(k, "n", n), lambda k: +k.n),

@@ -1,5 +1,7 @@
 """After an autotuned launch, a wrapper sees what the chosen config has left, as in eager."""
 
+import functools
+
 import config_users
 import pytest
 import torch
@@ -114,3 +116,72 @@ def test_descriptor_keeps_the_block_shape_of_the_config_that_ran(driver, hook):
     assert programs(driver, "copy_tiles") == [4]
     with pytest.raises(cl.TraceError, match="differs between the configs of tiles"):
         cl.jit(wrapper, strict=True)(x, True)
+
+
+def test_unused_descriptors_cost_no_trace_when_a_real_call_follows(driver):
+    def wrapper(x, uses_them):
+        both = [TensorDescriptor.from_tensor(t, [1, 32]) for t in (x, torch.empty_like(x))]
+        kernel[blocks_for(len(x))](*both, len(x))
+        return both[0].block_shape[0] if uses_them.item() else None
+
+    kernel, jitted = tune(tiles, pre_hook=replace_block_shapes), cl.jit(wrapper)
+    kernel.cache = {(64 * n,): kernel.configs[n % 3] for n in range(1, 7)}
+    counts = []
+    for n in range(1, 6):
+        assert jitted(torch.zeros(64 * n, 32), torch.tensor(0)) is None
+        counts.append(jitted.trace_count)
+    assert counts[1] == counts[-1] and "Triton itself" not in jitted.explain()
+    driver.reset()
+    assert [jitted(torch.zeros(64 * n, 32), torch.tensor(1)) for n in (4, 6, 6)] == [32, 16, 16]
+    assert programs(driver, "tiles") == [8, 24, 24]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_grid_may_fill_a_cache(driver, strict):
+    def grid(meta):
+        if "limit" not in cache:
+            cache["limit"] = 3
+        return (min(cache["limit"], meta["n"] // meta["BLOCK"]),)
+
+    cache, kernel = {}, tune()
+    jitted = cl.jit(lambda x: kernel[grid](x, len(x)) and None, strict=strict)
+    for _ in range(3):
+        jitted(torch.zeros(128))
+    assert programs(driver) == [3] * 3 and "Triton itself" not in jitted.explain()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_hook_that_the_wrapper_makes_may_hold_its_tensors(driver, strict):
+    def wrapper(x):
+        hook = functools.partial(lambda y, named: y.zero_(), y := torch.empty_like(x))
+        tune(pre_hook=hook)[blocks_for(len(x))](y, len(x))
+
+    jitted = cl.jit(wrapper, strict=strict)
+    jitted(torch.zeros(128)), jitted(torch.zeros(128))
+    assert programs(driver) == [4, 4] and jitted.trace_count == 1
+
+
+def test_wrapper_may_depend_on_the_config_of_a_tuner_that_it_makes(driver):
+    def wrapper(x):
+        (kernel := tune())[(kept := config_users.Slotted()).grid](x, len(x))
+        return kept.programs, kernel.best_config.kwargs["BLOCK"]
+
+    assert cl.jit(wrapper)(torch.zeros(128)) == (4, 32) and programs(driver) == [4]
+
+
+@pytest.mark.filterwarnings("ignore:fill cannot be tuned")
+def test_cuda_kernels_grid_leaves_the_chosen_value_past_a_real_call(driver):
+    def wrapper(x):
+        def grid(macros):
+            kept.programs = macros["BLOCK"]
+            return kept.programs, 32
+
+        kept = config_users.Slotted()
+        kernel[grid](x)
+        x.exp()
+        return kept.programs
+
+    source = 'extern "C" __global__ void fill(float* x) { x[0] = BLOCK; }'
+    kernel = cl.cuda_kernel(source, "fill", configs=[{"BLOCK": 1}, {"BLOCK": 2}, {"BLOCK": 3}])
+    with pytest.warns(UserWarning, match="plain Python"):
+        assert cl.jit(wrapper)(torch.zeros(8)) == programs(driver, "fill")[-1]

@@ -19,7 +19,7 @@ from ...lowering.sites import Candidate, Site
 from ...lowering.triton_call import TritonCall, bind_arguments, refuse_interpreted
 from ...lowering.triton_containers import kernel_arguments
 from ...outside import attributes, contents, handover, structs
-from ...outside.kinds import are_same, is_a, like
+from ...outside.kinds import are_same, is_a, is_plain, like
 from ...outside.state import State
 from ...overrides import Hook
 from ...plan.plan import value_expr
@@ -151,16 +151,17 @@ def record_candidates(
     trace = current_trace()
     named = dict(zip(tuner.arg_names, args, strict=False))
     key = _recorded(policy.tuning_key(tuner, {**named, **kwargs}))
-    for hook in (config.pre_hook for config in tuner.configs):
-        if not is_a(hook, (types.NoneType, types.FunctionType)):
-            trace.outside.adopt(hook)  # No observed read leads to it, so it would pass for new.
+    # Only Triton's code reads its way to these, so what they hold would pass for the call's own.
+    for callback in () if tuner in trace.made_tuners else triton_api.callbacks(tuner):
+        if _has_state(callback):
+            trace.outside.adopt(callback)
 
     def launch(config: Config) -> object:
         if config.pre_hook is not None:
             trace.outside.call(config.pre_hook, {**named, **kwargs, **config.all_kwargs()})
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
-    if trace.real and tuner in trace.real.cutter.choices.tuners:
+    if trace.real and tuner.base_fn.__code__ in trace.real.cutter.choices.tuners:
         trace.tuned_in.pop(tuner, None)
         if (config := _tritons_choice(trace.outside, tuner, key)) is ABSENT:
             return trace.real.call(Autotuner.run, (tuner, *args), kwargs)
@@ -186,8 +187,16 @@ def record_candidates(
     arguments = {name: _recorded(value) for name, value in given if name in tuner.arg_names}
     trace.tuned[tuner] = site = Site(candidates, tuner, key, arguments)
     trace.add_site(site)
-    effects.settle()
+    effects.settle(site)
     return result_of_launch(trace, site)
+
+
+def _has_state(function: Any) -> bool:
+    """Whether it holds more than globals and a closure, which a trace notices by itself."""
+    if not is_a(function, types.FunctionType):
+        return True
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return bool(vars(function)) or not is_plain(defaults)
 
 
 def _pruned_configs(
@@ -233,11 +242,16 @@ def _read_tuner(tuner: Autotuner, name: str) -> object:
         what = "configs are chosen after the trace, so there is no best_config"
         raise refuse(what, LAUNCH_DIRECTLY)
     if name == "best_config" and tuner in trace.tuned_in and not trace.real.is_finishing:
-        raise needs_config(trace, tuner, "the wrapper reads its best_config")
+        raise needs_config(trace, tuner, trace.tuned_in[tuner], "the wrapper reads its best_config")
     return object.__getattribute__(tuner, name)
 
 
-_init_constexpr = tl.constexpr.__init__
+_init_tuner, _init_constexpr = Autotuner.__init__, tl.constexpr.__init__
+
+
+def _note_tuner(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> None:
+    current_trace().made_tuners.add(tuner)
+    _init_tuner(tuner, *args, **kwargs)
 
 
 def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
@@ -247,6 +261,7 @@ def _pin_constexpr(constexpr: tl.constexpr, value: object) -> None:
 
 HOOKS: list[Hook] = [
     (JITFunction, "run", _record_launch),
+    (Autotuner, "__init__", _note_tuner),
     (Autotuner, "run", _record_tuned_launch),
     (Autotuner, "__getattribute__", _read_tuner),
     _left_to_triton(*triton_api.AUTOTUNER_BENCHMARK, "an autotuner times its configs by itself"),

@@ -12,6 +12,7 @@ from ...lowering.address_tables import ReachingCall
 from ...lowering.sites import Site
 from ...lowering.triton_call import TritonCall
 from ...outside import stores
+from ...outside.kinds import type_of
 from ...symbolic.scope import refuse
 from ..tensor import LAUNCH_DIRECTLY
 from ..trace import Trace
@@ -36,12 +37,22 @@ def result_of_launch(trace: Trace, site: Site | None) -> object:
     """Takes the site that was just added."""
     if site is None:  # The autotuner's launch is the one that the wrapper sees.
         return _NotCompiledYet()
-    index = len(trace.sites) - 1
-    configs = trace.real.cutter.runner.kept_launches if trace.real else {}
-    if (place := (trace.outside.stage, index)) in configs:
-        return _compiled_kernel(trace, site, configs[place])
-    trace.launch_results.append((weakref.ref(placeholder := _NotCompiledYet()), index, site))
+    if (config := config_that_ran(trace, _NotCompiledYet)) is not None:
+        return _compiled_kernel(trace, site, config)
+    tie_to_launch(trace, placeholder := _NotCompiledYet(), site)
     return placeholder
+
+
+def tie_to_launch(trace: Trace, placeholder: object, site: Site) -> None:
+    """If it outlives the stage, a replay that finishes the call is told the last site's config."""
+    place = len(trace.sites) - 1, type_of(placeholder)
+    trace.launch_results.append((weakref.ref(placeholder), place, site))
+
+
+def config_that_ran(trace: Trace, kind: type) -> str | None:
+    """Answers for the last site, if it has run and a placeholder of this kind has outlived it."""
+    configs = trace.real.cutter.runner.kept_launches if trace.real else {}
+    return configs.get((trace.outside.stage, len(trace.sites) - 1, kind))
 
 
 def _compiled_kernel(trace: Trace, site: Site, config: str) -> object:
