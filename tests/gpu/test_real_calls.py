@@ -192,12 +192,12 @@ def test_generator_that_is_returned_after_a_real_call_launches_when_it_is_used()
             assert (first == 2 * count).all() and torch.equal(second, (x * 3).exp() * 2)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain Python")
 @pytest.mark.parametrize("wrapper", [*kernel_users.UNTUNED, kernel_users.tunes_it])
 def test_compiled_kernel_that_is_used_after_a_real_call_is_tritons_own(wrapper):
     ours, eager, spare = torch.zeros(3, 160, device="cuda")
     kernel_users.tunes_it(spare)  # Both sides then follow Triton's choice of a config.
     jitted = cl.jit(wrapper)
-    for _ in range(2):
+    with pytest.warns(UserWarning, match="plain Python"):
         assert jitted(ours) == wrapper(eager)
-        assert torch.equal(ours, eager) and ours.all()
+    assert torch.equal(ours, eager) and ours.all()
+    assert jitted(ours) == wrapper(eager) and torch.equal(ours, eager)
