@@ -120,9 +120,14 @@ def test_direct_launch_gives_none_in_a_wrapper_too(tritons_launches):
 def test_tuned_kernel_is_that_of_the_config_that_ran(driver, tritons_launches, monkeypatch, best):
     tuned, x = kernel_users.tuned, torch.zeros(160)
     monkeypatch.setattr(tuned, "cache", {(160, "torch.float32"): tuned.configs[best]})
-    result = cl.jit(kernel_users.tunes_it)(x)
+    result = (jitted := cl.jit(kernel_users.tunes_it))(x)
     assert [launch.grid[0] for launch in own_launches(driver)] == [(5, 3)[best]]
     assert not tritons_launches and result == kernel_users.tunes_it(x)
+    assert "plain Python" not in jitted.explain()
+    # The first call has only shown that the config matters. The second finds the kernel returned.
+    with pytest.warns(UserWarning, match="plain Python.*compiled kernel that a launch returns"):
+        assert jitted(x) == result
+    assert [launch.grid[0] for launch in own_launches(driver)] == [(5, 3)[best]] * 2
 
 
 def test_autotuner_that_times_by_itself_does_so_for_real(tritons_launches):

@@ -198,6 +198,6 @@ def test_compiled_kernel_that_is_used_after_a_real_call_is_tritons_own(wrapper):
     kernel_users.tunes_it(spare)  # Both sides then follow Triton's choice of a config.
     jitted = cl.jit(wrapper)
     with pytest.warns(UserWarning, match="plain Python"):
-        assert jitted(ours) == wrapper(eager)
-    assert torch.equal(ours, eager) and ours.all()
-    assert jitted(ours) == wrapper(eager) and torch.equal(ours, eager)
+        for _ in range(2):
+            assert jitted(ours) == wrapper(eager)
+            assert torch.equal(ours, eager) and ours.all()
