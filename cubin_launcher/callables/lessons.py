@@ -3,7 +3,6 @@
 import types
 import weakref
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NamedTuple
 
 
@@ -17,7 +16,7 @@ class Counts(NamedTuple):
 @dataclass
 class Lessons:
     helpers: weakref.WeakSet[types.FunctionType] = field(default_factory=weakref.WeakSet)
-    tuners: frozenset[CodeType] = frozenset()  # Kernels whose config the wrapper depends on.
+    tuners: frozenset[types.CodeType] = frozenset()  # Kernels whose config the wrapper needs.
     records_gradients: bool = False
     path_count: int = 0
     unkept_traces: int = 0  # Those of several stages, of which none could be kept.
