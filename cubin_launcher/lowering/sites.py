@@ -1,6 +1,6 @@
 """A place where kernels are launched, as recorded: one step of a plan, before it is compiled."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from ..plan.plan import Launch
 from ..plan.views import NULL, Storage, View
 from ..shim.devices import Device
 from ..symbolic.numbers import Int
+from .triton_containers import kernel_arguments
 
 # Tells whether a number is loose: the compiled code may not assume it is 1 or a multiple of 16.
 Loose = Callable[[Int], bool]
@@ -57,7 +58,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Site:
-    candidates: Sequence[Candidate]
+    candidates: list[Candidate]
     tuner: Autotuner | None = None
     key: tuple[object, ...] = ()  # Triton's autotune key, still symbolic.
     named_arguments: dict[str, object] = field(default_factory=dict)  # For the tuner's hooks.
@@ -69,3 +70,13 @@ class Site:
         calls = (call for candidate in self.candidates for call in candidate.calls)
         storages = (x.storage for call in calls for x in call.leaves() if isinstance(x, View))
         return [storage for storage in dict.fromkeys(storages) if storage is not NULL]
+
+    def numbers(self) -> Iterator[object]:
+        """Yields all that may be a symbolic number, the sizes and strides of views included."""
+        calls = (call for candidate in self.candidates for call in candidate.calls)
+        leaves = [leaf for call in calls for leaf in call.leaves()]
+        for leaf in leaves + kernel_arguments.leaves([*self.key, *self.named_arguments.values()]):
+            if isinstance(leaf, View):
+                yield from (*leaf.shape, *leaf.strides, leaf.byte_offset, leaf.storage.bytes)
+            else:
+                yield leaf

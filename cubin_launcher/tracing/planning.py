@@ -1,14 +1,10 @@
 """Making a plan of the launches that a trace has recorded, and of what they are to return."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..builtin_kernels import fusion
 from ..lowering.binding import Binding
-from ..lowering.sites import Site
-from ..lowering.triton_containers import kernel_arguments
 from ..plan import memory
-from ..plan.views import View
 from ..shim.request import Request
 from ..symbolic.numbers import settle
 from ..symbolic.scope import Guard
@@ -27,10 +23,10 @@ class Traced(NamedTuple):
 def make_recording(trace: Trace, binding: Binding, results: Results) -> Recording:
     """Returns a recording with no checklist yet. The trace's scope is entered."""
     request, scope = trace.request, trace.scope
-    if trace.outside.stage:  # Launches are compiled later, when a stage can gain no more inputs.
-        for site in trace.sites:
-            for number in _numbers_of(site):
-                settle(number)
+    # Launches are compiled later, when a stage can gain no more inputs and a site lose no configs.
+    for site in trace.sites:
+        for number in site.numbers():
+            settle(number)
     scope.is_tracing = False
     # Steps are not fused in pairs for a library, which has a budget of CUBINs, nor where a
     # caller may skip the steps that copy a result to make it dense.
@@ -43,16 +39,6 @@ def make_recording(trace: Trace, binding: Binding, results: Results) -> Recordin
     plan.result_tensors, plan.result = tuple(results.tensors), tuple(results.nodes)
     asked = request.device if trace.asked_stand_in else None
     return Recording(plan, scope, sites, asked, frozenset(trace.observed))
-
-
-def _numbers_of(site: Site) -> Iterator[object]:
-    calls = (call for candidate in site.candidates for call in candidate.calls)
-    leaves = [leaf for call in calls for leaf in call.leaves()]
-    for leaf in leaves + kernel_arguments.leaves([*site.key, *site.named_arguments.values()]):
-        if isinstance(leaf, View):
-            yield from (*leaf.shape, *leaf.strides, leaf.byte_offset, leaf.storage.bytes)
-        else:
-            yield leaf
 
 
 def gate_of(trace: Trace) -> frozenset[Guard]:

@@ -202,5 +202,5 @@ def call_wrapper(wrapper: Callable[..., _T], /, *args: object, **kwargs: object)
 
 
 # One thread traces at a time, because redirects are process-wide. This lock is always taken before
-# a PlanCache's own, and is never held while compiling or tuning.
+# a PlanCache's own, and is never held while tuning. Only hooks/one_config.py compiles under it.
 tracing_lock = locks.new_lock()

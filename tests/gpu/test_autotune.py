@@ -121,3 +121,16 @@ def test_wrapper_sees_what_the_chosen_config_has_left(make):
         assert jitted(x := torch.zeros(n, device="cuda")) == n // 64
         assert (x == 1).all()
     assert "plain Python" not in jitted.explain()
+
+
+@pytest.mark.parametrize("make", config_users.IN_THE_CALL.values(), ids=config_users.IN_THE_CALL)
+def test_strict_wrapper_sees_what_its_one_config_has_left(make):
+    def tune():
+        configs = sample_kernels.block_configs(64, 32, 128)
+        return triton.autotune(configs, ["n"])(sample_kernels.increment)
+
+    jitted = cl.jit(make(tune), strict=True)
+    with pytest.warns(UserWarning, match="keeps one config .BLOCK: 64"):
+        for n in [256, 1024] * 2:
+            assert jitted(x := torch.zeros(n, device="cuda")) == n // 64
+            assert (x == 1).all()

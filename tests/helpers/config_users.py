@@ -92,6 +92,26 @@ def in_a_default(tune):
     return wrapper
 
 
+def in_a_choice_of_lists(tune):
+    def wrapper(x):
+        def grid(meta):
+            nonlocal chosen
+            chosen = lists[meta["BLOCK"]]
+            return blocks_for(len(x))(meta)
+
+        chosen, lists = None, {block: [block] for block in (16, 32, 64, 128)}
+        kernel[grid](x, len(x))
+        return next(len(x) // block for block, own in lists.items() if own is chosen)
+
+    kernel = tune()
+    return wrapper
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    programs: int
+
+
 def _new_class():
     return type("Kept", (), {})
 
@@ -109,6 +129,8 @@ IN_THE_CALL = {
     "default": in_a_default,
     "class": _keeping(_new_class, lambda k, n: setattr(k, "n", n), lambda k: k.n),
     "function": _keeping(lambda: lambda: 0, lambda k, n: setattr(k, "n", n), lambda k: k.n),
+    "choice of lists": in_a_choice_of_lists,
+    "frozen": _keeping(list, lambda kept, n: kept.append(Frozen(n)), lambda k: k[0].programs),
     "set": _keeping(set, set.add, sum),
     "text": _keeping(list, lambda kept, n: kept.append(f"{n}"), lambda kept: int(*kept)),
     "attribute": _keeping(types.SimpleNamespace, lambda k, n: setattr(k, "n", n), lambda k: +k.n),

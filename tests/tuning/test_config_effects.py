@@ -1,18 +1,26 @@
 """After an autotuned launch, a wrapper sees what the chosen config has left, as in eager."""
 
 import functools
+import io
 
 import config_users
 import pytest
 import torch
 import triton
-from fake_driver.tensors import plain_tensors_on_gpu
+import triton.language as tl
+from fake_driver.tensors import empty, plain_tensors_on_gpu
+from libraries import library_of, vector
 from sample_kernels import block_configs, blocks_for, copy_tiles, increment
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import cubin_launcher as cl
 
-pytestmark = pytest.mark.filterwarnings("error:.*plain Python", "error:.*each config in turn")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*plain Python", "error:.*each config in turn", "error:.*keeps one config"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -46,10 +54,84 @@ def test_wrapper_goes_on_with_the_values_of_the_config_that_ran(driver, make):
 
 
 @pytest.mark.parametrize("make", config_users.IN_THE_CALL.values(), ids=config_users.IN_THE_CALL)
-def test_strict_function_refuses_such_a_value(driver, make):
-    with pytest.raises(cl.TraceError, match="config.*; compute that from the arguments alone"):
-        cl.jit(make(tune), strict=True)(torch.zeros(128))
-    assert not programs(driver)
+def test_strict_function_keeps_the_first_config_in_every_plan(driver, make):
+    jitted = cl.jit(make(tune), strict=True)
+    with pytest.warns(UserWarning, match="of increment have left.*keeps one config .BLOCK: 16"):
+        counts = [jitted(torch.zeros(n)) for n in [128, 256] * 2]
+    assert counts == programs(driver) == [8, 16] * 2
+
+
+USES = {
+    "grid": lambda x, n: increment[n,](x, 1, 16),
+    "argument": lambda x, n: increment[1,](x, n, 16),
+    "constexpr": lambda x, n: increment[1,](x, 1, n),
+    "tuned": lambda x, n: tune()[lambda meta: (n,)](x, 128),
+    "size": lambda x, n: increment[1,](x.new_empty(n), 1, 16),
+    "strides": lambda x, n: increment[1,](x.as_strided((1,), (n,)), 1, 16),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_number_that_only_reaches_a_later_launch_fixes_the_config(driver, use):
+    def wrapper(x):
+        tune()[(kept := config_users.Slotted()).grid](x, len(x))
+        use(x, kept.programs)
+
+    with pytest.warns(UserWarning, match="keeps one config"):
+        cl.jit(wrapper, strict=True)(torch.zeros(128))
+    assert programs(driver)[0] == 8
+
+
+def test_strict_wrapper_that_needs_the_config_is_run_once():
+    def wrapper(x):
+        log.write("called")
+        return inner(x)
+
+    log, inner = io.StringIO(), config_users.in_slots(tune)
+    with pytest.warns(UserWarning, match="keeps one config"):
+        assert cl.jit(wrapper, strict=True)(torch.zeros(128)) == 8
+    assert log.getvalue() == "called"
+
+
+def test_only_the_launch_whose_config_matters_goes_untuned(driver):
+    def wrapper(x):
+        memo = {}
+
+        def grid(meta):
+            return (memo.setdefault(meta["BLOCK"], triton.cdiv(len(x), meta["BLOCK"])),)
+
+        tune()[grid](x, len(x))
+        tune()[blocks_for(len(x))](x, len(x))
+
+    with pytest.warns(UserWarning, match="keeps one config") as caught:
+        cl.jit(wrapper, strict=True)(torch.zeros(128))
+    assert programs(driver) == [8, 4] and len(caught) == 1
+
+
+@triton.jit
+def picky(x, n, BLOCK: tl.constexpr, LIMIT: tl.constexpr = 64):
+    tl.static_assert(BLOCK < LIMIT)
+    tl.store(x, n)
+
+
+def test_config_that_fits_is_found_again_for_another_constexpr(driver):
+    def wrapper(x, limit):
+        kernel[(kept := config_users.Slotted()).grid](x, len(x), LIMIT=limit)
+        return kept.programs
+
+    kernel = triton.autotune(block_configs(64, 16), ["LIMIT"])(picky)
+    jitted = cl.jit(wrapper, strict=True)
+    with pytest.warns(UserWarning, match="keeps one config"):
+        counts = [jitted(torch.zeros(128), limit) for limit in (100, 50, 100)]
+    assert counts == programs(driver, "picky") == [2, 8, 2]
+
+
+def test_library_keeps_the_first_config_that_fits(build_here, driver):
+    kernel = triton.autotune(block_configs(64, 16, 32), ["n"])(picky)
+    library = library_of(config_users.in_slots(lambda: kernel), vector(cl.Dim("n", min=1, max=300)))
+    with pytest.warns(UserWarning, match="keeps one config .BLOCK: 16"):
+        ops = build_here(library)
+    assert [ops.f(empty(n)) for n in (1, 128, 300)] == programs(driver, "picky") == [1, 8, 19]
 
 
 @pytest.mark.parametrize("make", config_users.OUTSIDE.values(), ids=config_users.OUTSIDE)
@@ -86,7 +168,7 @@ def test_what_is_unused_or_alike_for_all_configs_needs_no_choice(driver, strict)
 
 
 @triton.jit
-def tiles(source, target, n, BLOCK: triton.language.constexpr):
+def tiles(source, target, n, BLOCK: tl.constexpr):
     copy_tiles(source, target)
 
 
@@ -114,8 +196,31 @@ def test_descriptor_keeps_the_block_shape_of_the_config_that_ran(driver, hook):
     assert programs(driver, "tiles") == [4] * 4 and "Triton itself" not in jitted.explain()
     jitted(x, True)
     assert programs(driver, "copy_tiles") == [4]
-    with pytest.raises(cl.TraceError, match="differs between the configs of tiles"):
+    with pytest.warns(UserWarning, match="of tiles have left"):
         cl.jit(wrapper, strict=True)(x, True)
+    assert programs(driver, "copy_tiles") == [4, 8]
+
+
+@gluon.jit
+def gluon_tiles(source, n, BLOCK: gl.constexpr):
+    gl.static_assert(source.layout.swizzle_byte_width == 2 * BLOCK)
+
+
+def test_strict_launch_is_still_tuned_if_a_hook_sets_a_descriptors_layout(driver):
+    def set_tile(named):
+        source = named["source"]
+        source.block_shape = [32, named["BLOCK"] // 2]
+        source.layout = gl.NVMMASharedLayout.get_default_for(source.block_shape, gl.float32)
+
+    def wrapper(x):
+        source = GluonDescriptor.from_tensor(x, [32, 32], gl.NVMMASharedLayout(128, 32, 2))
+        for _ in range(2):
+            kernel[blocks_for(len(x))](source, len(x))
+
+    kernel = tune(gluon_tiles, pre_hook=set_tile)
+    kernel.cache[128,] = kernel.configs[1]
+    cl.jit(wrapper, strict=True)(torch.zeros(128, 32))
+    assert programs(driver, "gluon_tiles") == [4, 4]
 
 
 def test_unused_descriptors_cost_no_trace_when_a_real_call_follows(driver):
@@ -169,7 +274,6 @@ def test_wrapper_may_depend_on_the_config_of_a_tuner_that_it_makes(driver):
     assert cl.jit(wrapper)(torch.zeros(128)) == (4, 32) and programs(driver) == [4]
 
 
-@pytest.mark.filterwarnings("ignore:fill cannot be tuned")
 def test_cuda_kernels_grid_leaves_the_chosen_value_past_a_real_call(driver):
     def wrapper(x):
         def grid(macros):
@@ -183,5 +287,6 @@ def test_cuda_kernels_grid_leaves_the_chosen_value_past_a_real_call(driver):
 
     source = 'extern "C" __global__ void fill(float* x) { x[0] = BLOCK; }'
     kernel = cl.cuda_kernel(source, "fill", configs=[{"BLOCK": 1}, {"BLOCK": 2}, {"BLOCK": 3}])
-    with pytest.warns(UserWarning, match="plain Python"):
-        assert cl.jit(wrapper)(torch.zeros(8)) == programs(driver, "fill")[-1]
+    jitted = cl.jit(wrapper)
+    with pytest.warns(UserWarning, match="keeps one config"):
+        assert [jitted(torch.zeros(8)) for _ in range(3)] == programs(driver, "fill") == [1] * 3

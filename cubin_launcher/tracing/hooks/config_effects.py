@@ -18,19 +18,24 @@ from ...outside import ending, kinds, stores, unseen
 from ...outside.kinds import are_same, container_base, is_a, is_plain, items_of, type_of
 from ...outside.state import State
 from ...shim.objects import ABSENT
-from ...symbolic.numbers import Symbolic, expr_of
+from ...symbolic.numbers import Symbolic, SymInt, expr_of
 from ...symbolic.scope import refuse
 from ...user_code import refusal, user_depth
 from ..stages import NeedsConfig
 from ..trace import Trace, current_trace
 from .launch_results import config_that_ran, tie_to_launch
+from .one_config import IntOfConfig, OneConfig
 
 _REMEDY = "compute that from the arguments alone, or launch with one config"
 
 
+def _can_triton_tune(trace: Trace, tuner: Autotuner) -> bool:
+    return bool(trace.real) and isinstance(triton_api.innermost(tuner), JITFunction)
+
+
 def needs_config(trace: Trace, tuner: Autotuner, stage: int, what: str) -> Exception:
     """Returns the error to raise. After it, Triton itself tunes, if real calls are allowed."""
-    if not (trace.real and isinstance(triton_api.innermost(tuner), JITFunction)):
+    if not _can_triton_tune(trace, tuner):
         return refuse(what, _REMEDY)
     error = NeedsConfig(*refusal(what, "").args)
     error.tuner, error.stage = tuner, stage
@@ -38,9 +43,13 @@ def needs_config(trace: Trace, tuner: Autotuner, stage: int, what: str) -> Excep
     return trace.scope.refusal
 
 
+class _NoStandIn(Exception):
+    """The configs have left different values in a place, and nothing can stand for those."""
+
+
 class _Undecided(stores.Placeholder):
     """Stands for a value on which the configs differ, such as a descriptor's block size. Mostly
-    nothing uses it, or the next launch's pre_hook replaces it."""
+    nothing uses it, or the next launch's pre_hook replaces it. After a use, Triton itself tunes."""
 
     what = "a value that depends on an autotuner's config"
 
@@ -86,7 +95,9 @@ class ConfigEffects:
         """`given` has the launch's arguments and grid, and the hooks of its pruned configs."""
         self._trace, self._state, self._tuner = trace, trace.outside, tuner
         stored = (store.args for store in self._state.late_stores)
-        holders = _holders_in(self._state, (given, *triton_api.callbacks(tuner), *stored), {})
+        self._reached: dict[int, object] = {}  # The call's objects that are there beforehand.
+        roots = (given, *triton_api.callbacks(tuner), *stored)
+        holders = _holders_in(self._state, roots, self._reached)
         self._before = [(holder, unseen.snapshot_of(holder)) for holder in holders]
         self._left: list[list[unseen.Snapshot]] = []  # By each candidate, in each holder.
         self._stored: dict[str, None] = {}  # The labels of their stores outside the call.
@@ -112,7 +123,7 @@ class ConfigEffects:
             raise self._refuse_change(next(iter(self._stored)))
 
     def settle(self, site: Site) -> None:
-        """Leaves what all candidates agree on, and a placeholder for each other value."""
+        """Leaves what all candidates agree on, and a stand-in for each other value."""
         for label in self._stored:
             warnings.warn(
                 f"{self._changes(label)}. A trace with no real calls does that for each config "
@@ -120,33 +131,58 @@ class ConfigEffects:
                 stacklevel=user_depth(),
             )
         configs = [str(candidate.config) for candidate in site.candidates]
-        ran = config_that_ran(self._trace, _Undecided)
-        for (holder, _), *left in zip(self._before, *self._left, strict=True):
-            if ran is not None:
-                _put_back(holder, left[configs.index(ran)])
-            elif any(snapshot.state != left[0].state for snapshot in left):
-                rows: list[Any] = [snapshot.held for snapshot in left]
-                if rows[0] is None or len({*map(len, rows)}) > 1:  # No placeholder fits in.
-                    raise self._refuse_change()
-                held = tuple(self._agreed(each, site) for each in zip(*rows, strict=True))
-                unseen.restore(holder, left[0]._replace(held=held))
+        if (ran := config_that_ran(self._trace, _Undecided)) is not None:
+            self._leave_those_of(configs.index(ran))
+            return
+        choice = OneConfig(self._trace, site)
+        try:
+            for (holder, _), *left in zip(self._before, *self._left, strict=True):
+                if any(snapshot.state != left[0].state for snapshot in left):
+                    held = self._agreed_items([snapshot.held for snapshot in left], site, choice)
+                    unseen.restore(holder, left[0]._replace(held=tuple(held)))
+        except _NoStandIn:
+            if _can_triton_tune(self._trace, self._tuner):
+                raise self._refuse_change() from None
+            self._leave_those_of(choice.choose())
 
-    def _agreed(self, values: Sequence[Any], site: Site) -> Any:
+    def _leave_those_of(self, position: int) -> None:
+        for (holder, _), snapshot in zip(self._before, self._left[position], strict=True):
+            _put_back(holder, snapshot)
+
+    def _agreed_items(self, rows: Sequence[Any], site: Site, choice: OneConfig) -> list[Any]:
+        if rows[0] is None or len({*map(len, rows)}) > 1:
+            raise _NoStandIn
+        return [self._agreed(values, site, choice) for values in zip(*rows, strict=True)]
+
+    def _agreed(self, values: Sequence[Any], site: Site, choice: OneConfig) -> Any:
         """Takes what each candidate has left in one place."""
-        first = values[0]
+        trace, first = self._trace, values[0]
         if are_same(values, [first] * len(values)) or _are_equal(values):
             return first
+        if any(self._is_older(v) and not is_a(v, (tuple, int, float, str)) for v in values):
+            raise _NoStandIn  # The wrapper could tell a copy from that object.
         if len({*map(type_of, values)}) == 1 and container_base(first) in (list, tuple):
-            rows = [items_of(value) for value in values]
-            if len({*map(len, rows)}) == 1:
-                return kinds.like(first, [self._agreed(v, site) for v in zip(*rows, strict=True)])
-        # Python does not ask a placeholder whether it is None, there at all, or callable.
-        if any(value is None or value is ABSENT or callable(value) for value in values):
-            raise self._refuse_change()
-        if self._trace.real and not all(is_plain(v) or is_a(v, Symbolic) for v in values):
-            raise self._refuse_change()  # A later stage could not get back the tensors in it.
-        tie_to_launch(self._trace, value := _Undecided(self._tuner, self._state.stage), site)
+            return kinds.like(first, self._agreed_items([*map(items_of, values)], site, choice))
+        if not trace.real and all(type_of(v) is int or is_a(v, SymInt) for v in values):
+            return IntOfConfig(choice, values)
+        if not trace.real and _are_frozen_alike(values):  # Such as a Gluon descriptor's layout.
+            fields = self._agreed_items([[*vars(v).values()] for v in values], site, choice)
+            merged = object.__new__(type_of(first))
+            vars(merged).update(zip(vars(first), fields, strict=True))
+            return merged
+        # Python does not ask a placeholder whether it is None, there at all, or callable. And a
+        # later stage could not get back the tensors in an object that is not plain.
+        is_simple = all(
+            is_a(v, Symbolic) or (is_plain(v) and not (v is None or v is ABSENT or callable(v)))
+            for v in values
+        )
+        if not (is_simple and _can_triton_tune(trace, self._tuner)):
+            raise _NoStandIn
+        tie_to_launch(trace, value := _Undecided(self._tuner, self._state.stage), site)
         return value
+
+    def _is_older(self, value: object) -> bool:
+        return id(value) in self._reached or self._state.find(value) is not None
 
     def _refuse_change(self, what: str = "an object of the wrapper's") -> Exception:
         what = f"{self._changes(what)}, so the config matters"
@@ -160,6 +196,15 @@ def _are_equal(values: Sequence[Any]) -> bool:
     if all(is_a(value, (int, float, Symbolic)) for value in values):
         return len({(value.__class__, expr_of(value)) for value in values}) == 1
     return all(map(is_plain, values)) and len({*map(repr, values)}) == 1
+
+
+def _are_frozen_alike(values: Sequence[Any]) -> bool:
+    """Whether all are instances of one frozen dataclass, with the same fields in a __dict__."""
+    kind = type_of(values[0])
+    options = vars(kind).get("__dataclass_params__")
+    if not (options and options.frozen) or any(kinds.slots_of(kind)):
+        return False
+    return all(type_of(value) is kind and [*vars(value)] == [*vars(values[0])] for value in values)
 
 
 def _put_back(holder: object, snapshot: unseen.Snapshot) -> None:
