@@ -82,6 +82,13 @@ def is_descriptor(value: object) -> bool:
     return _DESCRIPTOR_FIELDS.issubset(getattr(type(value), "__dataclass_fields__", ()))
 
 
+def descriptor_types() -> list[type]:
+    """Triton's, and Gluon's if the program has imported it, which takes a tenth of a second."""
+    module = sys.modules.get("triton.experimental.gluon.nvidia.hopper")
+    gluons = getattr(module, "TensorDescriptor", None)
+    return [TensorDescriptor] if gluons is None else [TensorDescriptor, gluons]
+
+
 def descriptor_flags(descriptor: TensorDescriptor) -> list[bool]:
     """The flags that a kernel gets with a descriptor if no TMA unit is used. Releases differ."""
     rounding = [descriptor.round_f32_to_tf32] if hasattr(descriptor, "round_f32_to_tf32") else []

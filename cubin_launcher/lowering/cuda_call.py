@@ -68,6 +68,10 @@ class CudaCall:
     def survey(self, device: Device, loose: Loose) -> tuple[Hashable, Callable[[], Cubin]]:
         return self.kernel.code, lambda: self.kernel.compile(device.capability)
 
+    def check_fit(self, device: Device) -> None:
+        _, block, shared_bytes = _read_config(self.kernel.name, self.config)
+        _check_fit(block, shared_bytes, self.kernel.compile(device.capability), device)
+
     def lower(self, device: Device, loose: Loose) -> Launch:
         name, options = self.kernel.name, self.kernel.options
         cubin = self.kernel.compile(device.capability)
@@ -75,7 +79,7 @@ class CudaCall:
         _check_block(block, cubin)
         self._check_cluster(grid, cubin, device)
         if self.kernel.is_candidate:
-            _check_fit(block, shared_bytes, cubin, device)
+            self.check_fit(device)
         has_map = any(isinstance(value, TensorMap) for value in self.args)
         if (options.dependent or has_map) and device.capability < 90:
             what = "tensor maps" if has_map else "dependent launches"

@@ -26,6 +26,10 @@ class Deferred:
         """Returns what an operator of the real object is to get for `value`."""
         raise NotImplementedError
 
+    def changing_parts(self) -> tuple[object, ...]:
+        """Returns the objects that hold what the wrapper can write into it."""
+        return ()
+
 
 def _on_real(name: str) -> Callable[..., object]:
     def method(deferred: Deferred, *others: object) -> object:

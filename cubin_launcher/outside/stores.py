@@ -190,6 +190,10 @@ class Placeholder:
     def refuse(self) -> NoReturn:
         raise refuse(f"{self.what} is used", "leave it unused")
 
+    def resolved(self) -> object:
+        """Returns the object that it stands for. Most have none until the trace has ended."""
+        type(self).refuse(self)
+
     def __eq__(self, other: object) -> bool:
         """Two of them, or one and an object of the real class, may be one object in eager."""
         if other is not self and isinstance(other, self.__class__):
@@ -305,7 +309,7 @@ class Builder:
         if is_a(value, Symbolic) or state.tracer.is_traced(value):
             return self.from_plan(value)
         if issubclass(kind, Placeholder):
-            kind.refuse(value)
+            return self.operand(kind.resolved(value))
         if kind is Text and id(value) in state.origins:
             return state.origins[id(value)][0]
         if kind is Text and not any(map(state.tracer.is_traced, value.operands)):

@@ -115,6 +115,9 @@ class TracedStruct(Deferred):
     def real_operand(self, value: object) -> object:
         return self._memory.state.hand_over(value, "a struct")
 
+    def changing_parts(self) -> tuple[object, ...]:
+        return self._real, self._memory.aside
+
     def _aside(self) -> Iterator[tuple[int, tuple[str, Any]]]:
         span = range(self._start, self._start + structs.size_of(self._node))
         return ((at - self._start, each) for at, each in self._memory.aside.items() if at in span)

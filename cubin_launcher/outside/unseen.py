@@ -32,11 +32,12 @@ def _of_objects(objects: Iterable[object]) -> Snapshot:
 
 
 def can_change(value: Any) -> bool:
-    """Whether it is a mutable container, a cell, a class, an object with slots or an array."""
+    """Whether it is a mutable container, a cell, a class, an object with slots or a buffer."""
     if is_a(value, type):
         return not kinds.is_fixed(value)
     is_mutable = container_base(value) not in (None, tuple, frozenset)
-    return is_mutable or is_a(value, (types.CellType, numpy.ndarray)) or bool(_slots_of(value))
+    is_buffer = not is_a(value, (bytes, numpy.number)) and kinds.has_buffer(value)
+    return is_mutable or is_buffer or is_a(value, types.CellType) or bool(_slots_of(value))
 
 
 def _slots_of(value: object) -> list[Any]:

@@ -4,8 +4,10 @@ Each takes a function that makes an autotuner of `increment`, and returns the wr
 the number of programs that were launched.
 """
 
+import ctypes
 import dataclasses
 import functools
+import threading
 import types
 
 import numpy
@@ -112,6 +114,23 @@ class Frozen:
     programs: int
 
 
+class Struct(ctypes.Structure):
+    _fields_ = (("value", ctypes.c_int),)
+
+
+def _put_value(kept, value):
+    kept.value = value
+
+
+def _put_one_list_twice(kept, value):
+    kept["a"] = kept["b"] = [value, 0]
+
+
+def _get_through_both(kept):
+    kept["a"][1] = kept["a"][0]
+    return kept["b"][1]
+
+
 def _new_class():
     return type("Kept", (), {})
 
@@ -131,6 +150,11 @@ IN_THE_CALL = {
     "function": _keeping(lambda: lambda: 0, lambda k, n: setattr(k, "n", n), lambda k: k.n),
     "choice of lists": in_a_choice_of_lists,
     "frozen": _keeping(list, lambda kept, n: kept.append(Frozen(n)), lambda k: k[0].programs),
+    "one list twice": _keeping(dict, _put_one_list_twice, _get_through_both),
+    "struct": _keeping(Struct, _put_value, lambda kept: kept.value),
+    "c_int": _keeping(ctypes.c_int, _put_value, lambda kept: kept.value),
+    "thread-local": _keeping(threading.local, _put_value, lambda kept: kept.value),
+    "bytes": _keeping(lambda: bytearray(1), _put_first, lambda kept: kept[0]),
     "set": _keeping(set, set.add, sum),
     "text": _keeping(list, lambda kept, n: kept.append(f"{n}"), lambda kept: int(*kept)),
     "attribute": _keeping(types.SimpleNamespace, lambda k, n: setattr(k, "n", n), lambda k: +k.n),

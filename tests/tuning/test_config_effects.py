@@ -167,6 +167,17 @@ def test_what_is_unused_or_alike_for_all_configs_needs_no_choice(driver, strict)
     assert jitted.trace_count == 1 and "Triton itself" not in jitted.explain()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_grid_may_read_a_struct_that_the_wrapper_has_made(driver, strict):
+    def wrapper(x):
+        struct = config_users.Struct(len(x))
+        kernel[lambda meta: (struct.value // meta["BLOCK"],)](x, len(x))
+
+    kernel, jitted = tune(), cl.jit(wrapper, strict=strict)
+    jitted(torch.zeros(128)), jitted(torch.zeros(256))
+    assert programs(driver) == [4, 16] and "Triton itself" not in jitted.explain()
+
+
 @triton.jit
 def tiles(source, target, n, BLOCK: tl.constexpr):
     copy_tiles(source, target)
@@ -201,26 +212,43 @@ def test_descriptor_keeps_the_block_shape_of_the_config_that_ran(driver, hook):
     assert programs(driver, "copy_tiles") == [4, 8]
 
 
+def test_descriptor_that_a_strict_wrapper_stores_has_the_block_shape_that_ran(driver):
+    def wrapper(x):
+        both = [TensorDescriptor.from_tensor(t, [1, 32]) for t in (x, torch.empty_like(x))]
+        kernel[blocks_for(len(x))](*both, len(x))
+        kept["source"] = both[0]
+
+    kernel, kept = tune(tiles, pre_hook=replace_block_shapes), {}
+    with pytest.warns(UserWarning, match="keeps one config"):
+        cl.jit(wrapper, strict=True)(torch.zeros(128, 32))
+    assert kept["source"].block_shape == [16, 32] and programs(driver, "tiles") == [8]
+
+
 @gluon.jit
 def gluon_tiles(source, n, BLOCK: gl.constexpr):
     gl.static_assert(source.layout.swizzle_byte_width == 2 * BLOCK)
 
 
-def test_strict_launch_is_still_tuned_if_a_hook_sets_a_descriptors_layout(driver):
+def test_strict_launch_is_tuned_unless_the_wrapper_reads_what_a_hook_has_set(driver):
     def set_tile(named):
         source = named["source"]
         source.block_shape = [32, named["BLOCK"] // 2]
-        source.layout = gl.NVMMASharedLayout.get_default_for(source.block_shape, gl.float32)
+        source.layout = layouts[named["BLOCK"]]
 
-    def wrapper(x):
+    def wrapper(x, uses_it):
         source = GluonDescriptor.from_tensor(x, [32, 32], gl.NVMMASharedLayout(128, 32, 2))
         for _ in range(2):
             kernel[blocks_for(len(x))](source, len(x))
+        return uses_it and source.layout is layouts[16]
 
+    layouts = {block: gl.NVMMASharedLayout(2 * block, 32, 2) for block in (16, 32, 64)}
     kernel = tune(gluon_tiles, pre_hook=set_tile)
     kernel.cache[128,] = kernel.configs[1]
-    cl.jit(wrapper, strict=True)(torch.zeros(128, 32))
-    assert programs(driver, "gluon_tiles") == [4, 4]
+    jitted = cl.jit(wrapper, strict=True)
+    jitted(torch.zeros(128, 32), False)
+    with pytest.warns(UserWarning, match="keeps one config"):
+        assert jitted(torch.zeros(128, 32), True) is True
+    assert programs(driver, "gluon_tiles") == [4, 4, 4, 8]
 
 
 def test_unused_descriptors_cost_no_trace_when_a_real_call_follows(driver):
@@ -290,3 +318,21 @@ def test_cuda_kernels_grid_leaves_the_chosen_value_past_a_real_call(driver):
     jitted = cl.jit(wrapper)
     with pytest.warns(UserWarning, match="keeps one config"):
         assert [jitted(torch.zeros(8)) for _ in range(3)] == programs(driver, "fill") == [1] * 3
+
+
+def test_cuda_kernels_one_config_is_the_first_that_fits_each_call(driver):
+    def wrapper(x):
+        def grid(macros):
+            kept.programs = macros["BLOCK"]
+            return kept.programs, 32, len(x) * macros["BLOCK"]
+
+        kept = config_users.Slotted()
+        kernel[grid](x)
+        return kept.programs
+
+    source = 'extern "C" __global__ void fill(float* x) { x[0] = BLOCK; }'
+    kernel = cl.cuda_kernel(source, "fill", configs=[{"BLOCK": 64}, {"BLOCK": 2}])
+    jitted = cl.jit(wrapper, strict=True)
+    with pytest.warns(UserWarning, match="keeps one config"):
+        counts = [jitted(torch.zeros(n)) for n in (16, 8192, 16)]
+    assert counts == programs(driver, "fill") == [64, 2, 64]

@@ -12,7 +12,7 @@ from ...shim.loader import native
 from ...shim.objects import LRU_CACHE
 from ..ops.gradients import apply_function
 from ..trace import Trace, activated
-from . import device_hooks, kernel_hooks, python_hooks, shortcuts, torch_hooks
+from . import device_hooks, kernel_hooks, one_config, python_hooks, shortcuts, torch_hooks
 from .device_hooks import StandIn
 
 # The thread's id for each open trace. Traces nest if an lru_cache function calls a jit function.
@@ -21,7 +21,7 @@ _redirecting: list[int] = []
 
 @contextlib.contextmanager
 def hooked(trace: Trace, stand_in: StandIn | None) -> Iterator[None]:
-    trace.hooks = kernel_hooks.hooks() + torch_hooks.HOOKS + python_hooks.HOOKS
+    trace.hooks = kernel_hooks.hooks() + one_config.hooks() + torch_hooks.HOOKS + python_hooks.HOOKS
     trace.device_hooks = device_hooks.hooks_for(trace, stand_in)
     trace.function_mode = torch_hooks.TracingMode()
     with (

@@ -31,7 +31,8 @@ from ...tuning import policy
 from ..addresses import address_of, is_address
 from ..tensor import LAUNCH_DIRECTLY, refuse_outside, view_of
 from ..trace import current_trace
-from .config_effects import ConfigEffects, needs_config
+from .config_effects import ConfigEffects
+from .config_stand_ins import needs_config
 from .launch_results import result_of_launch
 
 

@@ -7,10 +7,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ...compat import triton_api
 from ...errors import TraceError
+from ...lowering.address_tables import ReachingCall
 from ...lowering.checks import check_shared_memory
+from ...lowering.cuda_call import CudaCall
 from ...lowering.sites import Candidate, Site
 from ...lowering.triton_containers import kernel_arguments
+from ...outside import stores
+from ...overrides import Hook
 from ...symbolic.expr import Expr
 from ...symbolic.numbers import Int, SymInt, expr_of, pin, settle
 from ...symbolic.scope import Scope
@@ -55,16 +60,21 @@ class OneConfig:
         return self._position
 
     def _check_fit(self, candidate: Candidate) -> None:
-        for call in candidate.calls:  # With other constexprs, another config may be the first.
-            kernel_arguments.map(pin, [*call.constexprs().values()])
+        """Guards what decides the fit, since with other values another config may be the first."""
         device = self._trace.request.device
-        with suspended(), Scope(self.scope.values, self.scope).entered():
-            check_shared_memory(candidate.lower(device), device)
+        with suspended(), self.scope.entered():
+            for call in candidate.calls:
+                kernel_arguments.map(pin, [*call.constexprs().values()])
+                own = call.call if isinstance(call, ReachingCall) else call
+                if isinstance(own, CudaCall):
+                    own.check_fit(device)
+            with Scope(self.scope.values, self.scope).entered():
+                check_shared_memory(candidate.lower(device), device)
 
 
 class IntOfConfig(SymInt):
-    """An integer on which the configs differ. Mostly nothing uses it, as with a descriptor's block
-    size, and the launch is still tuned. Any use reads its expression, which makes the choice."""
+    """An integer on which the configs differ. If nothing uses it, the launch is still tuned. Any
+    use reads its expression, which makes the choice."""
 
     __slots__ = ("_choice", "_values")
 
@@ -79,3 +89,39 @@ class IntOfConfig(SymInt):
         if expr.is_constant:
             self._scope.pinned[expr] = expr.constant  # So it settles to a plain number.
         return expr
+
+
+class FieldOfConfig(stores.Placeholder):
+    """A descriptor's field on which the configs differ. Reading the field makes the choice, and
+    gives the real value, so the wrapper never gets this object."""
+
+    what = "a descriptor's field that depends on an autotuner's config"
+
+    def __init__(self, choice: OneConfig, values: Sequence[object]) -> None:
+        self._choice, self._values = choice, values
+
+    def resolved(self) -> object:
+        return self._values[self._choice.choose()]
+
+
+def fields_of(descriptor: object) -> dict[str, Any]:
+    """Returns its __dict__ with no choice made."""
+    return object.__getattribute__(descriptor, "__dict__")
+
+
+def _read_descriptor(descriptor: object, name: str) -> object:
+    fields = fields_of(descriptor)
+    for read in [*fields] if name == "__dict__" else [name]:
+        while type(field := fields.get(read)) is FieldOfConfig:
+            fields[read] = field.resolved()
+    return object.__getattribute__(descriptor, name)
+
+
+def notices_reads(trace: Trace, value: object) -> bool:
+    """Whether it is a descriptor that may hold a FieldOfConfig."""
+    hooked = [kind for kind, _, hook in trace.hooks if hook is _read_descriptor]
+    return any(kind in hooked for kind in type(value).__mro__)
+
+
+def hooks() -> list[Hook]:
+    return [(kind, "__getattribute__", _read_descriptor) for kind in triton_api.descriptor_types()]
