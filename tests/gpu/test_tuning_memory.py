@@ -215,8 +215,9 @@ def test_another_threads_part_of_the_allocation_is_left_alone(tuned_launch):
 
 
 def test_memory_that_is_too_large_to_copy_is_not_tuned(tuned_launch):
-    x = zeros(2**28)
     torch.cuda.empty_cache()
+    # No copy of it fits, even if all that earlier tests have left is freed meanwhile.
+    x = zeros(2**28 + torch.cuda.memory_reserved() // 4)
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**28) / total)
     try:
